@@ -1,0 +1,87 @@
+cmake_minimum_required(VERSION 3.24)
+project(hotrow LANGUAGES CXX)
+
+option(HOTROW_CUDA "Build the GPU cache if nvcc is found" ON)
+option(HOTROW_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT IS_DIRECTORY "${CMAKE_SOURCE_DIR}/src/hotrow/plugin")
+  message(FATAL_ERROR "src/hotrow/plugin must be a symbolic link to ../../plugin. "
+                      "Clone with core.symlinks=true, on a file system that has links.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${HOTROW_WERROR})
+# Without contraction, pooled sums round the same on every CPU and on the GPU.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_path(NLOHMANN_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include
+          HINTS ${CMAKE_PREFIX_PATH} "${Python_SITELIB}" REQUIRED NO_CACHE)
+
+file(GLOB host_sources CONFIGURE_DEPENDS plugin/core/*.cpp plugin/tensorrt/*.cpp)
+add_library(hps_plugin SHARED ${host_sources})
+target_include_directories(hps_plugin PUBLIC plugin)
+target_include_directories(hps_plugin SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
+target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# nodelete: TensorRT's loadLibrary may unload us while its registry still points at our creators.
+target_link_options(hps_plugin PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined"
+                    "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/exports.map")
+
+pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings/host.cpp)
+target_link_libraries(_native PRIVATE hps_plugin)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+if(HOTROW_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(HOTROW_CUDA AND CMAKE_CUDA_COMPILER)
+  if(CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+    set(architectures_chosen TRUE)
+  endif()
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+    message(FATAL_ERROR "Found CUDA ${CMAKE_CUDA_COMPILER_VERSION}, expected 12.4 or later. "
+                        "To build without a GPU cache, set CMAKE_ARGS=-DHOTROW_CUDA=OFF.")
+  endif()
+  if(NOT architectures_chosen)
+    # Code for one compute capability runs on the later ones of its major version, so the first of
+    # each covers them all. The newest also goes in as PTX, for GPUs to come.
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-arch OUTPUT_VARIABLE listed)
+    string(REGEX MATCHALL "[0-9]+" supported "${listed}")
+    list(SORT supported COMPARE NATURAL)
+    set(architectures "")
+    set(previous_major 6)
+    foreach(architecture IN LISTS supported)
+      math(EXPR major "${architecture} / 10")
+      if(major GREATER previous_major)
+        list(APPEND architectures "${architecture}-real")
+        set(previous_major ${major})
+        set(newest ${architecture})
+      endif()
+    endforeach()
+    set(CMAKE_CUDA_ARCHITECTURES ${architectures} "${newest}-virtual")
+  endif()
+  message(STATUS "Building the GPU cache for ${CMAKE_CUDA_ARCHITECTURES}")
+
+  file(GLOB cuda_sources CONFIGURE_DEPENDS plugin/cuda/*.cpp plugin/cuda/*.cu)
+  target_sources(hps_plugin PRIVATE ${cuda_sources})
+  target_sources(_native PRIVATE plugin/bindings/gpu.cpp)
+  target_compile_definitions(hps_plugin PUBLIC HOTROW_WITH_CUDA)
+  target_include_directories(hps_plugin SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(hps_plugin PRIVATE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;-Wno-deprecated-gpu-targets>")
+  # A private, static runtime cannot clash with the one that Triton or PyTorch brings.
+  set_target_properties(hps_plugin PROPERTIES CUDA_RUNTIME_LIBRARY Static
+                        CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+else()
+  message(WARNING "Building host-only, with no GPU cache: nvcc was not found or HOTROW_CUDA is off")
+endif()
+
+install(TARGETS hps_plugin _native LIBRARY DESTINATION hotrow/plugin)

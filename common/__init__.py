@@ -1,0 +1,1 @@
+"""Errors, atomic writes, progress and metrics, for every other layer."""

@@ -1,0 +1,27 @@
+"""What users are told when something is wrong."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class HotrowError(Exception):
+    """A failure whose message names its cause. The CLI prints it without a traceback."""
+
+
+class HotrowWarning(UserWarning):
+    """Something that works, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, HotrowWarning, stacklevel=3)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise HotrowError(
+            f"cannot import {module} ({error}); in hotrow's folder, run: pip install '.[{extra}]'"
+        ) from error
