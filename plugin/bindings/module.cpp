@@ -1,0 +1,16 @@
+#include "bindings/bindings.h"
+#include "tensorrt/registration.h"
+
+PYBIND11_MODULE(_native, module) {
+  namespace py = pybind11;
+  module.doc() = "The core in libhps_plugin.so. Private: use hotrow.plugin.";
+  py::register_local_exception<hotrow::Error>(
+      module, "NativeError", py::module_::import("hotrow.common.errors").attr("HotrowError"));
+  module.def("register_plugins", &hotrow::register_plugins);
+  hotrow::bind_host(module);
+#ifdef HOTROW_WITH_CUDA
+  hotrow::bind_gpu(module);
+#else
+  module.def("why_no_gpu", [] { return "hotrow was built without CUDA, as nvcc was not found"; });
+#endif
+}

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdio>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+// The library hides its symbols; this marks the ones that the Python module links to.
+#define HOTROW_API __attribute__((visibility("default")))
+
+#ifdef __CUDACC__
+#define HOTROW_HOST_DEVICE __host__ __device__
+#else
+#define HOTROW_HOST_DEVICE
+#endif
+
+namespace hotrow {
+
+// A failure whose message is fit to show to a user.
+class HOTROW_API Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <typename... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Error(concat(parts...));
+}
+
+// For places that have no caller to throw to.
+inline void log(const std::string& message) noexcept {
+  std::fprintf(stderr, "hotrow: %s\n", message.c_str());
+}
+
+}  // namespace hotrow

@@ -1,0 +1,89 @@
+#include "core/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "core/error.h"
+
+namespace hotrow {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The seals double as the mark of a finished segment.
+constexpr int kFinished = F_SEAL_SHRINK | F_SEAL_GROW;
+// MADV_POPULATE_WRITE, which older C libraries do not name.
+constexpr int kPopulateWrite = 23;
+
+[[noreturn]] void fail_to_allocate(uint64_t bytes, int cause) {
+  fail("cannot allocate ", bytes, " bytes of shared host memory: ", std::strerror(cause),
+       ". Free some memory, or choose a smaller format in embedding_storage_per_table");
+}
+
+}  // namespace
+
+Segment::Segment(int descriptor, uint64_t bytes) : descriptor_(descriptor), bytes_(bytes) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (address == MAP_FAILED) {
+    const int cause = errno;
+    close(descriptor);
+    fail_to_allocate(bytes, cause);
+  }
+  data_ = static_cast<std::byte*>(address);
+  madvise(data_, bytes_, MADV_HUGEPAGE);
+}
+
+Segment::~Segment() {
+  munmap(data_, bytes_);
+  close(descriptor_);
+}
+
+std::unique_ptr<Segment> Segment::create(const std::string& name, uint64_t bytes) {
+  const int descriptor = memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (descriptor < 0) fail_to_allocate(bytes, errno);
+  std::unique_ptr<Segment> segment(new Segment(descriptor, bytes));
+  if (ftruncate(descriptor, bytes) != 0) fail_to_allocate(bytes, errno);
+  return segment;
+}
+
+std::unique_ptr<Segment> Segment::attach(const std::string& name, uint64_t bytes) {
+  const char* owner = std::getenv("HOTROW_TABLE_OWNER");
+  if (!owner) return nullptr;
+  const std::string wanted = "/memfd:" + name + " (deleted)";
+  std::error_code ignored;
+  for (const auto& link : fs::directory_iterator(fs::path("/proc") / owner / "fd", ignored)) {
+    if (fs::read_symlink(link, ignored) != wanted) continue;
+    const int descriptor = open(link.path().c_str(), O_RDWR | O_CLOEXEC);
+    if (descriptor < 0) continue;
+    // The owner may have reused the number between the two looks, so check what was opened.
+    const bool same = fs::read_symlink(concat("/proc/self/fd/", descriptor), ignored) == wanted;
+    if (same && (fcntl(descriptor, F_GET_SEALS) & kFinished) == kFinished &&
+        lseek(descriptor, 0, SEEK_END) == static_cast<off_t>(bytes)) {
+      return std::unique_ptr<Segment>(new Segment(descriptor, bytes));
+    }
+    close(descriptor);
+  }
+  return nullptr;
+}
+
+void Segment::populate(uint64_t offset, uint64_t bytes) const {
+  const uint64_t lead = offset % sysconf(_SC_PAGESIZE);
+  // Kernels before 5.14 answer EINVAL and fault the pages in on first use instead.
+  if (madvise(data_ + offset - lead, bytes + lead, kPopulateWrite) != 0 && errno == ENOMEM) {
+    fail_to_allocate(bytes_, errno);
+  }
+}
+
+void Segment::publish() const {
+  if (fcntl(descriptor_, F_ADD_SEALS, kFinished) != 0) {
+    fail("cannot seal a shared memory segment: ", std::strerror(errno));
+  }
+}
+
+}  // namespace hotrow

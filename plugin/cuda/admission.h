@@ -1,0 +1,56 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "cuda/admission_round.h"
+#include "cuda/cache.h"
+#include "cuda/runtime.h"
+
+namespace hotrow {
+
+// Decides when admission rounds run, on a thread and a stream of its own. Lookups never wait for
+// it.
+class Admission {
+ public:
+  Admission(int device, const AdmissionView& view);
+  ~Admission();
+
+  // Starts following the traffic. Given a folder, keeps its hot-key list up to date: at the end,
+  // and also along the way, since a server may exit without unloading its models.
+  void start(std::string hot_keys_folder);
+  // Returns when `keys`, which must be stored, distinct and no more than the capacity, are cached.
+  void prefetch(const std::vector<int64_t>& keys);
+  CacheCounters counters();
+  std::vector<int64_t> hot_keys();
+
+ private:
+  // Rounds must not run into the CUDA runtime's own teardown.
+  static void stop_all();
+  void stop();
+  void follow_traffic();
+  void save_hot_keys() noexcept;
+  Round next_round(uint64_t lookups);
+  // Waits for the stream. The caller holds the mutex.
+  CacheCounters read_state();
+
+  const int device_;
+  const AdmissionView view_;
+  const SideStream stream_;
+  std::unique_ptr<AdmissionState, cudaError_t (*)(void*)> state_{nullptr, cudaFreeHost};
+  // For each slice of the index, the half-lives that had passed at its last round.
+  std::vector<uint64_t> slice_ages_;
+  uint64_t next_slice_ = 0;
+  std::string hot_keys_folder_;
+  uint64_t hits_when_saved_ = 0;
+
+  std::mutex mutex_;  // Held for the whole of a round or a prefetch.
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,87 @@
+// The library links to no TensorRT. It finds one at run time, or does nothing.
+#include "tensorrt/registration.h"
+
+#include <dlfcn.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <set>
+
+#include "tensorrt/plugin.h"
+
+namespace hotrow {
+namespace {
+
+constexpr const char* kTensorRtLibraries[] = {"libnvinfer.so.11", "libnvinfer.so.10",
+                                              "libtensorrt_rtx.so.1"};
+
+template <typename Result>
+Result call(void* library, const char* name) {
+  const auto function = reinterpret_cast<Result (*)()>(dlsym(library, name));
+  if (!function) fail("the library has no ", name, ", so it is not TensorRT");
+  return function();
+}
+
+int register_creator_slot(void* library) {
+  // Major, minor and patch, two digits each. TensorRT-RTX counts from 1.0.
+  const int32_t version = call<int32_t>(library, "getInferLibVersion");
+  const int32_t major = version / 10000;
+  if (major == 10) return trt::kRegisterCreatorSlot10;
+  if (major == 11 || (major == 1 && version >= 10700)) return trt::kRegisterCreatorSlot11;
+  fail("found TensorRT version ", version, ", expected 10 or 11, or TensorRT-RTX 1.7 or later");
+}
+
+void register_with(void* library) {
+  static auto& mutex = *new std::mutex;
+  static auto& done = *new std::set<void*>;
+  const int slot = register_creator_slot(library);
+  void* registry = call<void*>(library, "getPluginRegistry");
+  const std::lock_guard lock(mutex);
+  if (!registry || !done.insert(registry).second) return;
+  using RegisterCreator = bool (*)(void* self, trt::IPluginCreatorInterface*, const char* space);
+  const RegisterCreator register_creator = (*static_cast<RegisterCreator**>(registry))[slot];
+  for (trt::IPluginCreatorInterface* creator : plugin_creators()) {
+    if (!register_creator(registry, creator, "")) fail("another library has registered its name");
+  }
+}
+
+void try_register(const char* name, int flags) noexcept {
+  try {
+    if (void* library = dlopen(name, RTLD_LAZY | flags)) register_with(library);
+  } catch (const std::exception& error) {
+    log(concat("cannot register a plugin with ", name, ": ", error.what()));
+  }
+}
+
+__attribute__((constructor)) void register_on_load() {
+  // Preloaded into Triton, we arrive before its TensorRT backend does, so we open TensorRT for it.
+  // LD_PRELOAD also reaches every shell and stub that Triton starts, and those must pay nothing.
+  const char* chosen = std::getenv("HOTROW_TENSORRT_LIBRARY");
+  if (chosen && *chosen) {
+    if (!dlopen(chosen, RTLD_LAZY)) log(concat("HOTROW_TENSORRT_LIBRARY: ", dlerror()));
+    try_register(chosen, RTLD_NOLOAD);
+  } else if (std::strcmp(program_invocation_short_name, "tritonserver") == 0) {
+    for (const char* name : kTensorRtLibraries) try_register(name, 0);
+  }
+  register_plugins();
+}
+
+}  // namespace
+
+void register_plugins() noexcept {
+  for (const char* name : kTensorRtLibraries) try_register(name, RTLD_NOLOAD);
+  dlerror();  // Leave no stale message for the host program to find.
+}
+
+// The entry points of a TensorRT plugin library, for IPluginRegistry::loadLibrary.
+extern "C" HOTROW_API trt::IPluginCreatorInterface* const* getCreators(int32_t& count) {
+  count = plugin_creators().size();
+  return plugin_creators().data();
+}
+
+// ILogger's layout differs between TensorRT versions, so messages go to standard error instead.
+extern "C" HOTROW_API void setLoggerFinder(void*) {}
+
+}  // namespace hotrow

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/error.h"
+
+namespace hotrow {
+
+// Registers our plugins with each TensorRT now in the process, once each. Loading the library does
+// this too, but TensorRT may have arrived since.
+HOTROW_API void register_plugins() noexcept;
+
+}  // namespace hotrow
