@@ -1,0 +1,1 @@
+"""The DLRM and its training loop. Only `settings` and `dataset` import without TensorFlow."""
