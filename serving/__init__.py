@@ -1,0 +1,1 @@
+"""Running bundles: runtimes, engines, verification, Triton and its client."""

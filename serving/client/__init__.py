@@ -1,0 +1,1 @@
+"""Scoring through a server. Needs no CUDA and no framework."""

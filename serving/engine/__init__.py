@@ -1,0 +1,1 @@
+"""Building TensorRT engines that hold the plugin."""

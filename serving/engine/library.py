@@ -1,0 +1,70 @@
+"""Finds TensorRT's Python package, and registers the plugin with it."""
+
+import ctypes
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from hotrow.common.errors import HotrowError
+from hotrow.plugin import library_path
+
+Flavour = Literal["tensorrt", "tensorrt-rtx"]
+_MODULES: dict[Flavour, tuple[str, ...]] = {
+    "tensorrt": ("tensorrt",),
+    "tensorrt-rtx": ("tensorrt_rtx", "tensorrt_rtx_bindings"),
+}
+
+
+def _module_name(flavour: Flavour) -> str | None:
+    return next((name for name in _MODULES[flavour] if importlib.util.find_spec(name)), None)
+
+
+def installed_flavour() -> Flavour:
+    """TensorRT where it is installed, and TensorRT-RTX otherwise."""
+    for flavour in _MODULES:
+        if _module_name(flavour):
+            return flavour
+    raise HotrowError(
+        "found no TensorRT; run `pip install tensorrt` or, in hotrow's folder, "
+        "`pip install '.[rtx]'`, which needs no GPU"
+    )
+
+
+def import_tensorrt(flavour: Flavour) -> ModuleType:
+    if (name := _module_name(flavour)) is None:
+        raise HotrowError(f"{flavour} is not installed")
+    module = importlib.import_module(name)
+    ctypes.CDLL(library_path(), ctypes.RTLD_GLOBAL)
+    if module.get_plugin_registry().get_creator("HPS_TRT", "1", "") is None:
+        raise HotrowError(f"the plugin did not register with {flavour} {module.__version__}")
+    return module
+
+
+def error_collector(tensorrt: ModuleType) -> Any:
+    """A TensorRT logger that keeps error messages in `.errors` and drops the rest."""
+
+    class Collector(tensorrt.ILogger):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            tensorrt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(tensorrt.ILogger.Severity.ERROR):
+                self.errors.append(message)
+
+    return Collector()
+
+
+def link_rtx_library(folder: Path) -> None:
+    """Put the unversioned library name in `folder`, for the library path of a build.
+
+    On meeting a plugin node, TensorRT-RTX's ONNX parser opens that name, which its wheel lacks,
+    and aborts the process.
+    """
+    spec = importlib.util.find_spec("tensorrt_rtx_libs")
+    if spec and spec.origin:
+        (folder / "libtensorrt_rtx.so").symlink_to(
+            Path(spec.origin).with_name("libtensorrt_rtx.so.1")
+        )

@@ -1,0 +1,13 @@
+"""Environment variables that steer the native library. docs/configuration.md lists them."""
+
+import os
+
+BUNDLES_VARIABLE = "HOTROW_BUNDLES"
+TABLE_OWNER_VARIABLE = "HOTROW_TABLE_OWNER"
+SAVE_HOT_KEYS_VARIABLE = "HOTROW_SAVE_HOT_KEYS"
+
+
+def prepended(variable: str, *entries: object) -> dict[str, str]:
+    """A colon-separated list from this process's environment, with `entries` moved to its front."""
+    parts = [*map(str, entries), *os.environ.get(variable, "").split(":")]
+    return {variable: ":".join(dict.fromkeys(filter(None, parts)))}

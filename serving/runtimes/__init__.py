@@ -1,0 +1,1 @@
+"""One interface with three implementations, all on the same native lookup."""

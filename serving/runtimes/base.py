@@ -1,0 +1,33 @@
+"""What every runtime offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from numpy.typing import ArrayLike
+
+from hotrow.hps_config.bundle import Bundle
+from hotrow.hps_config.signature import Arrays
+
+RuntimeName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
+Precision = Literal["fp32", "fp16"]
+
+
+class Runtime(ABC):
+    """A loaded bundle. Threads may share one."""
+
+    name: ClassVar[str]
+    device: int | None = None
+    """The GPU that it runs on, or None for the CPU."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._max_batch = bundle.config.max_batch_size
+
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """Score any number of rows. Inputs and outputs are named as in the source model."""
+        return self._bundle.manifest.run_in_batches(inputs, self._max_batch, self._run)
+
+    @abstractmethod
+    def _run(self, inputs: Arrays) -> Arrays:
+        """Score checked, contiguous inputs of 1 to `_max_batch` rows."""

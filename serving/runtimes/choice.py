@@ -1,0 +1,79 @@
+"""`hotrow.load`: a bundle in the runtime that was asked for, or the best that works here."""
+
+import importlib.util
+import os
+from typing import get_args
+
+from hotrow.common.errors import HotrowError, require
+from hotrow.common.progress import remark
+from hotrow.hps_config.bundle import Bundle
+from hotrow.plugin.table import why_no_gpu
+from hotrow.serving.runtimes.base import Precision, Runtime, RuntimeName
+
+
+def why_torch_has_no_gpu() -> str:
+    """Empty when the torch runtime can run on a GPU."""
+    if why := why_no_gpu():
+        return why
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed"
+    return "" if require("torch", "torch").cuda.is_available() else "this PyTorch has no CUDA"
+
+
+def open_runtime(bundle: Bundle, name: str, device: int | None, precision: Precision) -> Runtime:
+    gpu = bundle.config.deployed_device_list[0] if device is None else device
+    if name == "torch":
+        require("torch", "torch")
+        from hotrow.serving.runtimes.torch import TorchRuntime
+
+        why = why_torch_has_no_gpu()
+        if why and device is not None:
+            raise HotrowError(f"cannot use GPU {device}: {why}")
+        return TorchRuntime(bundle, None if why else gpu, precision)
+    if precision != "fp32":
+        raise HotrowError(f"precision: found {precision}, expected fp32 with the {name} runtime")
+    if name == "tensorrt":
+        from hotrow.serving.runtimes.tensorrt import TensorRtRuntime
+
+        return TensorRtRuntime(bundle, gpu)
+    if device is not None:
+        raise HotrowError(f"cannot use GPU {device}: the onnxruntime runtime runs on the CPU")
+    from hotrow.serving.runtimes.onnxruntime import OnnxRuntime
+
+    return OnnxRuntime(bundle)
+
+
+def load(
+    bundle: str | os.PathLike[str],
+    runtime: RuntimeName = "auto",
+    *,
+    device: int | None = None,
+    precision: Precision = "fp32",
+) -> Runtime:
+    """Load a bundle for scoring in this process.
+
+    "auto" takes the first that works of tensorrt, torch on a GPU and onnxruntime, and prints which
+    and why. A runtime asked for by name never falls back. `device` is a GPU's number, by default
+    the first of the bundle's `deployed_device_list`. `precision` "fp16" needs torch on a GPU.
+    """
+    for option, value, kind in (
+        ("runtime", runtime, RuntimeName),
+        ("precision", precision, Precision),
+    ):
+        if value not in get_args(kind):
+            raise HotrowError(f"{option}: found {value!r}, expected one of {list(get_args(kind))}")
+    opened = Bundle.open(bundle)
+    if runtime != "auto":
+        return open_runtime(opened, runtime, device, precision)
+    refusals: list[str] = []
+    for name in ("tensorrt", "torch", "onnxruntime"):
+        try:
+            if name == "torch" and (why := why_torch_has_no_gpu()):
+                raise HotrowError(why)
+            chosen = open_runtime(opened, name, device, precision)
+        except HotrowError as error:
+            refusals.append(f"{name}: {error}")
+            continue
+        remark(f"runtime: {name} ({'; '.join(f'not {r}' for r in refusals) or 'the first choice'})")
+        return chosen
+    raise HotrowError("no runtime can load this bundle:\n  " + "\n  ".join(refusals))

@@ -1,0 +1,1 @@
+"""A bundle's ONNX graph as a list of PyTorch calls."""

@@ -1,0 +1,67 @@
+"""The bundle's TensorRT engine, with the lookup inside it as a plugin."""
+
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.bundle import PLAN, Bundle
+from hotrow.hps_config.signature import Arrays
+from hotrow.plugin.staging import THREAD_STREAM, Staging, using_device
+from hotrow.plugin.table import why_no_gpu
+from hotrow.serving.engine.library import error_collector, import_tensorrt
+from hotrow.serving.engine.record import read_engine_record
+from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
+from hotrow.serving.runtimes.base import Runtime
+
+
+class TensorRtRuntime(Runtime):
+    name = "tensorrt"
+    device: int
+
+    def __init__(self, bundle: Bundle, device: int) -> None:
+        super().__init__(bundle)
+        if why := why_no_gpu():
+            raise HotrowError(why)
+        record = read_engine_record(bundle)
+        self.device, self._max_batch = device, record.max_batch
+        tensorrt = import_tensorrt(record.flavour)
+        # The engine holds the bundle's id, and the plugin looks for it here.
+        os.environ.update(prepended(BUNDLES_VARIABLE, bundle.folder))
+        self._logger = error_collector(tensorrt)
+        with using_device(device):
+            try:
+                self._runtime = tensorrt.Runtime(self._logger)
+            except TypeError:  # How the bindings report a null runtime.
+                self._check(None, f"start on GPU {device}")
+            plan = (bundle.folder / PLAN).read_bytes()
+            self._engine = self._check(
+                self._runtime.deserialize_cuda_engine(plan), "load the engine"
+            )
+            self._context = self._check(self._engine.create_execution_context(), "make a context")
+        self._staging = Staging(device)
+        self._lock = threading.Lock()
+
+    def _check(self, result: Any, doing: str) -> Any:
+        if result is None or result is False:
+            causes, self._logger.errors = "; ".join(self._logger.errors), []
+            raise HotrowError(f"{self._bundle.folder / PLAN}: TensorRT could not {doing}: {causes}")
+        return result
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        context, outputs = self._context, {}
+        with self._lock, using_device(self.device):
+            for name, array in inputs.items():
+                self._check(context.set_input_shape(name, array.shape), f"take the shape of {name}")
+                context.set_tensor_address(name, self._staging.upload(name, array))
+            for spec in self._bundle.manifest.outputs:
+                out = outputs[spec.name] = np.empty(
+                    tuple(context.get_tensor_shape(spec.name)), spec.dtype
+                )
+                context.set_tensor_address(spec.name, self._staging.reserve(spec.name, out.nbytes))
+            self._check(context.execute_async_v3(THREAD_STREAM), "run the engine")
+            for name, out in outputs.items():
+                self._staging.download(name, out)
+        return outputs

@@ -1,0 +1,106 @@
+"""Finds a tritonserver: the one on the PATH, or else the one in NVIDIA's PyTriton wheel.
+
+`python -m hotrow.serving.triton.installation` unpacks that wheel if there is neither.
+"""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotrow.common.atomic import replacing_folder
+from hotrow.common.errors import HotrowError
+from hotrow.common.progress import progress
+
+_WHEEL = "nvidia-pytriton==0.7.0"
+# The wheel requires NumPy 1, so it is kept where pip will not try to satisfy that.
+_PRIVATE_SITE = Path(sys.prefix, "share", "hotrow", "triton")
+_IN_WHEEL = Path("pytriton", "tritonserver")
+_STUB = "triton_python_backend_stub"
+
+
+@dataclass(frozen=True)
+class Installation:
+    program: Path
+    wheel_site: Path | None = None
+
+    @property
+    def backends(self) -> Path:
+        return self.program.resolve().parent.parent / "backends"
+
+    @property
+    def has_tensorrt_backend(self) -> bool:
+        return (self.backends / "tensorrt").is_dir()
+
+    @property
+    def library_folders(self) -> list[Path]:
+        """What the wheel's stub needs on its library path."""
+        if self.wheel_site is None:
+            return []
+        return [self.wheel_site / "nvidia_pytriton.libs", Path(sysconfig.get_config_var("LIBDIR"))]
+
+    def prepare_backends(self, scratch: Path) -> Path:
+        """A backend folder to run with. The wheel's lacks the stub for this Python."""
+        if self.wheel_site is None:
+            return self.backends
+        stubs = self.wheel_site / _IN_WHEEL / "python_backend_stubs"
+        stub = stubs / sysconfig.get_python_version() / _STUB
+        if not stub.is_file():
+            raise HotrowError(
+                f"found Python {sysconfig.get_python_version()}, expected one that {_WHEEL} "
+                f"supports: {', '.join(sorted(path.name for path in stubs.iterdir()))}"
+            )
+        python = shutil.copytree(self.backends / "python", scratch / "backends" / "python")
+        Path(shutil.copy(stub, python)).chmod(0o755)
+        return Path(python).parent
+
+
+def _search() -> Installation | None:
+    if on_path := shutil.which("tritonserver"):
+        program = Path(on_path).resolve()
+        from_wheel = program.parts[-4:-2] == _IN_WHEEL.parts
+        return Installation(program, program.parents[3] if from_wheel else None)
+    sites = [_PRIVATE_SITE]
+    if (spec := importlib.util.find_spec("pytriton")) and spec.origin:
+        sites.append(Path(spec.origin).parents[1])
+    for site in sites:
+        if (program := site / _IN_WHEEL / "bin" / "tritonserver").is_file():
+            return Installation(program, site)
+    return None
+
+
+def find_triton() -> Installation:
+    if installation := _search():
+        return installation
+    raise HotrowError(
+        "found no tritonserver on the PATH; to use the one in NVIDIA's wheel, run: "
+        f"{sys.executable} -m {__name__}"
+    )
+
+
+def ensure_triton() -> Installation:
+    if _search() is None:
+        with progress("download Triton"), replacing_folder(_PRIVATE_SITE, ()) as draft:
+            command = [
+                "pip",
+                "install",
+                "--no-deps",
+                "--no-compile",
+                "--target",
+                str(draft),
+                _WHEEL,
+            ]
+            pip = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
+            if pip.returncode != 0:
+                raise HotrowError(f"pip could not install {_WHEEL}: {pip.stderr.strip()}")
+    return find_triton()
+
+
+if __name__ == "__main__":
+    try:
+        print(f"Triton: {ensure_triton().program}")
+    except (HotrowError, OSError) as error:
+        sys.exit(f"error: {error}")
