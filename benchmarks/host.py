@@ -1,0 +1,70 @@
+"""The host side: loading a table, and looking keys up on the CPU."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.tables import WIDTH, keys_of, open_table, write_benchmark_table
+from hotrow.benchmarks.timing import time_calls
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE
+
+_ROWS, _KEYS, _CALLS = 1 << 21, 262_144, 24
+
+
+def host_lookup(scratch: Path) -> Iterator[Result]:
+    folder = scratch / "host"
+    write_benchmark_table(folder, _ROWS)
+    table = open_table(folder)
+    matrix = np.fromfile(folder / VECTOR_FILE, np.float32).reshape(_ROWS, WIDTH)
+    rows = np.random.default_rng(0).integers(_ROWS, size=(_CALLS, _KEYS))
+    keys = keys_of(rows)
+    if not all(np.array_equal(table.lookup(k), matrix[r]) for k, r in zip(keys, rows, strict=True)):
+        raise HotrowError("the host lookup gave a wrong row, so its time means nothing")
+    ours = time_calls(lambda i: table.lookup(keys[i]), _CALLS)
+    theirs = time_calls(lambda i: np.take(matrix, rows[i], axis=0), _CALLS)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        alone = time_calls(lambda i: table.lookup(keys[i]), _CALLS)
+    finally:
+        os.sched_setaffinity(0, cores)
+    details = {"cores": len(cores), "on one core": alone.p50, "table GB": matrix.nbytes / 1e9}
+    yield Result(
+        f"host lookup, {_KEYS:,} keys",
+        ours.p50,
+        "us",
+        theirs.p50,
+        "numpy.take",
+        1.5,
+        details=details,
+    )
+
+
+def _memory(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def _measure_load(folder: Path) -> tuple[float, int]:
+    """In a fresh process. The peak includes the spare rows, which pinning makes resident."""
+    before, shared_before, started = _memory("VmRSS"), _memory("RssShmem"), time.perf_counter()
+    table = open_table(folder)
+    seconds = time.perf_counter() - started
+    untouched = table.host.bytes - (_memory("RssShmem") - shared_before)
+    return seconds, _memory("VmHWM") - before + untouched
+
+
+def table_load(folder: Path) -> Iterator[Result]:
+    """The files must be in the page cache, as they are when just written."""
+    size = sum((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE)) / 1e9
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        seconds, peak = fresh.submit(_measure_load, folder).result()
+    yield Result(f"load {size:.1f} GB", size / seconds, "GB/s", at_least=2)
+    yield Result("peak host memory of the load", peak / 1e9, "GB", size, "files", 1.15)

@@ -1,0 +1,76 @@
+"""The reference DLRM as a PyTorch user would write it, and its conversion to a bundle."""
+
+import io
+import itertools
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from hotrow.benchmarks.tables import WIDTH, keys_of
+from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT
+from hotrow.graph_surgery.convert import convert
+from hotrow.graph_surgery.export import OPSET, save_with_tables
+from hotrow.hps_config.bundle import writing_bundle
+from hotrow.training.settings import PRESETS
+
+SLOTS, NUMBERS = 26, 13
+
+
+def _mlp(*sizes: int) -> nn.Sequential:
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
+    for layer in layers:
+        # Keeps the signal's size through the layers, so that the scores depend on the rows.
+        nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+
+
+class ReferenceDlrm(nn.Module):
+    pairs: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        settings, pairs = PRESETS["reference"], np.flatnonzero(np.tri(SLOTS + 1, k=-1))
+        self.register_buffer("pairs", torch.from_numpy(pairs))
+        self.bottom = _mlp(NUMBERS, *settings.bottom_layers, WIDTH)
+        self.top = _mlp(WIDTH + len(pairs), *settings.top_layers)
+        self.logit = nn.Linear(settings.top_layers[-1], 1)
+
+    def forward(self, rows: Tensor, numbers: Tensor, table: Tensor) -> Tensor:
+        bottom = self.bottom(numbers)
+        stack = torch.cat([bottom.unsqueeze(1), nn.functional.embedding(rows, table)], 1)
+        products = torch.bmm(stack, stack.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return torch.sigmoid(self.logit(self.top(torch.cat([bottom, products], 1))))
+
+
+def write_reference_bundle(
+    model: ReferenceDlrm, table: Tensor, folder: Path, max_batch: int
+) -> None:
+    """Row i gets the key `keys_of(i)`. The whole table is cached. Leaves source.onnx beside it."""
+    padded = torch.cat([table, torch.zeros(1, WIDTH)])
+    example = (torch.zeros(2, SLOTS, dtype=torch.int64), torch.zeros(2, NUMBERS), padded)
+    traced = io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        torch.onnx.export(
+            model,
+            example,
+            traced,  # type: ignore[arg-type]
+            input_names=[KEY_INPUT, DENSE_INPUT, "embedding"],
+            output_names=["output_1"],
+            dynamic_axes={name: {0: "batch"} for name in (KEY_INPUT, DENSE_INPUT, "output_1")},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    source, keys = folder.with_name("source.onnx"), keys_of(np.arange(len(table)))
+    save_with_tables(
+        onnx.load_from_string(traced.getvalue()),
+        source,
+        {"embedding": padded.numpy()},
+        KEY_INPUT,
+        keys,
+    )
+    with writing_bundle(folder) as draft:
+        convert(source, draft, name="reference", cache_fraction=1.0, max_batch=max_batch)

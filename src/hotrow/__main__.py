@@ -1,0 +1,3 @@
+from hotrow.cli import main
+
+main()

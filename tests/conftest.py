@@ -1,0 +1,70 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hotrow.plugin.table import why_no_gpu
+from support.cli import hotrow
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (why := why_no_gpu()):
+        pytest.skip(f"needs a GPU: {why}")
+
+
+@pytest.fixture(params=[None, pytest.param(0, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def no_gpu():
+    if not why_no_gpu():
+        pytest.skip("tests a machine without a GPU")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("HOTROW_TEST_DATA", TESTS.parent.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("real inputs may not be redistributed; point HOTROW_TEST_DATA at them")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    return TESTS / "fixtures"
+
+
+@pytest.fixture
+def bundle(tmp_path, fixtures):
+    """A copy of a small trained bundle, free to damage."""
+    return shutil.copytree(fixtures / "bundle_v1", tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def criteo_demo(real_data, tmp_path_factory):
+    """What `hotrow demo` writes for the real Criteo rows.
+
+    A GPU machine without TensorFlow can be given that folder in HOTROW_TEST_DEMO.
+    """
+    if "HOTROW_TEST_DEMO" in os.environ:
+        return Path(os.environ["HOTROW_TEST_DEMO"])
+    folder = tmp_path_factory.mktemp("criteo")
+    printed = hotrow("demo", real_data / "criteo" / "train_10k.tsv", "--out", folder)
+    (folder / "printed.txt").write_text(printed)
+    return folder

@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotrow import HotrowError
+from hotrow.plugin import _native
+from support.tables import STORAGES, model_entry, write_config
+
+GB = 10**9
+
+
+def plan(folder, rows, width=128, free=80 * GB, **settings):
+    path = write_config(folder / "c.json", model_entry("t", width, **settings))
+    return _native.plan_cache(_native.find_table(str(path), "m", 0), rows, free)
+
+
+def test_a_share_of_the_rows_and_20_bytes_a_key(tmp_path):
+    found = plan(tmp_path, 2**25, gpucacheper=0.1)
+    assert (found.capacity, found.index_on_host) == (3_355_443, False)
+    assert found.index_bytes / 2**25 == pytest.approx(20)
+
+
+@given(
+    st.integers(1, 2 * GB),
+    st.integers(1, 1024),
+    st.sampled_from(STORAGES),
+    st.integers(10**5, 80 * GB),
+)
+def test_a_byte_budget_is_kept_and_used(tmp_path, rows, width, storage, budget):
+    found = plan(
+        tmp_path,
+        rows,
+        width,
+        gpucache_bytes_per_table=[budget],
+        embedding_storage_per_table=[storage],
+    )
+    assert found.total_bytes <= budget
+    assert found.capacity == rows or budget - found.total_bytes < found.row_bytes + 100
+
+
+def test_an_index_that_does_not_fit_stays_on_the_host(tmp_path):
+    assert plan(tmp_path, 3 * GB, gpucache_bytes_per_table=[40 * GB]).index_on_host
+    assert plan(tmp_path, 3 * GB, gpucacheper=0.02).index_on_host
+    assert not plan(tmp_path, GB, gpucacheper=0.02).index_on_host
+
+
+def test_a_budget_too_small_says_how_much_is_needed(tmp_path):
+    with pytest.raises(
+        HotrowError, match=r"found 1000000 in gpucache_bytes_per_table, expected at least 200\d{5} "
+    ):
+        plan(tmp_path, 10**6, gpucache_bytes_per_table=[10**6], index_placement="gpu")

@@ -1,0 +1,112 @@
+"""One core in a process, and one host copy of a table among processes."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hotrow
+from support.tables import assert_same_bits, make_case
+
+
+def segments(process="self"):
+    """The inodes of the table segments that a process maps."""
+    lines = Path(f"/proc/{process}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "/memfd:hotrow" in line}
+
+
+def test_handles_share_a_table_until_the_last_one_goes(tmp_path):
+    case, before = make_case(tmp_path), segments()
+    first, second = case.open(), case.open()
+    assert first.host is second.host
+    assert len(segments() - before) == 1
+    del first, second
+    assert segments() <= before
+
+
+def test_a_loaded_table_ignores_its_files_and_a_new_load_sees_them(tmp_path):
+    old = make_case(tmp_path, seed=1)
+    table = old.open()
+    (tmp_path / "table" / "emb_vector").write_bytes(b"")
+    new = make_case(tmp_path, keys=old.keys, seed=2)
+    assert_same_bits(table.lookup(old.keys), old.rows)
+    assert_same_bits(new.open().lookup(old.keys), new.rows)
+
+
+def test_another_process_attaches_to_the_owners_copy(tmp_path):
+    case, before = make_case(tmp_path), segments()
+    table = case.open()
+    script = (
+        "import sys, hotrow; hps = hotrow.HPS(sys.argv[1]);"
+        "print(hps.lookup([0], 'm', 0)[0, 0].item(), flush=True); input()"
+    )
+    for environment, shares in (({"HOTROW_TABLE_OWNER": str(os.getpid())}, True), ({}, False)):
+        with subprocess.Popen(
+            [sys.executable, "-c", script, case.config],
+            env=os.environ | environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        ) as child:
+            assert float(child.stdout.readline()) == table.lookup(case.keys[case.keys == 0])[0, 0]
+            assert (segments(child.pid) == segments() - before) is shares
+            child.communicate(b"\n")
+
+
+class Field(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_char_p),
+        ("type", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+    )
+
+
+class Fields(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_int32), ("fields", ctypes.POINTER(Field)))
+
+
+def virtual(instance, slot, *argument_types):
+    table = ctypes.cast(instance, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *argument_types)(table[slot])
+
+
+def test_ctypes_and_import_reach_the_same_core(tmp_path):
+    case, before = make_case(tmp_path), segments()
+    library = ctypes.CDLL(hotrow.plugin.library_path(), ctypes.RTLD_GLOBAL)
+    library.getCreators.restype = ctypes.POINTER(ctypes.c_void_p)
+    creator = library.getCreators(ctypes.byref(ctypes.c_int32()))[0]
+    texts = {b"ps_config_file": bytes(case.config), b"model_name": b"m"}
+    numbers = {b"format_version": 1, b"table_id": 0, b"emb_vec_size": 16}
+    fields = (Field * 5)(
+        *(Field(name, text, 6, len(text)) for name, text in texts.items()),
+        *(Field(name, n.to_bytes(4, "little"), 5, 1) for name, n in numbers.items()),
+    )
+    create_plugin = virtual(creator, 4, ctypes.c_char_p, ctypes.POINTER(Fields), ctypes.c_int32)
+    plugin = create_plugin(creator, b"layer", Fields(5, fields), 1)
+    loaded_through_ctypes = segments() - before
+    assert len(loaded_through_ctypes) == 1
+
+    table = case.open()
+    assert segments() - before == loaded_through_ctypes
+    virtual(plugin, 3)(plugin)  # The deleting destructor.
+    assert_same_bits(table.lookup(case.keys), case.rows)
+
+
+def test_the_library_is_harmless_when_preloaded_and_exports_only_its_own_names():
+    library = hotrow.plugin.library_path()
+    shell = subprocess.run(
+        ["sh", "-c", "echo fine"], env={"LD_PRELOAD": library}, capture_output=True
+    )
+    assert (shell.returncode, shell.stdout, shell.stderr) == (0, b"fine\n", b"")
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library], text=True)
+    assert {name for name in listing.split() if "6hotrow" not in name} == {
+        "getCreators",
+        "setLoggerFinder",
+    }
+
+
+def test_the_client_imports_no_framework_and_no_native_code():
+    script = "import sys, hotrow; hotrow.Client; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "tensorflow", "onnxruntime", "hotrow.plugin._native"} & set(modules)

@@ -1,0 +1,109 @@
+import json
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import hotrow
+from hotrow.common.metrics import auc
+from hotrow.hps_config.bundle import Bundle
+from hotrow.plugin import _native
+from hotrow.plugin.table import open_tables
+from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
+from hotrow.serving.runtimes.torch import TorchRuntime
+from hotrow.serving.verify import draw_inputs
+from hotrow.training.dataset import Dataset
+from support.graphs import assert_close, save_model, to_bundle, weights
+
+
+def first(inputs, rows):
+    return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in inputs.items()}
+
+
+def test_torch_matches_onnxruntime_at_any_batch_size_from_any_thread(bundle, device):
+    opened = Bundle.open(bundle)
+    runtime, reference = TorchRuntime(opened, device, "fp32"), hotrow.load(bundle, "onnxruntime")
+    batches = [first(draw_inputs(opened), rows) for rows in (0, 1, 32, 33, 1024, 2500, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        for inputs, found in zip(batches, pool.map(runtime.predict, batches), strict=True):
+            assert found["output_1"].shape == (len(inputs["numerical_features"]), 1)
+            assert_close(found, reference.predict(inputs))
+
+
+def test_auto_says_what_it_took_and_why(bundle, capfd, no_gpu):
+    assert hotrow.load(bundle).name == "onnxruntime"
+    said = capfd.readouterr().err
+    assert all(part in said for part in ("runtime: onnxruntime", "not tensorrt: ", "not torch: "))
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"runtime": "tensorrt"},
+        {"runtime": "tvm"},
+        {"device": 0},
+        {"runtime": "torch", "precision": "fp16"},
+    ],
+)
+def test_what_was_asked_for_never_falls_back(bundle, choice, no_gpu):
+    with pytest.raises(hotrow.HotrowError, match=r"driver|CUDA|expected"):
+        hotrow.load(bundle, **choice)
+
+
+@pytest.mark.gpu
+def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real_data):
+    bundle, test = criteo_demo / "dlrm", Dataset.read(real_data / "criteo" / "train_10k.tsv").test
+    expected = hotrow.load(bundle, "onnxruntime").predict(test.inputs)
+    runtime = hotrow.load(bundle, "torch", device=0)
+    found = runtime.predict(test.inputs)
+    assert_close(found, expected, 1e-4)
+    for table in open_tables(Bundle.open(bundle)):
+        counters = table.cache(0).counters()
+        assert table.cache(0).plan.capacity == round(0.2 * table.host.row_count)
+        assert counters.hits + counters.misses + counters.absent == 2000 * 26
+        assert min(counters.hits, counters.misses, counters.absent) > 0
+
+    halves = hotrow.load(bundle, "torch", precision="fp16").predict(test.inputs)["output_1"]
+    test_auc = json.loads((bundle / "metrics.json").read_text())["test_auc"]
+    gap = np.abs(found["output_1"] - expected["output_1"]).max()
+    print(
+        f"within {gap:.1e} of the CPU; AUC {test_auc:.5f}, in FP16 {auc(test.labels, halves):.5f}"
+    )
+    assert auc(test.labels, halves) == pytest.approx(test_auc, abs=0.001)
+
+
+@pytest.mark.gpu
+def test_the_tensorrt_runtimes_own_part_against_a_stand_in_engine(tmp_path, monkeypatch):
+    """Buffers, shapes, the stream and errors. This runs no TensorRT."""
+    table = weights(50, 8)
+    text = "(int64[N] k) => (float[N, 8] y) { y = Gather(t, k) }"
+    bundle = Bundle.open(to_bundle(save_model(tmp_path, text, t=table))[0])
+    (bundle.folder / "model.plan").touch()
+    cache, shapes, addresses = open_tables(bundle)[0].cache(0), {}, {}
+
+    def execute(stream):
+        _native.lookup_async(
+            cache, addresses["k"], True, shapes["k"][0], addresses["y"], False, stream
+        )
+        return shapes["k"] != (13,)
+
+    context = types.SimpleNamespace(
+        set_input_shape=lambda name, shape: shapes.update({name: shape}) or True,
+        set_tensor_address=addresses.__setitem__,
+        get_tensor_shape=lambda _: (*shapes["k"], 8),
+        execute_async_v3=execute,
+    )
+    engine = types.SimpleNamespace(create_execution_context=lambda: context)
+    module = types.SimpleNamespace(
+        ILogger=type("ILogger", (), {}),
+        Runtime=lambda _: types.SimpleNamespace(deserialize_cuda_engine=lambda _: engine),
+    )
+    record = types.SimpleNamespace(flavour="tensorrt", max_batch=16)
+    monkeypatch.setattr(tensorrt_runtime, "import_tensorrt", lambda _: module)
+    monkeypatch.setattr(tensorrt_runtime, "read_engine_record", lambda _: record)
+    monkeypatch.setenv("HOTROW_BUNDLES", "")
+    runtime = hotrow.load(bundle.folder, "tensorrt")
+    assert_close(runtime.predict({"k": np.arange(50)}), {"y": table})
+    with pytest.raises(hotrow.HotrowError, match="could not run the engine"):
+        runtime.predict({"k": np.arange(13)})
