@@ -53,12 +53,12 @@ def _memory(field: str) -> int:
 
 
 def _measure_load(folder: Path) -> tuple[float, int]:
-    """In a fresh process. The peak includes the spare rows, which pinning makes resident."""
-    before, shared_before, started = _memory("VmRSS"), _memory("RssShmem"), time.perf_counter()
+    """Runs in a fresh process, whose peak is then the load's."""
+    before, started = _memory("VmRSS"), time.perf_counter()
     table = open_table(folder)
     seconds = time.perf_counter() - started
-    untouched = table.host.bytes - (_memory("RssShmem") - shared_before)
-    return seconds, _memory("VmHWM") - before + untouched
+    del table
+    return seconds, _memory("VmHWM") - before
 
 
 def table_load(folder: Path) -> Iterator[Result]:

@@ -20,8 +20,8 @@ from hotrow.graph_surgery.nodes import (
     producer,
 )
 
-# One warp holds a sample's vectors.
-MAX_VECTORS = 32
+# One warp holds a sample's vectors, with the dense one in its shared memory.
+MAX_VECTORS, MAX_WIDTH = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def _match_stack(stack: gs.Tensor) -> _Stack | None:
         return None
     width, slots = lookup.attrs["emb_vec_size"], _dims_after_batch(lookup.inputs[0])
     if slots is None or len(slots) != 1 or slots[0] not in range(1, MAX_VECTORS):
+        return None
+    if width > MAX_WIDTH:
         return None
     if _dims_after_batch(lift.inputs[0]) != [width] or _dims_after_batch(lifted) != [1, width]:
         return None

@@ -80,7 +80,6 @@ IndexView HostTable::index() const {
 }
 
 void HostTable::load_index(const InputFile& keys) {
-  segment_->populate(0, rows_offset());
   std::vector<int64_t> chunk(std::min(row_count_, kChunkBytes / sizeof(int64_t)));
   for (uint64_t seed = 0; seed < kMaxSeeds; ++seed) {
     header().index_seed = seed;
@@ -108,7 +107,6 @@ void HostTable::load_index(const InputFile& keys) {
 void HostTable::load_rows(const InputFile& vectors, uint64_t first, uint64_t count) {
   const uint64_t file_row_bytes = format_.width * sizeof(float);
   std::byte* out = rows() + first * format_.bytes();
-  segment_->populate(out - segment_->data(), count * format_.bytes());
   if (format_.storage == Storage::kFp32) {
     return vectors.read(first * file_row_bytes, count * file_row_bytes, out);
   }

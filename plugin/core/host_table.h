@@ -47,7 +47,7 @@ class HOTROW_API HostTable {
     uint64_t index_seed;
     uint64_t duplicate_keys;
   };
-  static constexpr uint64_t kAlignment = 4096;
+  static constexpr uint64_t kAlignment = 64 << 10;  // The largest page size in use.
 
   HostTable(const TableConfig& config, std::string identity, const InputFile& keys,
             const InputFile& vectors, const Progress& progress);

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <filesystem>
 
-#include "core/error.h"
+#include "core/parallel.h"
 
 namespace hotrow {
 namespace {
@@ -18,8 +18,20 @@ namespace fs = std::filesystem;
 
 // The seals double as the mark of a finished segment.
 constexpr int kFinished = F_SEAL_SHRINK | F_SEAL_GROW;
-// MADV_POPULATE_WRITE, which older C libraries do not name.
-constexpr int kPopulateWrite = 23;
+// MADV_POPULATE_WRITE and MADV_COLLAPSE, which older C libraries do not name.
+constexpr int kPopulateWrite = 23, kCollapse = 25;
+constexpr uint64_t kHugePage = 2 << 20;
+
+// Huge pages can back a mapping only if it starts on their boundary.
+void* map_aligned(int descriptor, uint64_t bytes) {
+  void* room = mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) return room;
+  const uint64_t lead = -reinterpret_cast<uintptr_t>(room) % kHugePage;
+  char* start = static_cast<char*>(room) + lead;
+  if (lead > 0) munmap(room, lead);
+  munmap(start + bytes, kHugePage - lead);
+  return mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+}
 
 [[noreturn]] void fail_to_allocate(uint64_t bytes, int cause) {
   fail("cannot allocate ", bytes, " bytes of shared host memory: ", std::strerror(cause),
@@ -29,14 +41,13 @@ constexpr int kPopulateWrite = 23;
 }  // namespace
 
 Segment::Segment(int descriptor, uint64_t bytes) : descriptor_(descriptor), bytes_(bytes) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  void* address = map_aligned(descriptor, bytes);
   if (address == MAP_FAILED) {
     const int cause = errno;
     close(descriptor);
     fail_to_allocate(bytes, cause);
   }
   data_ = static_cast<std::byte*>(address);
-  madvise(data_, bytes_, MADV_HUGEPAGE);
 }
 
 Segment::~Segment() {
@@ -49,6 +60,7 @@ std::unique_ptr<Segment> Segment::create(const std::string& name, uint64_t bytes
   if (descriptor < 0) fail_to_allocate(bytes, errno);
   std::unique_ptr<Segment> segment(new Segment(descriptor, bytes));
   if (ftruncate(descriptor, bytes) != 0) fail_to_allocate(bytes, errno);
+  segment->populate();
   return segment;
 }
 
@@ -72,12 +84,20 @@ std::unique_ptr<Segment> Segment::attach(const std::string& name, uint64_t bytes
   return nullptr;
 }
 
-void Segment::populate(uint64_t offset, uint64_t bytes) const {
-  const uint64_t lead = offset % sysconf(_SC_PAGESIZE);
-  // Kernels before 5.14 answer EINVAL and fault the pages in on first use instead.
-  if (madvise(data_ + offset - lead, bytes + lead, kPopulateWrite) != 0 && errno == ENOMEM) {
-    fail_to_allocate(bytes_, errno);
-  }
+// A GPU's random reads of host rows are limited by address translation, not by bytes, so a table
+// should lie in as few physical 2 MB frames as it can. MADV_COLLAPSE arranges that even where huge
+// pages are off for shared memory, as they are by default. Kernels that lack either advice refuse
+// it, and supply small pages on first use.
+void Segment::populate() const {
+  parallel_for((bytes_ + kHugePage - 1) / kHugePage, [&](uint64_t page, bool) {
+    std::byte* start = data_ + page * kHugePage;
+    const uint64_t length = std::min(kHugePage, bytes_ - page * kHugePage);
+    *start = std::byte{0};  // A range with no page at all cannot be collapsed.
+    madvise(start, length, kCollapse);
+    if (madvise(start, length, kPopulateWrite) != 0 && errno == ENOMEM) {
+      fail_to_allocate(bytes_, errno);
+    }
+  });
 }
 
 void Segment::publish() const {

@@ -13,6 +13,7 @@ namespace hotrow {
 // last user dies, and the size of /dev/shm does not limit it.
 class HOTROW_API Segment {
  public:
+  // `bytes` is a multiple of the page size.
   static std::unique_ptr<Segment> create(const std::string& name, uint64_t bytes);
   // The finished segment of that name which the process in HOTROW_TABLE_OWNER holds, or null.
   static std::unique_ptr<Segment> attach(const std::string& name, uint64_t bytes);
@@ -21,13 +22,12 @@ class HOTROW_API Segment {
   std::byte* data() const { return data_; }
   uint64_t bytes() const { return bytes_; }
 
-  // Backs a range with pages in one call, which is cheaper than a fault for each page.
-  void populate(uint64_t offset, uint64_t bytes) const;
   // Declares the contents complete, so that other processes may attach.
   void publish() const;
 
  private:
   Segment(int descriptor, uint64_t bytes);
+  void populate() const;
 
   int descriptor_;
   uint64_t bytes_;

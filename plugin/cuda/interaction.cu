@@ -13,28 +13,49 @@ constexpr int kWarpsPerBlock = 2;
 // Rows of the shared tile, padded against bank conflicts and aligned for 16-byte reads.
 constexpr int kTileStride = kVectors + 4;
 constexpr int kTileSize = kVectors * kTileStride;
-// An output column's source is a place in the tile, kTileSize plus a dense element, or this.
-constexpr int32_t kZeroColumn = -1;
+// After its tile, a warp's shared memory holds a zero and then the dense vector, so that every
+// output column is one place in it.
+constexpr int kZeroPlace = kTileSize, kDensePlace = kTileSize + 4;
+// Columns that a lane writes at once, where the output's shape allows.
+constexpr int kColumnsPerStore = 4;
+
+__host__ __device__ int shared_floats_per_warp(uint32_t width) {
+  return kDensePlace + ((width + 3) & ~3u);
+}
 
 struct Job {
   CacheView view;
   InteractionRequest request;
-  const int32_t* sources;
+  const uint16_t* sources;  // For each output column, its place in shared memory.
   int keys_per_sample;
   int column_count;
-
-  __device__ float dense(int64_t sample, int element) const {
-    const int64_t at = sample * view.format.width + element;
-    return request.is_fp16 ? __half2float(__ldg(static_cast<const __half*>(request.dense) + at))
-                           : __ldg(static_cast<const float*>(request.dense) + at);
-  }
+  bool vectorised;
 };
 
 using QuadRows = const std::byte* [kVectorsPerQuad];
 
+// Returns the warp's shared memory.
+__device__ __forceinline__ float* stage_dense(const Job& job, int64_t sample) {
+  extern __shared__ float4 shared[];
+  const uint32_t width = job.view.format.width;
+  float* tile =
+      reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * shared_floats_per_warp(width);
+  if (lane_id() == 0) tile[kZeroPlace] = 0;
+  const auto stage = [&](const auto* dense) {
+#pragma unroll 4
+    for (uint32_t i = lane_id(); i < width; i += kWarpSize) {
+      tile[kDensePlace + i] = __ldg(dense + sample * width + i);
+    }
+  };
+  job.request.is_fp16 ? stage(static_cast<const __half*>(job.request.dense))
+                      : stage(static_cast<const float*>(job.request.dense));
+  return tile;
+}
+
 // Leaves null for the dense vector, for absent keys, and for vectors past the last. Those last
 // ones compute with the default value, but no output column reads their products.
-__device__ __forceinline__ Reader resolve_rows(const Job& job, int64_t sample, QuadRows& rows) {
+__device__ __forceinline__ Reader start_sample(const Job& job, int64_t sample, QuadRows& rows,
+                                               float*& tile) {
   const KeyList keys{job.request.keys, job.request.keys_are_int64};
   int64_t own_keys[kVectorsPerQuad];
 #pragma unroll
@@ -47,6 +68,8 @@ __device__ __forceinline__ Reader resolve_rows(const Job& job, int64_t sample, Q
   Probe probes[kVectorsPerQuad];
 #pragma unroll
   for (int i = 0; i < kVectorsPerQuad; ++i) probes[i] = reader.start(own_keys[i]);
+  tile = stage_dense(job, sample);  // While the probes are under way.
+  __syncwarp();
 #pragma unroll
   for (int i = 0; i < kVectorsPerQuad; ++i) {
     const int vector = i * kKeysPerWarp + quad_id();
@@ -56,31 +79,24 @@ __device__ __forceinline__ Reader resolve_rows(const Job& job, int64_t sample, Q
 }
 
 // The tile holds the product of vectors i and j at [i][j], at least for i >= j.
-__device__ __forceinline__ void write_columns(const Job& job, int64_t sample, const float* tile) {
-  constexpr int kInFlight = 8;
-  for (int base = lane_id(); base < job.column_count; base += kInFlight * kWarpSize) {
-    int32_t sources[kInFlight];
-    float values[kInFlight][1];
+template <int Columns>
+__device__ __forceinline__ void write_chunks(const Job& job, int64_t sample, const float* tile) {
+  using Places = Word<Columns * sizeof(uint16_t)>;
+  const uint32_t chunks = job.column_count / Columns;
+#pragma unroll 4
+  for (uint32_t chunk = lane_id(); chunk < chunks; chunk += kWarpSize) {
+    const Places places = __ldg(reinterpret_cast<const Places*>(job.sources) + chunk);
+    float values[Columns];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int column = base + i * kWarpSize;
-      sources[i] = column < job.column_count ? __ldg(job.sources + column) : kZeroColumn;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      values[i][0] = sources[i] >= kTileSize     ? job.dense(sample, sources[i] - kTileSize)
-                     : sources[i] == kZeroColumn ? 0
-                                                 : tile[sources[i]];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int column = base + i * kWarpSize;
-      if (column < job.column_count) {
-        store_chunk(job.request.out, job.request.is_fp16, sample * job.column_count + column,
-                    values[i]);
-      }
-    }
+    for (int i = 0; i < Columns; ++i)
+      values[i] = tile[reinterpret_cast<const uint16_t*>(&places)[i]];
+    store_chunk(job.request.out, job.request.is_fp16, sample * chunks + chunk, values);
   }
+}
+
+__device__ __forceinline__ void write_columns(const Job& job, int64_t sample, const float* tile) {
+  job.vectorised ? write_chunks<kColumnsPerStore>(job, sample, tile)
+                 : write_chunks<1>(job, sample, tile);
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -116,21 +132,18 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
   constexpr int kChunksInFlight = 4;
   // The 16 x 8 blocks that cover the lower triangle: block row, then block column.
   constexpr int kBlocks[6][2] = {{0, 0}, {0, 1}, {1, 0}, {1, 1}, {1, 2}, {1, 3}};
-  __shared__ __align__(16) float tiles[kWarpsPerBlock][kTileSize];
   const int64_t sample = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarpSize;
   if (sample >= job.request.samples) return;
   QuadRows rows;
-  Reader reader = resolve_rows(job, sample, rows);
+  float* tile;
+  Reader reader = start_sample(job, sample, rows, tile);
 
   const RowFormat format = job.view.format;
   const uint32_t chunks = format.width / kValues;
   const uint32_t default_pair = pack_halves(job.view.default_value, job.view.default_value);
-  using DenseChunk = RowChunk<Storage::kFp16, kValues>;
-  const auto* dense = static_cast<const typename DenseChunk::Bits*>(job.request.dense);
   float sums[6][4] = {};
   for (uint32_t base = 0; base < chunks; base += kChunksInFlight * kPlacesPerKey) {
     RowChunk<S, kValues> loaded[kChunksInFlight][kVectorsPerQuad];
-    DenseChunk dense_loaded[kChunksInFlight];
 #pragma unroll
     for (int step = 0; step < kChunksInFlight; ++step) {
       const uint32_t chunk = base + step * kPlacesPerKey + lane_in_quad();
@@ -138,13 +151,12 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
       for (int i = 0; i < kVectorsPerQuad; ++i) {
         if (chunk < chunks && rows[i]) loaded[step][i].load(rows[i], chunk, format);
       }
-      if (chunk < chunks && quad_id() == 0) {
-        dense_loaded[step].bits = __ldg(dense + sample * chunks + chunk);
-      }
     }
 #pragma unroll
     for (int step = 0; step < kChunksInFlight; ++step) {
-      const bool inside = base + step * kPlacesPerKey + lane_in_quad() < chunks;
+      const uint32_t chunk = base + step * kPlacesPerKey + lane_in_quad();
+      const bool inside = chunk < chunks;
+      const uint32_t filler = inside ? default_pair : 0;
 #pragma unroll
       for (int first_pair = 0; first_pair < kValues / 2; first_pair += 2) {
         uint32_t fragments[kVectorsPerQuad][2];
@@ -152,10 +164,15 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
         for (int i = 0; i < kVectorsPerQuad; ++i) {
 #pragma unroll
           for (int p = 0; p < 2; ++p) {
-            uint32_t pair = rows[i] ? half_pair(loaded[step][i], first_pair + p) : default_pair;
-            if (i == 0 && quad_id() == 0) pair = half_pair(dense_loaded[step], first_pair + p);
-            fragments[i][p] = inside ? pair : 0;
+            fragments[i][p] =
+                inside && rows[i] ? half_pair(loaded[step][i], first_pair + p) : filler;
           }
+        }
+        if (inside && quad_id() == 0) {
+          const float4 dense = *reinterpret_cast<const float4*>(tile + kDensePlace +
+                                                                chunk * kValues + 2 * first_pair);
+          fragments[0][0] = pack_halves(dense.x, dense.y);
+          fragments[0][1] = pack_halves(dense.z, dense.w);
         }
 #pragma unroll
         for (int b = 0; b < 6; ++b) {
@@ -166,7 +183,6 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
     }
   }
 
-  float* tile = tiles[threadIdx.x / kWarpSize];
 #pragma unroll
   for (int b = 0; b < 6; ++b) {
     float* corner = tile + (16 * kBlocks[b][0] + quad_id()) * kTileStride + 8 * kBlocks[b][1] +
@@ -186,14 +202,13 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
 template <Storage S>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
     portable_kernel(const __grid_constant__ Job job) {
-  __shared__ __align__(16) float tiles[kWarpsPerBlock][kTileSize];
   const int64_t sample = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarpSize;
   if (sample >= job.request.samples) return;
   QuadRows rows;
-  Reader reader = resolve_rows(job, sample, rows);
+  float* tile;
+  Reader reader = start_sample(job, sample, rows, tile);
 
   const RowFormat format = job.view.format;
-  float* tile = tiles[threadIdx.x / kWarpSize];
   float sums[kVectors] = {};
   for (uint32_t base = 0; base < format.width; base += kWarpSize) {
     const uint32_t element = base + lane_id();
@@ -206,7 +221,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
       if (inside && row) loaded[vector].load(row, element, format);
       found |= uint32_t{row != nullptr} << vector;
     }
-    tile[lane_id()] = inside ? job.dense(sample, element) : 0;
+    tile[lane_id()] = inside ? tile[kDensePlace + element] : 0;
 #pragma unroll
     for (int vector = 1; vector < kVectors; ++vector) {
       float value = found >> vector & 1 ? loaded[vector][0] : job.view.default_value;
@@ -235,19 +250,21 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
   write_columns(job, sample, tile);
 }
 
-std::vector<int32_t> tile_sources(const std::vector<int32_t>& columns, int keys_per_sample,
-                                  int width) {
+std::vector<uint16_t> tile_sources(const std::vector<int32_t>& columns, int keys_per_sample,
+                                   int width) {
   if (keys_per_sample < 1 || keys_per_sample >= kVectors) {
     fail("found ", keys_per_sample, " keys a sample, expected 1 to ", kVectors - 1);
   }
+  if (width > Interaction::kMaxWidth)
+    fail("found width ", width, ", expected at most ", Interaction::kMaxWidth);
   const int n = keys_per_sample + 1;
-  std::vector<int32_t> sources;
+  std::vector<uint16_t> sources;
   for (const int32_t v : columns) {
     if (v < -1 || v >= n * n + width) {
       fail("found ", v, " in columns, expected -1 to ", n * n + width - 1);
     }
-    sources.push_back(v == -1      ? kZeroColumn
-                      : v >= n * n ? kTileSize + v - n * n
+    sources.push_back(v == -1      ? kZeroPlace
+                      : v >= n * n ? kDensePlace + v - n * n
                                    : std::max(v / n, v % n) * kTileStride + std::min(v / n, v % n));
   }
   return sources;
@@ -260,7 +277,7 @@ Interaction::Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
     : cache_(std::move(cache)),
       keys_per_sample_(keys_per_sample),
       column_count_(columns.size()),
-      sources_(cache_->device(), columns.size() * sizeof(int32_t), "Lower gpucacheper") {
+      sources_(cache_->device(), columns.size() * sizeof(uint16_t), "Lower gpucacheper") {
   const BackgroundScope scope(cache_->device());
   const RowFormat format = cache_->view().format;
   sources_.upload(tile_sources(columns, keys_per_sample, format.width).data(), sources_.bytes(),
@@ -278,15 +295,18 @@ Interaction::Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
 void Interaction::run_async(const InteractionRequest& request, Stream stream) const {
   if (request.samples == 0) return;
   const DeviceScope scope(cache_->device());
-  const Job job{cache_->view(), request, reinterpret_cast<const int32_t*>(sources_.data()),
-                keys_per_sample_, column_count_};
-  const bool tensor_cores =
-      uses_tensor_cores_ && request.is_fp16 && reinterpret_cast<uintptr_t>(request.dense) % 16 == 0;
+  const bool vectorised =
+      column_count_ % kColumnsPerStore == 0 && reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
+  const Job job{cache_->view(),   request,       reinterpret_cast<const uint16_t*>(sources_.data()),
+                keys_per_sample_, column_count_, vectorised};
+  const bool tensor_cores = uses_tensor_cores_ && request.is_fp16;
+  const size_t shared_bytes =
+      kWarpsPerBlock * shared_floats_per_warp(job.view.format.width) * sizeof(float);
   const uint32_t blocks = (request.samples + kWarpsPerBlock - 1) / kWarpsPerBlock;
   with_storage(job.view.format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
     const auto kernel = tensor_cores ? tensor_core_kernel<S> : portable_kernel<S>;
-    kernel<<<blocks, kWarpsPerBlock * kWarpSize, 0, stream>>>(job);
+    kernel<<<blocks, kWarpsPerBlock * kWarpSize, shared_bytes, stream>>>(job);
   });
   check(cudaGetLastError(), "launching an interaction");
 }

@@ -24,7 +24,7 @@ struct InteractionRequest {
 // dense vector above that; and zero for -1, which pads the output to a width that suits a GEMM.
 class HOTROW_API Interaction {
  public:
-  static constexpr int kMaxVectors = 32;
+  static constexpr int kMaxVectors = 32, kMaxWidth = 1024;
 
   // FP16 requests run on tensor cores from compute capability 8.0, for widths that are multiples of
   // 8, unless `portable`. All others run a twin kernel of plain FP32 arithmetic.

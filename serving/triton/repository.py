@@ -13,7 +13,15 @@ from hotrow.hps_config.bundle import PLAN, Bundle
 from hotrow.hps_config.signature import TensorSpec
 from hotrow.serving.runtimes.base import Precision, RuntimeName
 
-_MODEL_PY = "from hotrow.serving.triton.backend import TritonPythonModel\n"
+# The stub ignores PYTHONPATH, through which hotrow itself may have been found.
+_MODEL_PY = """\
+import os
+import sys
+
+sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+
+from hotrow.serving.triton.backend import TritonPythonModel
+"""
 
 
 @dataclass(frozen=True)

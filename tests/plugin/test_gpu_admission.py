@@ -76,10 +76,10 @@ def test_a_cache_starts_from_saved_hot_keys(tmp_path, monkeypatch):
     hps.prefetch(first, "m", 0)
     hps.save_hot_keys("m", 0)
     del hps
+    monkeypatch.setenv("HOTROW_SAVE_HOT_KEYS", "1")
     table = case.open()
     assert cached(table) == set(first.tolist())
 
-    monkeypatch.setenv("HOTROW_SAVE_HOT_KEYS", "1")
     table.cache(0).prefetch(second)
     table.lookup(second, 0)
     del table

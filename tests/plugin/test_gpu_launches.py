@@ -106,7 +106,9 @@ def test_a_gpu_that_is_not_there_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize(("slots", "width"), [(26, 128), (31, 200), (1, 8), (7, 16), (16, 33)])
+@pytest.mark.parametrize(
+    ("slots", "width"), [(26, 128), (31, 200), (1, 8), (7, 16), (16, 33), (2, 1024)]
+)
 @pytest.mark.parametrize(
     ("dtype", "portable"),
     [(torch.float16, False), (torch.float16, True), (torch.float32, False)],
@@ -116,6 +118,8 @@ def test_the_fused_interaction(tmp_path, storage, slots, width, dtype, portable)
     case, n, batch = make_case(tmp_path, 500, width, storage), slots + 1, 37
     cache, random = case.open().cache(0), np.random.default_rng(0)
     columns = random.permutation(np.arange(-1, n * n + width))
+    if slots % 2 == 0:  # A multiple of four columns takes the vectorised stores.
+        columns = np.pad(columns, (0, -len(columns) % 4), constant_values=-1)
     keys = case.queries((batch, slots))
     dense = torch.tensor(random.standard_normal((batch, width))).to(dtype)
     stack = torch.cat([dense[:, None], torch.tensor(case.expected(keys)).to(dtype)], 1).double()
@@ -132,7 +136,10 @@ def test_the_fused_interaction(tmp_path, storage, slots, width, dtype, portable)
         keys.data_ptr(), True, dense.data_ptr(), out.data_ptr(), half, batch, 0, stream()
     )
     torch.testing.assert_close(
-        out[:-1].cpu().double(), sources[:, columns], rtol=1e-3 if half else 1e-5, atol=2e-4
+        out[:-1].cpu().double(),
+        sources[:, columns],
+        rtol=1e-3 if half else 1e-5,
+        atol=2e-6 * width + 1e-4,
     )
     assert out[-1].isnan().all()
     counters = cache.counters()

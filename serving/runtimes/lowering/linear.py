@@ -64,9 +64,13 @@ def fuse_linear_layers(graph: gs.Graph) -> None:
 
 def linear_step(node: gs.Node, target: Target) -> Step:
     source, result = node.inputs[0].name, node.outputs[0].name
+    # Without the extra columns, a narrow last layer would add its bias in a kernel of its own.
+    size = len(node.attrs["bias"])
+    extra = (0, -size % _ALIGNMENT)
+    bias = torch.tensor(np.pad(node.attrs["bias"], extra)).to(target.device, target.dtype)
     # Stored as [out, in], the layout that cuBLAS is fastest with.
-    weight = torch.tensor(node.attrs["weight"].T).to(target.device, target.dtype).contiguous().T
-    bias = torch.tensor(node.attrs["bias"]).to(target.device, target.dtype)
+    transposed = torch.tensor(np.pad(node.attrs["weight"].T, (extra, (0, 0))))
+    weight = transposed.to(target.device, target.dtype).contiguous().T
     product = torch._addmm_activation if node.attrs["relu"] else torch.addmm
 
     def step(values: Values, workspace: Workspace) -> None:
@@ -78,6 +82,7 @@ def linear_step(node: gs.Node, target: Target) -> Step:
             padded = workspace.kept[result]
             padded[:, : rows.shape[1]] = rows
             rows = padded
-        values[result] = product(bias, rows.to(target.dtype), weight).reshape(*x.shape[:-1], -1)
+        out = product(bias, rows.to(target.dtype), weight)
+        values[result] = out[:, :size].reshape(*x.shape[:-1], size)
 
     return step
