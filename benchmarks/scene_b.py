@@ -4,7 +4,7 @@ The oracle has the hottest rows placed in advance and is told each row's positio
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -68,11 +68,12 @@ class Driver:
             0,
         )
         meter.read()
+        dtype = torch.float32 if self.oracle_rows is None else self.stored_as
         burst = min(calls, _BURST_KEYS // count)
         for first in range(0, calls, burst):
             ranks = self.traffic.draw_ranks(min(burst, calls - first), count)
             rows = self.traffic.rows_of(ranks)
-            out = torch.full((len(rows), count, WIDTH), torch.nan, device="cuda")
+            out = torch.full((len(rows), count, WIDTH), torch.nan, dtype=dtype, device="cuda")
             if self.oracle_rows is None:
                 inputs = keys_of(rows)
                 call = lookup_call(self.cache, inputs, out)
@@ -89,6 +90,11 @@ class Driver:
                 check_rows(part, expected, self.stored_as)
         hit_rate = meter.read() if self.oracle_rows is None else 100 * oracle_hits / (calls * count)
         return Run(summarise(times), hit_rate, self.cache.counters().admissions - admitted)
+
+    def as_oracle(self) -> "Driver":
+        """The oracle with as many rows as the cache has, in the same format."""
+        ranks = torch.arange(self.cache.plan.capacity, device="cuda")
+        return replace(self, oracle_rows=values_of(self.traffic.rows_of(ranks)).to(self.stored_as))
 
     def warm(self, description: str, calls: int) -> None:
         with progress(description) as report:
@@ -142,15 +148,14 @@ def scene_b(folder: Path, rows: int) -> Iterator[Result]:
     cache = table.cache(0)
     for place, size in (("host", table.host.index_bytes), ("GPU", cache.plan.index_bytes)):
         yield Result(f"index memory, {place}", size / rows, "bytes a key", at_most=24)
-    hottest = values_of(traffic.rows_of(torch.arange(cache.plan.capacity, device="cuda")))
-    oracle = Driver(traffic, cache, oracle_rows=hottest)
+    driver = Driver(traffic, cache)
+    oracle = driver.as_oracle()
     limits = {count: oracle.run(calls, count) for count, calls in _TIMED_CALLS.items()}
 
     # The timed calls count towards the allowance too.
     warming_calls = (
         _WARMING_CALLS - sum(n * count for count, n in _TIMED_CALLS.items()) // _LARGE - 1
     )
-    driver = Driver(traffic, cache)
     driver.warm("warm the FP32 cache", warming_calls)
     for count, calls in _TIMED_CALLS.items():
         run = driver.run(calls, count)
@@ -170,8 +175,14 @@ def scene_b(folder: Path, rows: int) -> Iterator[Result]:
     )
     driver = Driver(traffic, halves.cache(0), torch.float16)
     driver.warm("warm the FP16 cache", warming_calls)
+    oracle = driver.as_oracle()
     for count in (_SMALL, _LARGE):
-        run = driver.run(_TIMED_CALLS[count], count)
-        yield _beside_oracle(
+        run, limit = (each.run(_TIMED_CALLS[count], count) for each in (driver, oracle))
+        result = _beside_oracle(
             f"scene B, FP16 rows, {count:,} keys", run, limits[count], at_least=1.5
+        )
+        yield replace(
+            result,
+            baseline_name="FP32 oracle",
+            details=result.details | {"FP16 oracle": limit.timing.p50},
         )

@@ -2,9 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import read_config
@@ -12,6 +13,12 @@ from hotrow.hps_config.table import as_keys
 from hotrow.plugin import _native
 from hotrow.plugin.bags import Bags
 from hotrow.plugin.table import Table, why_no_gpu
+
+
+def _is_fp16(dtype: DTypeLike) -> bool:
+    if np.dtype(dtype) not in (np.float32, np.float16):
+        raise HotrowError(f"dtype: found {np.dtype(dtype)}, expected float32 or float16")
+    return bool(np.dtype(dtype) == np.float16)
 
 
 class HPS:
@@ -30,11 +37,17 @@ class HPS:
         self._has_gpu = not why_no_gpu()
 
     def lookup(
-        self, keys: ArrayLike, model_name: str, table_id: int, device_id: int | None = None
-    ) -> NDArray[np.float32]:
-        """Keys [n], or of any other shape, give float32 rows [n, D]."""
-        table = self._table(model_name, table_id)
-        return table.lookup(self._keys(keys, table), self._device(model_name, device_id))
+        self,
+        keys: ArrayLike,
+        model_name: str,
+        table_id: int,
+        device_id: int | None = None,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> NDArray[Any]:
+        """Keys [n], or of any other shape, give rows [n, D], as float32 or float16."""
+        table, device = self._table(model_name, table_id), self._device(model_name, device_id)
+        return table.lookup(self._keys(keys, table), device, None, _is_fp16(dtype))
 
     def lookup_pooled(
         self,
@@ -47,7 +60,8 @@ class HPS:
         offsets: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         padding_key: int | None = None,
-    ) -> NDArray[np.float32]:
+        dtype: DTypeLike = np.float32,
+    ) -> NDArray[Any]:
         """One row for each bag of keys; an empty bag gives zeros.
 
         Bags are the rows of `keys` [bags, size], or, with `offsets` [bags + 1], ranges of `keys`
@@ -57,7 +71,7 @@ class HPS:
         table = self._table(model_name, table_id)
         array = self._keys(keys, table)
         bags = Bags.of(array, combiner, offsets, weights, padding_key)
-        return table.lookup(array, self._device(model_name, device_id), bags)
+        return table.lookup(array, self._device(model_name, device_id), bags, _is_fp16(dtype))
 
     def prefetch(
         self, keys: ArrayLike, model_name: str, table_id: int, device_id: int | None = None
@@ -97,6 +111,8 @@ class HPS:
 
     def _device(self, model_name: str, device_id: int | None) -> int | None:
         model = self._models[model_name]
+        if device_id is not None and device_id not in range(2**31):
+            raise HotrowError(f"device_id: found {device_id!r}, expected a GPU's number")
         if not (self._has_gpu and model.gpucache):
             return None
         return model.deployed_device_list[0] if device_id is None else device_id

@@ -1,7 +1,7 @@
 """One configured table: its rows on the host, and its caches on GPUs."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,22 +47,28 @@ class Table:
         return self._caches[device]
 
     def lookup(
-        self, keys: NDArray[np.int64], device: int | None = None, bags: Bags | None = None
-    ) -> NDArray[np.float32]:
+        self,
+        keys: NDArray[np.int64],
+        device: int | None = None,
+        bags: Bags | None = None,
+        as_fp16: bool = False,
+    ) -> NDArray[Any]:
         """Rows for contiguous `keys`, through a GPU's cache or, with no device, on the host."""
         shape = (*(keys.shape if bags is None else [bags.count]), self.config.width)
+        dtype = np.float16 if as_fp16 else np.float32
         if device is None:
             pooling = bags.pooling(lambda _, a: a.ctypes.data) if bags else _native.Pooling()
-            return self.host.lookup(keys, self.config.default_value, pooling).reshape(shape)
+            rows = self.host.lookup(keys, self.config.default_value, pooling)
+            return rows.reshape(shape).astype(dtype, copy=False)
         cache, staging = self.cache(device), self._staging[device]
-        out = np.empty(shape, np.float32)
+        out = np.empty(shape, dtype)
         request = _native.LookupRequest(
             cache,
             staging.upload("keys", keys),
             True,
             keys.size,
             staging.reserve("out", out.nbytes),
-            False,
+            as_fp16,
             bags.pooling(staging.upload) if bags else _native.Pooling(),
             0,
             0,

@@ -82,8 +82,8 @@ void bind_lookups(py::module_& module) {
   module.def("plain_gather_async", [](const Cache& cache, uintptr_t gpu_rows, int64_t gpu_row_count,
                                       uintptr_t positions, int64_t count, uintptr_t out,
                                       uintptr_t stream) {
-    plain_gather_async(cache, address<float>(gpu_rows), gpu_row_count, address<int64_t>(positions),
-                       count, address<float>(out), as_stream(stream));
+    plain_gather_async(cache, address(gpu_rows), gpu_row_count, address<int64_t>(positions), count,
+                       address(out), as_stream(stream));
   });
 
   py::class_<Interaction>(module, "Interaction")

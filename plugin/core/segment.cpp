@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 
 #include "core/parallel.h"
 
@@ -33,9 +34,20 @@ void* map_aligned(int descriptor, uint64_t bytes) {
   return mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
 }
 
-[[noreturn]] void fail_to_allocate(uint64_t bytes, int cause) {
-  fail("cannot allocate ", bytes, " bytes of shared host memory: ", std::strerror(cause),
+[[noreturn]] void fail_to_allocate(uint64_t bytes, const std::string& cause) {
+  fail("cannot allocate ", bytes, " bytes of shared host memory: ", cause,
        ". Free some memory, or choose a smaller format in embedding_storage_per_table");
+}
+
+// Linux grants any size and kills the process once memory runs out, so we have to ask first.
+void check_available(uint64_t bytes) {
+  std::ifstream fields("/proc/meminfo");
+  uint64_t available = 0, kibibytes;
+  for (std::string name, unit; fields >> name >> kibibytes && std::getline(fields, unit);) {
+    if (name == "MemAvailable:" || name == "SwapFree:") available += kibibytes * 1024;
+  }
+  if (available > 0 && bytes > available)
+    fail_to_allocate(bytes, concat(available, " are available"));
 }
 
 }  // namespace
@@ -45,7 +57,7 @@ Segment::Segment(int descriptor, uint64_t bytes) : descriptor_(descriptor), byte
   if (address == MAP_FAILED) {
     const int cause = errno;
     close(descriptor);
-    fail_to_allocate(bytes, cause);
+    fail_to_allocate(bytes, std::strerror(cause));
   }
   data_ = static_cast<std::byte*>(address);
 }
@@ -56,10 +68,11 @@ Segment::~Segment() {
 }
 
 std::unique_ptr<Segment> Segment::create(const std::string& name, uint64_t bytes) {
+  check_available(bytes);
   const int descriptor = memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  if (descriptor < 0) fail_to_allocate(bytes, errno);
+  if (descriptor < 0) fail_to_allocate(bytes, std::strerror(errno));
   std::unique_ptr<Segment> segment(new Segment(descriptor, bytes));
-  if (ftruncate(descriptor, bytes) != 0) fail_to_allocate(bytes, errno);
+  if (ftruncate(descriptor, bytes) != 0) fail_to_allocate(bytes, std::strerror(errno));
   segment->populate();
   return segment;
 }
@@ -95,7 +108,7 @@ void Segment::populate() const {
     *start = std::byte{0};  // A range with no page at all cannot be collapsed.
     madvise(start, length, kCollapse);
     if (madvise(start, length, kPopulateWrite) != 0 && errno == ENOMEM) {
-      fail_to_allocate(bytes_, errno);
+      fail_to_allocate(bytes_, std::strerror(errno));
     }
   });
 }

@@ -23,25 +23,23 @@ __global__ void plain_gather(const float4* gpu_rows, int64_t gpu_row_count, cons
     for (int i = 0; i < kRowsPerWarp; ++i) loaded[i] = __ldg(rows[i] + chunk);
 #pragma unroll
     for (int i = 0; i < kRowsPerWarp; ++i) {
-      if (first + i < count) out[(first + i) * chunks + chunk] = loaded[i];
+      if (first + i < count) __stcs(out + (first + i) * chunks + chunk, loaded[i]);
     }
   }
 }
 
 }  // namespace
 
-void plain_gather_async(const Cache& cache, const float* gpu_rows, int64_t gpu_row_count,
-                        const int64_t* positions, int64_t count, float* out, Stream stream) {
+void plain_gather_async(const Cache& cache, const void* gpu_rows, int64_t gpu_row_count,
+                        const int64_t* positions, int64_t count, void* out, Stream stream) {
   const CacheView& view = cache.view();
-  if (view.format.storage != Storage::kFp32 || view.format.width % 4 != 0) {
-    fail("the plain gather needs FP32 rows whose width is a multiple of 4");
-  }
+  if (view.row_bytes % sizeof(float4) != 0) fail("the plain gather moves rows in 16-byte pieces");
   if (count == 0) return;
   constexpr int kRowsPerBlock = kWarpsPerBlock * kRowsPerWarp;
   plain_gather<<<(count + kRowsPerBlock - 1) / kRowsPerBlock, kWarpsPerBlock * 32, 0, stream>>>(
       reinterpret_cast<const float4*>(gpu_rows), gpu_row_count,
-      reinterpret_cast<const float4*>(view.host_rows), view.format.width / 4, positions, count,
-      reinterpret_cast<float4*>(out));
+      reinterpret_cast<const float4*>(view.host_rows), view.row_bytes / sizeof(float4), positions,
+      count, reinterpret_cast<float4*>(out));
   check(cudaGetLastError(), "launching a plain gather");
 }
 

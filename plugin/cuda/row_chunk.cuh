@@ -52,7 +52,8 @@ __device__ void store_chunk_as(void* out, int64_t chunk, const float (&values)[V
   alignas(Bits) T converted[Values];
 #pragma unroll
   for (int i = 0; i < Values; ++i) converted[i] = values[i];
-  static_cast<Bits*>(out)[chunk] = *reinterpret_cast<Bits*>(converted);
+  // A streaming store, so that the output leaves L2 before the index and the hot rows do.
+  __stcs(static_cast<Bits*>(out) + chunk, *reinterpret_cast<Bits*>(converted));
 }
 
 template <int Values>

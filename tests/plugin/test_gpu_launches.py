@@ -1,5 +1,7 @@
 """What only device-side callers can ask for."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -98,6 +100,18 @@ def test_running_out_of_gpu_memory_names_the_bytes_and_the_setting(tmp_path):
         table.cache(0)
     del hog
     assert table.cache(0).plan.capacity == 2**18
+
+
+def test_a_failure_to_pin_names_the_bytes_and_the_setting(tmp_path):
+    before = set(Path("/proc/self/maps").read_text().splitlines())
+    table = make_case(tmp_path).open()
+    added = set(Path("/proc/self/maps").read_text().splitlines()) - before
+    (start,) = (int(line.split("-")[0], 16) for line in added if "memfd:hotrow" in line)
+    torch.cuda.cudart().cudaHostRegister(start, 4096, 0)  # A range cannot be pinned twice.
+    with pytest.raises(hotrow.HotrowError, match=f"cannot pin {table.host.bytes} bytes.*ulimit -l"):
+        table.cache(0)
+    torch.cuda.cudart().cudaHostUnregister(start)
+    assert table.cache(0).plan.capacity == 200
 
 
 def test_a_gpu_that_is_not_there_is_named(tmp_path):

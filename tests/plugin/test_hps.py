@@ -20,6 +20,24 @@ def test_models_and_configurations_coexist(tmp_path):
     assert_same_bits(two.lookup(keys.view(np.uint64)[::2], "m", 0), first.expected(keys[::2]))
 
 
+def test_fp16_output(tmp_path):
+    case = make_case(tmp_path)
+    keys = case.queries((4, 5))
+    found = hotrow.HPS(case.config).lookup(keys, "m", 0, dtype="float16")
+    assert_same_bits(found, case.expected(keys).astype(np.float16))
+
+
+def test_a_table_larger_than_host_memory_names_the_bytes_and_the_setting(tmp_path):
+    (tmp_path / "t").mkdir()
+    for name, size in (("key", 8 * 10**8), ("emb_vector", 4 * 16384 * 10**8)):
+        with (tmp_path / "t" / name).open("wb") as sparse:
+            sparse.truncate(size)
+    with pytest.raises(
+        hotrow.HotrowError, match=r"allocate 67\d{11} bytes.*embedding_storage_per_table"
+    ):
+        hotrow.HPS(write_config(tmp_path / "c.json", model_entry("t", 16384)))
+
+
 def test_pooled_lookup(tmp_path):
     case = make_case(tmp_path)
     keys, weights = case.queries(5), np.float32([1, 2, 3, 4, 5])

@@ -52,6 +52,20 @@ def test_what_was_asked_for_never_falls_back(bundle, choice, no_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("length", ["2", "L"], ids=["captured", "eager"])
+def test_a_converted_models_counters_leave_out_the_padding(tmp_path, length):
+    text = f"""(int64[N, {length}] k) => (float[N, {length}, 8] y) {{
+        a = Gather(t, k) b = Gather(u, k) y = Add(a, b) }}"""
+    t, u, keys = weights(50, 8), weights(60, 8), np.arange(-5, 5).reshape(5, 2)
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=t, u=u))
+    runtime = hotrow.load(bundle, "torch", device=0)
+    assert_close(runtime.predict({"k": keys}), {"y": t[keys] + u[keys]})
+    for table in open_tables(Bundle.open(bundle)):
+        counters = table.cache(0).counters()
+        assert (counters.hits + counters.misses, counters.absent) == (10, 0)
+
+
+@pytest.mark.gpu
 def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real_data):
     bundle, test = criteo_demo / "dlrm", Dataset.read(real_data / "criteo" / "train_10k.tsv").test
     expected = hotrow.load(bundle, "onnxruntime").predict(test.inputs)

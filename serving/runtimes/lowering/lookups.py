@@ -10,16 +10,28 @@ from hotrow.plugin import _native
 from hotrow.plugin.table import Table
 from hotrow.serving.runtimes.lowering.step import Step, Target, Values, Workspace
 
+# What conversion puts in front of a table to give negative indices their ONNX meaning.
+_ELEMENTWISE = ("Add", "Cast", "Less", "Where")
 
-def _live_rows(keys: gs.Tensor, workspace: Workspace) -> int:
-    """Only keys that are an input are known to be laid out by row."""
-    is_input = not keys.inputs
-    return workspace.live_rows.data_ptr() if is_input and workspace.live_rows is not None else 0
+
+def _follows_the_batch(keys: gs.Tensor) -> bool:
+    """Whether row i is known to come from row i of an input, so that padding can be skipped."""
+    if not keys.inputs:
+        return not isinstance(keys, gs.Constant)
+    node = keys.inputs[0]
+    operands = [t for t in node.inputs if not (isinstance(t, gs.Constant) and not t.shape)]
+    return node.op in _ELEMENTWISE and bool(operands) and all(map(_follows_the_batch, operands))
+
+
+def _live_rows(follows_the_batch: bool, workspace: Workspace) -> int:
+    live = workspace.live_rows
+    return live.data_ptr() if follows_the_batch and live is not None else 0
 
 
 def lookup_step(nodes: Sequence[gs.Node], tables: Sequence[Table], target: Target) -> Step:
     """On a GPU, all of `nodes` share one launch."""
     jobs = [(n.inputs[0], tables[n.attrs["table_id"]], n.outputs[0].name) for n in nodes]
+    by_row = {keys.name: _follows_the_batch(keys) for keys, _, _ in jobs}
 
     def on_host(values: Values, _: Workspace) -> None:
         for keys, table, result in jobs:
@@ -42,7 +54,7 @@ def lookup_step(nodes: Sequence[gs.Node], tables: Sequence[Table], target: Targe
                     out.data_ptr(),
                     target.dtype == torch.float16,
                     _native.Pooling(),
-                    _live_rows(source, workspace),
+                    _live_rows(by_row[source.name], workspace),
                     keys.shape[1:].numel(),
                 )
             )
@@ -55,6 +67,7 @@ def interaction_step(node: gs.Node, tables: Sequence[Table], target: Target) -> 
     (key_source, dense_source), columns = node.inputs, node.attrs["columns"]
     cache = tables[node.attrs["table_id"]].cache(target.device.index)
     kernel = _native.Interaction(cache, key_source.shape[1], columns, False)
+    by_row = _follows_the_batch(key_source)
 
     def step(values: Values, workspace: Workspace) -> None:
         keys = values[key_source.name].contiguous()
@@ -69,7 +82,7 @@ def interaction_step(node: gs.Node, tables: Sequence[Table], target: Target) -> 
             out.data_ptr(),
             target.dtype == torch.float16,
             len(keys),
-            _live_rows(key_source, workspace),
+            _live_rows(by_row, workspace),
             torch.cuda.current_stream(target.device).cuda_stream,
         )
 
