@@ -106,6 +106,8 @@ def read_rows(path: Path, report: Report | None = None) -> Iterator[Rows]:
     ragged = []
 
     def note_ragged(row: arrow_csv.InvalidRow) -> str:
+        if not row.text.strip():
+            return "skip"
         ragged.append(row)
         return "error"
 

@@ -99,6 +99,7 @@ class Reader {
   // Call only after using every value loaded from a row. Those loads have then completed, which is
   // all that the evictor needs; a release would also wait for the output stores.
   __device__ void leave() {
+    __syncwarp();
     for (uint32_t step = kPlacesPerKey; step < kWarpSize; step *= 2) {
       tally_ += __shfl_xor_sync(kWholeWarp, tally_, step);
     }

@@ -21,6 +21,7 @@ def write(path, rows, separator="\t", end="\n"):
     ("rows", "separator", "end"),
     [
         (ROWS, "\t", "\n"),
+        ([ROWS[0], [], ["  "], ROWS[1]], "\t", "\n"),
         ([HEADER, *ROWS], ",", "\r\n"),
         ([["Id", *HEADER], *(["9", *row] for row in ROWS)], ";", "\n"),
         ([row[::-1] for row in (HEADER, *ROWS)], ",", "\n"),
