@@ -134,7 +134,7 @@ def _recovery(driver: Driver, earlier: float) -> Iterator[Result]:
     details = {"calls of 262,144 keys": calls, "hit % before": earlier, "hit % after": rate}
     yield Result("scene B, new hot set", earlier - rate, "points lost", at_most=2, details=details)
     for count in (_SMALL, _LARGE):
-        # The worst case for the tail: admission runs flat out just after another change.
+        # The tail again, while the cache is still catching up with another change.
         driver.traffic.replace_hot_set()
         driver.run(300, _LARGE)
         yield _tail(

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr uint64_t kSliceEntries = 1 << 20;
 // Heat halves each time this many keys have been looked up for each cache slot. Under a power law
 // the marginal key is then seen a few times a half-life, which is enough to rank it.
-constexpr uint64_t kHalfLifePerSlot = 64;
+constexpr uint64_t kHalfLifePerSlot = 128;
 // Keeps a round short, because a caller's cudaDeviceSynchronize waits for it.
 constexpr uint64_t kRoundBytes = 2 << 20;
 constexpr std::chrono::microseconds kBusyPause = 100us, kSettledPause = 20ms;

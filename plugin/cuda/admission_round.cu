@@ -15,11 +15,11 @@ constexpr uint32_t kRequested = 1u << 31;
 // What a prefetched key starts with: enough to outlast a scan, little enough to yield to traffic.
 constexpr uint32_t kPrefetchedHeat = 4 * kHeatPerSighting;
 
-// A swap must gain more than noise would. A key seen once never displaces anything, which is what
-// makes a scan harmless.
+// A swap costs as much as a miss, so it must gain more than noise would. A key seen once or twice
+// never displaces anything, which is what makes a scan harmless.
 __device__ bool worth_swapping(uint32_t candidate, uint32_t victim) {
   if (candidate == kRequestedBin) return victim != kRequestedBin;
-  return candidate > victim + victim / 4 + kHeatPerSighting;
+  return candidate > victim + victim / 2 + 2 * kHeatPerSighting;
 }
 
 __device__ uint32_t bin_of(uint32_t heat) {

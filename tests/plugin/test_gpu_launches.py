@@ -13,6 +13,8 @@ from support.gpu import look_up, poisoned, request, stream
 from support.tables import DEFAULT, STORAGES, assert_same_bits, make_case, model_entry, write_config
 
 pytestmark = pytest.mark.gpu
+# A fifth of the rows cached and no admission thread, whose launches racecheck can lose track of.
+FIXED = {"embedding_cache_type": "uvm"}
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -35,7 +37,9 @@ def test_int32_keys_and_fp16_output_write_their_rows_and_nothing_else(
 @pytest.mark.parametrize("jobs", [2, 5, 131])
 def test_mixed_tables_in_one_call(tmp_path, jobs):
     kinds = [(1, "fp32"), (128, "fp16"), (33, "int8"), (16, "bf16")]
-    cases = [make_case(tmp_path / storage, 300, width, storage) for width, storage in kinds]
+    cases = [
+        make_case(tmp_path / storage, 300, width, storage, **FIXED) for width, storage in kinds
+    ]
     caches = [case.open().cache(0) for case in cases]
     requests, checks = [], []
     for job in range(jobs):
@@ -129,7 +133,7 @@ def test_a_gpu_that_is_not_there_is_named(tmp_path):
     ids=["tensor-cores", "portable-fp16", "fp32"],
 )
 def test_the_fused_interaction(tmp_path, storage, slots, width, dtype, portable):
-    case, n, batch = make_case(tmp_path, 500, width, storage), slots + 1, 37
+    case, n, batch = make_case(tmp_path, 500, width, storage, **FIXED), slots + 1, 37
     cache, random = case.open().cache(0), np.random.default_rng(0)
     columns = random.permutation(np.arange(-1, n * n + width))
     if slots % 2 == 0:  # A multiple of four columns takes the vectorised stores.
