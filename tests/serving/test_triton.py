@@ -190,6 +190,17 @@ def test_no_process_is_left_behind(bundle, tmp_path, stop):
         time.sleep(0.1)
 
 
+def test_a_tensor_with_only_a_batch_axis_keeps_its_rank(tmp_path):
+    text = "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }"
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=SMALL_TABLE))
+    keys = np.arange(3000) % 5
+    with (
+        serving([Bundle.open(bundle)], ServeOptions(Address.unused())) as running,
+        hotrow.Client(running.address.url) as client,
+    ):
+        assert_close(client.predict({"k": keys}), {"y": SMALL_TABLE[keys]})
+
+
 def test_a_port_in_use_is_named(bundle):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
