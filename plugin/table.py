@@ -80,5 +80,5 @@ class Table:
 
 def open_tables(bundle: Bundle) -> list[Table]:
     """The bundle's tables, by table id."""
-    count = len(bundle.manifest.tables)
-    return [Table.open(bundle.folder / CONFIG, bundle.manifest.model, i) for i in range(count)]
+    configs = _native.read_config(str(bundle.folder / CONFIG))
+    return [Table(config) for config in configs if config.model == bundle.manifest.model]

@@ -1,7 +1,5 @@
 """`hotrow demo`."""
 
-import statistics
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,20 +14,17 @@ if TYPE_CHECKING:
     from hotrow.hps_config.signature import Arrays
     from hotrow.serving.client.http import Client
 
-_TIMED_REQUESTS, _WARM_UP_REQUESTS = 200, 10
+_TIMED_REQUESTS = 200
 
 
 def _print_latency(client: "Client", inputs: "Arrays", rows: int) -> None:
+    from hotrow.benchmarks.timing import WARM_UP_CALLS, time_calls
+
     batch = {name: array[:rows] for name, array in inputs.items()}
-    times = []
-    for _ in range(_WARM_UP_REQUESTS + _TIMED_REQUESTS):
-        started = time.perf_counter()
-        client.predict(batch)
-        times.append((time.perf_counter() - started) * 1000)
-    percentiles = statistics.quantiles(times[_WARM_UP_REQUESTS:], n=100)
+    timing = time_calls(lambda _: client.predict(batch), WARM_UP_CALLS + _TIMED_REQUESTS)
     print(
         f"latency through Triton at batch {len(next(iter(batch.values()))):,}: "
-        f"p50 {percentiles[49]:.2f} ms, p99 {percentiles[98]:.2f} ms"
+        f"p50 {timing.p50 / 1000:.2f} ms, p99 {timing.p99 / 1000:.2f} ms"
     )
 
 
