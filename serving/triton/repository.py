@@ -43,7 +43,7 @@ def _quoted(text: object) -> str:
 
 def _tensor(side: str, spec: TensorSpec, batched: bool) -> str:
     dims = spec.shape[1:] if batched else spec.shape
-    # Triton wants at least one axis beside the batch, and removes it again for the model.
+    # Triton cannot declare a scalar, so it gets one axis that is removed again for the model.
     shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
     data_type = np_to_triton_dtype(np.dtype(spec.dtype))
     return f"{side} {{ name: {_quoted(spec.name)} data_type: TYPE_{data_type} {shape} }}"
