@@ -1,1 +1,1 @@
-"""Errors, atomic writes, progress and metrics, for every other layer."""
+"""Errors, atomic writes, progress, metrics and reports, for every other layer."""

@@ -2,6 +2,8 @@
 
 import importlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -25,3 +27,14 @@ def require(module: str, extra: str) -> ModuleType:
         raise HotrowError(
             f"cannot import {module} ({error}); in hotrow's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+@contextmanager
+def blaming(source: object, doing: str) -> Iterator[None]:
+    """For work inside a framework, whose exceptions are of every kind."""
+    try:
+        yield
+    except (HotrowError, MemoryError):
+        raise
+    except Exception as error:
+        raise HotrowError(f"{source}: cannot {doing}: {str(error).strip()[:1000]}") from None

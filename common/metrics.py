@@ -1,22 +1,30 @@
 """How good a set of click scores is."""
 
+import io
+from typing import Any, Self
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 # Keeps one confident mistake from making the mean infinite.
 _SMALLEST_PROBABILITY = 1e-7
+# A tally's bins are even in the logit, so that they stay fine where clicks are rare.
+_BINS, _WIDEST_LOGIT = 1 << 18, 16.0
+
+
+def _area(negatives: NDArray[Any], positives: NDArray[Any]) -> float | None:
+    """From the counts of each class at each score, lowest first."""
+    if not (pairs := float(negatives.sum()) * float(positives.sum())):
+        return None
+    return float((positives * (np.cumsum(negatives) - negatives / 2)).sum() / pairs)
 
 
 def auc(labels: ArrayLike, scores: ArrayLike) -> float | None:
     """The area under the ROC curve, ties counting half. None unless both classes occur."""
     clicked = np.ravel(labels) == 1
-    positives, negatives = int(clicked.sum()), int((~clicked).sum())
-    if positives == 0 or negatives == 0:
-        return None
     _, group, sizes = np.unique(np.ravel(scores), return_inverse=True, return_counts=True)
-    mean_ranks = np.cumsum(sizes) - (sizes - 1) / 2
-    wins = mean_ranks[group[clicked]].sum() - positives * (positives + 1) / 2
-    return float(wins / (positives * negatives))
+    positives = np.bincount(group[clicked], minlength=len(sizes))
+    return _area(sizes - positives, positives)
 
 
 def log_loss(labels: ArrayLike, scores: ArrayLike) -> float:
@@ -27,3 +35,84 @@ def log_loss(labels: ArrayLike, scores: ArrayLike) -> float:
 
 def describe_quality(area: float | None, loss: float) -> str:
     return f"AUC {'undefined' if area is None else f'{area:.4f}'}, log-loss {loss:.4f}"
+
+
+class Tally:
+    """The quality of any number of scores, in constant memory.
+
+    Log-loss is exact. AUC counts scores within 0.00012 of each other in the logit as tied.
+    """
+
+    def __init__(self) -> None:
+        self._counts = np.zeros((2, _BINS), np.int64)
+        self._loss = 0.0
+
+    def add(self, labels: ArrayLike, scores: ArrayLike) -> None:
+        """Rows whose label is NaN are left out."""
+        known = ~np.isnan(np.ravel(labels))
+        if not known.any():
+            return
+        clicked, predicted = np.ravel(labels)[known] == 1, np.ravel(scores)[known].astype(float)
+        self._loss += log_loss(clicked, predicted) * len(clicked)
+        bounded = np.nan_to_num(predicted).clip(1e-12, 1 - 1e-12)
+        place = (np.log(bounded / (1 - bounded)) / _WIDEST_LOGIT + 1) * (_BINS / 2)
+        bins = place.clip(0, _BINS - 1).astype(np.intp)
+        np.add.at(self._counts.reshape(-1), bins + clicked * _BINS, 1)
+
+    @property
+    def rows(self) -> int:
+        return int(self._counts.sum())
+
+    @property
+    def click_rate(self) -> float:
+        return int(self._counts[1].sum()) / max(self.rows, 1)
+
+    @property
+    def log_loss(self) -> float:
+        return self._loss / max(self.rows, 1)
+
+    @property
+    def auc(self) -> float | None:
+        return _area(*self._counts)
+
+    @property
+    def auc_standard_error(self) -> float | None:
+        """DeLong's estimate of how far the AUC would move on other rows of the same kind."""
+        if self._counts.sum(axis=1).min() < 2:
+            return None
+        variance = 0.0
+        for own, other in (self._counts, self._counts[::-1]):
+            outranked = (np.cumsum(other) - other / 2) / other.sum()
+            variance += float(np.cov(outranked, fweights=own)) / own.sum()
+        return float(np.sqrt(variance))
+
+    def roc(self, points: int = 200) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """False and true positive rates, at thresholds that split the rows evenly."""
+        above = np.pad(self._counts[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0)))
+        at = np.unique(np.searchsorted(above.sum(axis=0), np.linspace(0, self.rows, points)))
+        false, true = above[:, at] / np.maximum(above[:, -1:], 1)
+        return false, true
+
+    def calibration(self, groups: int = 10) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The mean score and the click rate in groups of about equal size, lowest scores first."""
+        sizes = self._counts.sum(axis=0)
+        scores = 1 / (1 + np.exp(-((np.arange(_BINS) + 0.5) / (_BINS / 2) - 1) * _WIDEST_LOGIT))
+        group = (np.cumsum(sizes) - sizes) * groups // max(self.rows, 1)
+        rows, predicted, clicks = (
+            np.bincount(group, weights) for weights in (sizes, sizes * scores, self._counts[1])
+        )
+        used = rows > 0
+        return predicted[used] / rows[used], clicks[used] / rows[used]
+
+    def to_bytes(self) -> bytes:
+        used, packed = np.flatnonzero(self._counts), io.BytesIO()
+        np.savez(packed, used=used, counts=self._counts.reshape(-1)[used], loss=self._loss)
+        return packed.getvalue()
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> Self:
+        tally = cls()
+        with np.load(io.BytesIO(packed)) as saved:
+            tally._counts.reshape(-1)[saved["used"]] = saved["counts"]
+            tally._loss = float(saved["loss"])
+        return tally

@@ -27,6 +27,7 @@ def progress(description: str, *, only_if_slow: bool = False) -> Iterator[Report
         TaskProgressColumn(),
         TimeElapsedColumn(),
         console=_console,
+        auto_refresh=_console.is_terminal,
         redirect_stdout=False,
         redirect_stderr=False,
     )
