@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,22 @@ from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import Count, ModelConfig, Name, read_config
 from hotrow.hps_config.document import Document
 from hotrow.hps_config.signature import Signature
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE, count_rows
+from hotrow.hps_config.table import KEY_FILE, LOG_FILE, TABLE_FILES, VECTOR_FILE, count_rows
+from hotrow.hps_config.trust import Trust, check_links, granted, how_to_grant
 
 MANIFEST, CONFIG, GRAPH, TABLES = "manifest.json", "hps.json", "model.onnx", "tables"
 FEATURES, METRICS, PLAN, ENGINE = "features.json", "metrics.json", "model.plan", "engine.json"
-_OWN_NAMES = (MANIFEST, CONFIG, GRAPH, TABLES, FEATURES, METRICS, PLAN, ENGINE)
+SERVING, REPORT, TRAINING = "serving.json", "report.html", "training.npz"
+TEXT, TOKENIZER, SAMPLES = "text.json", "tokenizer.json", "samples.json"
+NEXT_ENGINE = ".engine.json.next"
+MAX_BATCH = 2**24
+_OPTIONAL_SCORING_FILES = (FEATURES, TEXT, TOKENIZER, SAMPLES)
+_OWN_NAMES = (
+    *(MANIFEST, CONFIG, GRAPH, TABLES),
+    *(FEATURES, METRICS, REPORT, TRAINING),
+    *(TEXT, TOKENIZER, SAMPLES),
+    *(PLAN, ENGINE, NEXT_ENGINE, SERVING),
+)
 
 
 class TableRecord(Document):
@@ -31,9 +42,9 @@ class TableRecord(Document):
 
 
 class Manifest(Signature):
-    NEWEST_VERSION: ClassVar[int] = 1
+    NEWEST_VERSION: ClassVar[int] = 2
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     id: str
     model: Name
     tables: list[TableRecord]
@@ -45,9 +56,11 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _scoring_files(folder: Path, tables: list[TableRecord], has_features: bool) -> dict[str, Path]:
+def _scoring_files(
+    folder: Path, tables: list[TableRecord], present: Collection[str]
+) -> dict[str, Path]:
     """The files that decide the scores. hps.json is left out, because users tune it."""
-    names = [GRAPH, *([FEATURES] if has_features else [])]
+    names = [GRAPH, *(name for name in _OPTIONAL_SCORING_FILES if name in present)]
     names += [f"{TABLES}/{t.name}/{file}" for t in tables for file in (KEY_FILE, VECTOR_FILE)]
     return {name: folder / name for name in names}
 
@@ -57,7 +70,14 @@ def check_bundle_target(folder: Path, elsewhere: Sequence[Path] = ()) -> None:
     for path in elsewhere:
         if path.resolve().is_relative_to(folder.resolve()):
             raise HotrowError(f"{path}: expected a path outside {folder}, which will be replaced")
-    check_replaceable(folder, _OWN_NAMES if (folder / MANIFEST).exists() else ())
+    try:
+        tables = [table.name for table in Manifest.read(folder / MANIFEST).tables]
+    except HotrowError:  # Other tools have a manifest.json too.
+        return check_replaceable(folder, ())
+    check_replaceable(folder, _OWN_NAMES)
+    check_replaceable(folder / TABLES, tables)
+    for table in tables:
+        check_replaceable(folder / TABLES / table, (*TABLE_FILES, LOG_FILE, f".{LOG_FILE}.draft"))
 
 
 def writing_bundle(folder: Path, elsewhere: Sequence[Path] = ()) -> AbstractContextManager[Path]:
@@ -68,15 +88,16 @@ def writing_bundle(folder: Path, elsewhere: Sequence[Path] = ()) -> AbstractCont
 def write_manifest(
     folder: Path, model: str, signature: Signature, tables: list[TableRecord]
 ) -> None:
-    files = _scoring_files(folder, tables, (folder / FEATURES).exists())
+    files = _scoring_files(folder, tables, [path.name for path in folder.iterdir()])
     checksums = {name: sha256_of(path) for name, path in files.items()}
     contents = json.dumps([checksums, [table.default_value for table in tables]], sort_keys=True)
     Manifest(
-        format_version=1,
+        format_version=2,
         id=hashlib.sha256(contents.encode()).hexdigest()[:32],
         model=model,
         inputs=signature.inputs,
         outputs=signature.outputs,
+        independent_rows=signature.independent_rows,
         tables=tables,
         checksums=checksums,
     ).write(folder / MANIFEST)
@@ -87,9 +108,12 @@ class Bundle:
     folder: Path
     manifest: Manifest
     config: ModelConfig
+    trust: frozenset[Trust] = frozenset()
+    stores: Sequence[str] = ()
+    """The sections of its hps.json that name Redis, RocksDB or Kafka."""
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> Self:
+    def open(cls, folder: str | os.PathLike[str], trust: Collection[Trust] = ()) -> Self:
         """Check that the parts are there and agree in size. Reads no table."""
         path = Path(folder).absolute()
         if not (path / MANIFEST).is_file():
@@ -97,20 +121,31 @@ class Bundle:
                 f"{folder}: found no {MANIFEST}, expected a bundle from `hotrow train` or "
                 "`hotrow convert`"
             )
-        manifest = Manifest.read(path / MANIFEST)
-        models = {entry.model: entry for entry in read_config(path / CONFIG).models}
-        if manifest.model not in models:
-            raise HotrowError(
-                f"{path / CONFIG}: found models {list(models)}, expected {manifest.model!r}"
-            )
-        bundle = cls(path, manifest, models[manifest.model])
+        if "links" not in (trusted := granted().union(trust)):
+            check_links(path)
+        manifest, config = Manifest.read(path / MANIFEST), read_config(path / CONFIG)
+        model = config.model_named(manifest.model, path / CONFIG)
+        bundle = cls(path, manifest, model, trusted, config.stores_of(model))
         bundle._check_parts()
         return bundle
+
+    def check_stores_allowed(self) -> None:
+        """Comes before anything opens the tables, which would start the store."""
+        if self.stores and "stores" not in self.trust:
+            raise HotrowError(
+                f"{self.folder / CONFIG}: found an outside store in {' and '.join(self.stores)}, "
+                f"which a bundle may use only when asked to; {how_to_grant('stores')}"
+            )
 
     def _check_parts(self) -> None:
         if not (self.folder / GRAPH).is_file():
             raise HotrowError(f"{self.folder / GRAPH}: the bundle's graph is missing")
         tables, config = self.manifest.tables, self.config
+        if config.max_batch_size > MAX_BATCH:
+            raise HotrowError(
+                f"{self.folder / CONFIG}: max_batch_size: found {config.max_batch_size}, "
+                f"expected at most {MAX_BATCH}"
+            )
         defaults = [config.default_value(i) for i in range(len(config.sparse_files))]
         for key, found, expected in (
             ("sparse_files", config.sparse_files, [f"{TABLES}/{t.name}" for t in tables]),
@@ -141,7 +176,7 @@ class Bundle:
     def verify_checksums(self) -> int:
         """Read every file that decides the scores. Returns how many there are."""
         recorded = self.manifest.checksums
-        files = _scoring_files(self.folder, self.manifest.tables, FEATURES in recorded)
+        files = _scoring_files(self.folder, self.manifest.tables, recorded)
         for name, path in files.items():
             found = sha256_of(path) if path.is_file() else "no file"
             if found != recorded.get(name):

@@ -3,23 +3,32 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 
 MAX_WIDTH = 16384
 KEY_FILE, VECTOR_FILE = "key", "emb_vector"
-_TABLE_FILES = (KEY_FILE, VECTOR_FILE, "hot_keys", "meta", "slot_id")
+LOG_FILE, HOT_KEYS_FILE = "updates.log", "hot_keys"
+TABLE_FILES = (KEY_FILE, VECTOR_FILE, HOT_KEYS_FILE, "meta", "slot_id")
 _KEY, _VALUE = np.dtype("<i8"), np.dtype("<f4")
 _CHUNK_BYTES = 64 << 20
 
 
+def as_array(value: ArrayLike, name: str, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    try:
+        return np.asarray(value, dtype)
+    except ValueError:
+        raise HotrowError(f"{name}: expected rows of equal length") from None
+
+
 def as_keys(keys: ArrayLike) -> NDArray[np.int64]:
     """Contiguous int64 keys of the same shape. A uint64 keeps its bits, as in HPS."""
-    array = np.asarray(keys)
+    array = as_array(keys, "keys")
     if array.dtype.kind not in "iu" and array.size > 0:
         raise HotrowError(f"keys: found {array.dtype}, expected integers of at most 64 bits")
     return np.asarray(array, dtype=np.int64, order="C")
@@ -33,7 +42,7 @@ def chunk_slices(rows: int, width: int) -> list[slice]:
 
 def write_table(folder: str | os.PathLike[str], keys: ArrayLike, vectors: ArrayLike) -> None:
     """Write `keys` [N] and their rows `vectors` [N, D] as a table folder, replacing any old one."""
-    key_array, rows = as_keys(keys), np.asarray(vectors)
+    key_array, rows = as_keys(keys), as_array(vectors, "vectors")
     if key_array.ndim != 1 or key_array.size == 0:
         raise HotrowError(f"keys: found shape {list(key_array.shape)}, expected [N] with N > 0")
     if rows.ndim != 2 or len(rows) != len(key_array) or not 1 <= rows.shape[1] <= MAX_WIDTH:
@@ -48,7 +57,7 @@ def write_table(folder: str | os.PathLike[str], keys: ArrayLike, vectors: ArrayL
 
 def write_table_chunks(folder: Path, chunks: Iterable[tuple[ArrayLike, ArrayLike]]) -> None:
     with (
-        replacing_folder(folder, _TABLE_FILES) as draft,
+        replacing_folder(folder, TABLE_FILES) as draft,
         (draft / KEY_FILE).open("wb") as key_file,
         (draft / VECTOR_FILE).open("wb") as vector_file,
     ):

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from hotrow import HotrowError
+from hotrow import HotrowError, load
 from hotrow.hps_config.bundle import Bundle
 from hotrow.hps_config.signature import TensorSpec
 from support.cli import hotrow, read_scores
@@ -23,8 +23,8 @@ def test_a_version_1_bundle_still_gives_its_scores(bundle, fixtures, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(bundle):
-    edit(bundle / "manifest.json", lambda data: data.update(format_version=2, tables="anything"))
-    with pytest.raises(HotrowError, match="found 2, expected at most 1; upgrade hotrow"):
+    edit(bundle / "manifest.json", lambda data: data.update(format_version=3, tables="anything"))
+    with pytest.raises(HotrowError, match="found 3, expected at most 2; upgrade hotrow"):
         Bundle.open(bundle)
 
 
@@ -67,3 +67,12 @@ def test_a_key_is_never_truncated():
     assert spec.conform([-5, 2**31 - 1]).tolist() == [-5, 2**31 - 1]
     with pytest.raises(HotrowError, match="found 4294967301, expected values that fit int32"):
         spec.conform([1, 5 + 2**32])
+
+
+def test_a_version_2_bundle_opens_and_scores(fixtures):
+    """Row i is [2i, 2i + 1] in the table of bags, and a hundred times that in the other."""
+    opened = Bundle.open(fixtures / "bundle_v2")
+    assert (opened.verify_checksums(), opened.manifest.is_batched) == (5, False)
+    inputs = {"keys": [0, 5, 2], "offsets": [0, 2], "item": [1, -1]}
+    found = load(opened.folder, "onnxruntime").predict(inputs)
+    assert found["score"].tolist() == [[205, 306], [604, 705]]

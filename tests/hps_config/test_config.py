@@ -26,8 +26,13 @@ def by_python(path):
             m.table_folder(i, path),
             width,
             np.float32(m.default_value(i)),
-            m.embedding_storage_per_table[i] if m.embedding_storage_per_table else "fp32",
+            (
+                m.embedding_storage_per_table
+                or ["int8" if m.fp8_quant and m.is_static else "fp32"] * 9
+            )[i],
             not config.supportlonglong,
+            config.is_tiered(m),
+            config.is_tiered(m) or config.update_source.type != "null",
         )
         for m in config.models
         for i, width in enumerate(m.embedding_vecsize_per_table)
@@ -36,7 +41,17 @@ def by_python(path):
 
 def by_core(path):
     return [
-        (t.model, t.name, Path(t.folder), t.width, t.default_value, t.storage, t.keys_are_32_bit)
+        (
+            t.model,
+            t.name,
+            Path(t.folder),
+            t.width,
+            t.default_value,
+            t.storage,
+            t.keys_are_32_bit,
+            t.is_tiered,
+            t.needs_store,
+        )
         for t in _native.read_config(str(path))
     ]
 
@@ -54,8 +69,8 @@ def test_defaults(read, tmp_path):
         "a_key_of_some_other_tool": [1],
     }
     assert read(write_config(tmp_path / "c.json", entry, supportlonglong=False)) == [
-        ("m", "sparse_embedding0", tmp_path / "a", 4, -7.5, "fp32", True),
-        ("m", "sparse_embedding1", Path("/b"), 1, 0, "fp32", True),
+        ("m", "sparse_embedding0", tmp_path / "a", 4, -7.5, "fp32", True, False, False),
+        ("m", "sparse_embedding1", Path("/b"), 1, 0, "fp32", True, False, False),
     ]
 
 
@@ -71,11 +86,56 @@ def test_a_path_is_tried_beside_the_file_and_then_from_the_working_folder(
     assert read(path)[0][2] == tmp_path / "configs" / "t"
 
 
-def test_a_byte_order_mark_is_skipped(read, tmp_path):
-    path = write_config(tmp_path / "c.json", model_entry("t", 4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_saved_on_windows_reads_the_same(read, tmp_path, encoding):
+    path = write_config(tmp_path / "c.json", model_entry("tables/é😀", 4))
     expected = read(path)
-    path.write_text(path.read_text(), encoding="utf-8-sig")
+    text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
+    path.write_text("\ufeff" + text.replace("/", "\\\\"), encoding=encoding, newline="\r\n")
     assert read(path) == expected
+
+
+def test_a_url_has_a_folder_among_the_downloads(read, tmp_path, monkeypatch):
+    path = write_config(tmp_path / "c.json", model_entry("s3://bucket/a/t", 4))
+    monkeypatch.setenv("HOME", "/home/h")
+    assert read(path)[0][2] == Path("/home/h/.cache/hotrow/tables/s3/bucket/a/t")
+    monkeypatch.setenv("HOTROW_DOWNLOADS", "/d")
+    assert read(path)[0][2] == Path("/d/s3/bucket/a/t")
+    with pytest.raises(HotrowError, match=r"without '\.\.'"):
+        read(write_config(path, model_entry("s3://bucket/../../t", 4)))
+
+
+MAPS = [
+    kind + name
+    for kind in ("", "parallel_", "multi_process_")
+    for name in ("hash_map", "hashmap", "hash", "map")
+]
+
+
+@pytest.mark.parametrize(
+    ("section", "names", "tiered_and_needs_store"),
+    [
+        ("volatile_db", [*MAPS, "disabled", "disable", "none", None], (False, False)),
+        ("volatile_db", ["redis_cluster", "redis"], (True, True)),
+        ("persistent_db", ["disabled", "disable", "none", None], (False, False)),
+        ("persistent_db", ["rocks_db", "rocksdb", "rocks"], (True, True)),
+        ("update_source", ["null", "none", None], (False, False)),
+        ("update_source", ["kafka_message_queue", "kafka_mq", "kafka"], (False, True)),
+    ],
+)
+def test_every_spelling_of_a_store(read, tmp_path, section, names, tiered_and_needs_store):
+    for name in names:
+        path = write_config(tmp_path / "c.json", model_entry("t", 4), **{section: {"type": name}})
+        assert read(path)[0][-2:] == tiered_and_needs_store
+    path = write_config(tmp_path / "c.json", model_entry("t", 4), **{section: {"type": "rediss"}})
+    with pytest.raises(HotrowError, match=f'{section}.type: found "rediss", expected'):
+        read(path)
+
+
+def test_fp8_gives_a_static_table_eight_bit_rows(read, tmp_path):
+    for kind, storage in (("static", "int8"), ("dynamic", "fp32")):
+        entry = model_entry("t", 4, fp8_quant=True, embedding_cache_type=kind)
+        assert read(write_config(tmp_path / "c.json", entry))[0][5] == storage
 
 
 @pytest.mark.parametrize(
@@ -129,21 +189,41 @@ def test_a_missing_file_is_named(read, tmp_path):
 
 
 SCALARS = st.sampled_from(
-    [None, True, -1, 0, 1, 3, 0.5, 2.0, 2**70, "", "x", "a b", "uvm", "host", "int8"]
+    [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        3,
+        0.5,
+        2.0,
+        2**70,
+        "",
+        "x",
+        "a b",
+        "uvm",
+        "host",
+        "int8",
+        2**64 - 1,
+        "oldest",
+        "redis",
+        "partitioned",
+    ]
 )
 KEYS = [
     *model_entry("t", 4),
     *("embedding_table_names", "embedding_storage_per_table", "gpucache_bytes_per_table"),
     *("gpucache", "gpucacheper", "embedding_cache_type", "index_placement", "init_ec"),
-    *("use_static_table", "enable_pagelock"),
+    *("use_static_table", "enable_pagelock", "fp8_quant", "freeze_sparse", "served_as"),
+    *("refresh_interval", "refresh_delay", "cache_refresh_percentage_per_iteration"),
+    *("placement", "replicated_share", "processes_per_gpu"),
+    *("spare_rows_per_table", "host_cache_bytes_per_table"),
 ]
+VALUES = SCALARS | st.lists(SCALARS, max_size=2)
 
 
-@pytest.mark.parametrize("key", KEYS)
-@given(value=SCALARS | st.lists(SCALARS, max_size=2))
-def test_the_readers_agree_on_any_value(tmp_path, key, value):
-    path = write_config(tmp_path / "c.json", model_entry("t", 4, **{key: value}))
-
+def assert_agreement(path):
     def outcome(read):
         try:
             return read(path)
@@ -151,6 +231,28 @@ def test_the_readers_agree_on_any_value(tmp_path, key, value):
             return "refused"
 
     assert outcome(by_python) == outcome(by_core)
+
+
+@pytest.mark.parametrize("key", KEYS)
+@given(value=VALUES)
+def test_the_readers_agree_on_any_value(tmp_path, key, value):
+    assert_agreement(write_config(tmp_path / "c.json", model_entry("t", 4, **{key: value})))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        *("store_timeout_ms", "volatile_db", "persistent_db.type", "update_source.type"),
+        *("volatile_db.type", "volatile_db.num_partitions", "volatile_db.initial_cache_rate"),
+        *("volatile_db.overflow_margin", "volatile_db.overflow_policy"),
+        "volatile_db.overflow_resolution_target",
+    ],
+)
+@given(value=VALUES)
+def test_the_readers_agree_on_the_stores(tmp_path, place, value):
+    top, _, key = place.partition(".")
+    section = {top: {key: value} if key else value}
+    assert_agreement(write_config(tmp_path / "c.json", model_entry("t", 4), **section))
 
 
 def test_hps_sample_configs(real_data):
@@ -182,9 +284,19 @@ def test_cache_types(tmp_path, settings, expected):
     assert (cache.fraction, cache.adaptive, cache.start_warm) == expected
 
 
-def test_an_outside_store_is_reported_as_unused(tmp_path):
-    path = write_config(
-        tmp_path / "c.json", model_entry("t", 4), persistent_db={"type": "rocks_db"}
-    )
-    with pytest.warns(HotrowWarning, match="persistent_db .* has no effect"):
-        read_config(path)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"models": [model_entry("s3://key:hunter2@bucket/t", 4)]},
+        {"models": [model_entry("https://127.0.0.1/t?token=hunter2", 4)]},
+        {"volatile_db": [{"password": "hunter2"}]},
+        {"volatile_db": "redis://:hunter2@127.0.0.1"},
+        {"volatile_db": {"password": "hunter2<bad escape>"}},
+    ],
+)
+def test_no_error_quotes_a_password(read, tmp_path, changes):
+    path = write_config(tmp_path / "c.json", model_entry("t", 4), **changes)
+    path.write_text(path.read_text().replace("<bad escape>", "\\q"))
+    with pytest.raises(HotrowError) as refusal:
+        read(path)
+    assert "hunter2" not in str(refusal.value)
