@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from hotrow.common.errors import HotrowError
 
 class NativeError(HotrowError): ...
+class StoreError(NativeError): ...
 
 class CacheSettings:
     fraction: float
@@ -15,10 +16,20 @@ class CacheSettings:
     adaptive: bool
     start_warm: bool
     index: str
+    processes: int
+    devices: list[int]
+    placement: str
+    replicated_share: float
 
 class TableConfig:
     model: str
     name: str
+    path: str
+    table_id: int
+    url: str
+    frozen: bool
+    is_tiered: bool
+    needs_store: bool
     folder: str
     default_value: float
     keys_are_32_bit: bool
@@ -32,6 +43,13 @@ class CachePlan:
     row_bytes: int
     index_bytes: int
     total_bytes: int
+    warm_rows: int
+    warm_bytes: int
+
+class TableShape:
+    rows: int
+    spare_rows: int
+    bytes: int
 
 class Combiner:
     __members__: ClassVar[dict[str, Combiner]]
@@ -47,6 +65,7 @@ class Pooling:
 class HostTable:
     row_count: int
     duplicate_keys: int
+    version: int
     index_bytes: int
     bytes: int
     @staticmethod
@@ -55,12 +74,49 @@ class HostTable:
         self, keys: NDArray[np.int64], default_value: float, pooling: Pooling, /
     ) -> NDArray[np.float32]: ...
 
+class LogRecord:
+    version: int
+    upserts: int
+    deletes: int
+    start: int
+    note_offset: int
+    keys_offset: int
+    rows_offset: int
+    end: int
+
+class UpdateLog:
+    descriptor: int
+    is_current: bool
+    lineage: int
+    end: int
+    @staticmethod
+    def open(folder: str, width: int, /) -> UpdateLog | None: ...
+    def read_new(self, trusts: bool, /) -> list[LogRecord]: ...
+    def check_tail(self) -> None: ...
+    def check(self, record: LogRecord, /) -> None: ...
+
+class FollowerStatus:
+    version: int
+    room: int
+    obstacle: str
+
+def fingerprint_files(folder: str, /) -> int: ...
+def crc32c(data: NDArray[np.uint8], so_far: int, /) -> int: ...
+def check_rows(
+    config: TableConfig, keys: NDArray[np.int64], rows: NDArray[np.float32], /
+) -> None: ...
+def read_statuses(folder: str, /) -> list[FollowerStatus]: ...
+def store_socket(config: TableConfig, /) -> str: ...
+def count_table_rows(config: TableConfig, /) -> int: ...
+def shape_table(config: TableConfig, rows: int, /) -> TableShape: ...
 def read_config(path: str, /) -> list[TableConfig]: ...
 def find_table(path: str, model: str, table_id: int, /) -> TableConfig: ...
 def plan_cache(table: TableConfig, rows: int, free_bytes: int, /) -> CachePlan: ...
 def read_hot_keys(folder: str, /) -> NDArray[np.int64] | None: ...
 def write_hot_keys(folder: str, keys: NDArray[np.int64], /) -> None: ...
 def register_plugins() -> None: ...
+def cuda_version() -> int: ...
+def cuda_architectures() -> str: ...
 def why_no_gpu() -> str: ...
 
 # A host-only build has none of what follows.
@@ -82,7 +138,7 @@ class CacheCounters:
 class Cache:
     plan: CachePlan
     @staticmethod
-    def open(config: TableConfig, table: HostTable, device: int, /) -> Cache: ...
+    def open(config: TableConfig, table: HostTable, device: int, /, place: int = 0) -> Cache: ...
     def counters(self) -> CacheCounters: ...
     def prefetch(self, keys: NDArray[np.int64], /) -> None: ...
     def hot_keys(self) -> NDArray[np.int64]: ...
@@ -100,6 +156,8 @@ class LookupRequest:
         live_samples: int,
         keys_per_sample: int,
         /,
+        key_stride: int = 1,
+        negative_offset: int = 0,
     ) -> None: ...
 
 class Interaction:
@@ -120,6 +178,7 @@ class Interaction:
     ) -> None: ...
 
 def exchange_device(device: int, /) -> int: ...
+def download(target: int, source: int, size: int, stream: int, /) -> None: ...
 def synchronize(stream: int, /) -> None: ...
 def lookup_async(
     cache: Cache,

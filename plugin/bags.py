@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotrow.common.errors import HotrowError
+from hotrow.hps_config.table import as_array
 from hotrow.plugin import _native
 
 
@@ -53,13 +54,25 @@ class Bags:
                 )
             bounds = np.ascontiguousarray(bounds, np.int64)
         if weights is not None:
-            factors = np.ascontiguousarray(weights, np.float32)
+            factors = np.ascontiguousarray(as_array(weights, "weights"), np.float32)
             if factors.shape != keys.shape:
                 raise HotrowError(
                     f"weights: found shape {list(factors.shape)}, expected {list(keys.shape)}"
                 )
         count = len(keys) if bounds is None else len(bounds) - 1
         return cls(count, combiners[combiner], bounds, factors, padding_key)
+
+    @classmethod
+    def unchecked(
+        cls, keys: int, combiner: str, offsets: NDArray[Any], weights: NDArray[Any] | None
+    ) -> Self:
+        """For offsets that a model computed. As on a GPU, they are clamped to the keys."""
+        if weights is not None and weights.size != keys:
+            raise HotrowError(f"weights: found {weights.size}, expected {keys}, one for each key")
+        bounds = np.ascontiguousarray(offsets.clip(0, keys), np.int64)
+        factors = None if weights is None else np.ascontiguousarray(weights, np.float32)
+        kind = _native.Combiner.__members__[combiner]
+        return cls(max(len(bounds) - 1, 0), kind, bounds, factors, None)
 
     def pooling(self, address_of: Callable[[str, NDArray[Any]], int]) -> _native.Pooling:
         """The core's form. `address_of` puts a named array where the lookup can read it."""

@@ -25,6 +25,12 @@ def using_device(device: int) -> Iterator[None]:
         _native.exchange_device(previous)
 
 
+def stay_on_device(device: int | None) -> None:
+    """A thread starts on GPU 0, and each return to that would give the process a context there."""
+    if device:
+        _native.exchange_device(device)
+
+
 class Staging(threading.local):
     """Named buffers that grow as needed and are reused. Each thread sees its own."""
 

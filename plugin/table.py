@@ -12,6 +12,8 @@ from hotrow.hps_config.bundle import CONFIG, Bundle
 from hotrow.plugin import _native
 from hotrow.plugin.bags import Bags
 from hotrow.plugin.staging import THREAD_STREAM, Staging
+from hotrow.plugin.stores.download import download_tables
+from hotrow.plugin.stores.watch import watched_store
 
 
 def why_no_gpu() -> str:
@@ -24,6 +26,8 @@ class Table:
 
     def __init__(self, config: _native.TableConfig) -> None:
         self.config = config
+        download_tables([config])
+        self._store = watched_store(config) if config.needs_store else None
         with progress(f"load {config.name}", only_if_slow=True) as report:
             self.host = _native.HostTable.open(config, report)
         if self.host.duplicate_keys:
@@ -80,5 +84,6 @@ class Table:
 
 def open_tables(bundle: Bundle) -> list[Table]:
     """The bundle's tables, by table id."""
+    bundle.check_stores_allowed()
     configs = _native.read_config(str(bundle.folder / CONFIG))
     return [Table(config) for config in configs if config.model == bundle.manifest.model]

@@ -12,13 +12,22 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    max_examples=40,
+    max_examples=int(os.environ.get("HOTROW_TEST_EXAMPLES", 40)),
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """The notes of which engines were built here stay out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("HOTROW_TRUST", raising=False)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include "core/pooling.h"
 
@@ -12,7 +13,27 @@ namespace py = pybind11;
 
 template <typename T>
 using Array = py::array_t<T, py::array::c_style>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Before 3.14, Python unwinds a daemon thread that asks for the GIL while the interpreter exits.
+// Through the destructor of pybind11's guard that aborts the process, so here the thread waits.
+class GilRelease {
+ public:
+  GilRelease() = default;
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+  ~GilRelease() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = py::call_guard<GilRelease>;
 
 // Python passes device memory and streams as integers.
 template <typename T = void>
@@ -26,6 +47,7 @@ Array<T> to_array(const std::vector<T>& values) {
 }
 
 void bind_host(py::module_& module);
+void bind_updates(py::module_& module);
 void bind_gpu(py::module_& module);
 
 }  // namespace hotrow

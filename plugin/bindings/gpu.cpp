@@ -40,18 +40,19 @@ void bind_cache(py::module_& module) {
       .def_readonly("admissions", &CacheCounters::admissions)
       .def_readonly("evictions", &CacheCounters::evictions);
   py::class_<Cache, std::shared_ptr<Cache>>(module, "Cache")
-      .def_static("open", &Cache::open, WithoutGil())
+      .def_static("open", &Cache::open, py::arg(), py::arg(), py::arg(), py::arg("place") = 0,
+                  WithoutGil())
       .def_property_readonly("plan", &Cache::plan)
       .def("counters", &Cache::counters, WithoutGil())
       .def("prefetch",
            [](Cache& self, const Array<int64_t>& keys) {
-             const py::gil_scoped_release unlocked;
+             const GilRelease unlocked;
              self.prefetch(keys.data(), keys.size());
            })
       .def("hot_keys", [](Cache& self) {
         std::vector<int64_t> keys;
         {
-          const py::gil_scoped_release unlocked;
+          const GilRelease unlocked;
           keys = self.hot_keys();
         }
         return to_array(keys);
@@ -62,12 +63,15 @@ void bind_lookups(py::module_& module) {
   py::class_<LookupRequest>(module, "LookupRequest")
       .def(py::init([](const Cache& cache, uintptr_t keys, bool keys_are_int64, int64_t count,
                        uintptr_t out, bool out_is_fp16, const Pooling& pooling,
-                       uintptr_t live_samples, int64_t keys_per_sample) {
+                       uintptr_t live_samples, int64_t keys_per_sample, int64_t key_stride,
+                       int64_t negative_offset) {
              return LookupRequest{
-                 &cache,         address(keys), keys_are_int64, count,
-                 address(out),   out_is_fp16,   pooling,        address<int32_t>(live_samples),
-                 keys_per_sample};
+                 &cache,          address(keys), keys_are_int64, count,
+                 address(out),    out_is_fp16,   pooling,        address<int32_t>(live_samples),
+                 keys_per_sample, key_stride,    negative_offset};
            }),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg(), py::arg("key_stride") = 1, py::arg("negative_offset") = 0,
            py::keep_alive<1, 2>());
   module.def("lookup_many_async", [](const std::vector<LookupRequest>& requests, uintptr_t stream) {
     lookup_async(requests.data(), requests.size(), as_stream(stream));
@@ -101,8 +105,16 @@ void bind_lookups(py::module_& module) {
 
 void bind_gpu(py::module_& module) {
   module.def("why_no_gpu", &why_no_gpu, WithoutGil());
+  module.def("cuda_version", &cuda_version);
+  module.def("cuda_architectures", &cuda_architectures);
   module.def("exchange_device", &exchange_device, WithoutGil());
   module.def("synchronize", [](uintptr_t stream) { synchronize(as_stream(stream)); }, WithoutGil());
+  module.def(
+      "download",
+      [](uintptr_t to, uintptr_t from, uint64_t bytes, uintptr_t stream) {
+        copy_and_wait(address(to), address(from), bytes, as_stream(stream));
+      },
+      WithoutGil());
   bind_buffer(module);
   bind_cache(module);
   bind_lookups(module);

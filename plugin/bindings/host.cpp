@@ -14,12 +14,25 @@ void bind_config(py::module_& module) {
       .def_readonly("budget_bytes", &CacheSettings::budget_bytes)
       .def_readonly("adaptive", &CacheSettings::adaptive)
       .def_readonly("start_warm", &CacheSettings::start_warm)
+      .def_readonly("processes", &CacheSettings::processes)
+      .def_readonly("devices", &CacheSettings::devices)
+      .def_readonly("replicated_share", &CacheSettings::replicated_share)
+      .def_property_readonly("placement",
+                             [](const CacheSettings& self) {
+                               return kPlacementNames[static_cast<int>(self.placement)];
+                             })
       .def_property_readonly("index", [](const CacheSettings& self) {
         return kIndexPlacementNames[static_cast<int>(self.index)];
       });
   py::class_<TableConfig>(module, "TableConfig")
       .def_readonly("model", &TableConfig::model)
       .def_readonly("name", &TableConfig::name)
+      .def_readonly("path", &TableConfig::path)
+      .def_readonly("table_id", &TableConfig::table_id)
+      .def_readonly("url", &TableConfig::url)
+      .def_readonly("frozen", &TableConfig::frozen)
+      .def_property_readonly("is_tiered", &TableConfig::is_tiered)
+      .def_property_readonly("needs_store", &TableConfig::needs_store)
       .def_readonly("folder", &TableConfig::folder)
       .def_readonly("default_value", &TableConfig::default_value)
       .def_readonly("keys_are_32_bit", &TableConfig::keys_are_32_bit)
@@ -30,14 +43,26 @@ void bind_config(py::module_& module) {
       });
   module.def("read_config", &read_config);
   module.def("find_table", &find_table);
+  module.def("store_socket", &store_socket);
 
   py::class_<CachePlan>(module, "CachePlan")
       .def_readonly("capacity", &CachePlan::capacity)
       .def_readonly("index_on_host", &CachePlan::index_on_host)
       .def_readonly("row_bytes", &CachePlan::row_bytes)
+      .def_readonly("warm_rows", &CachePlan::warm_rows)
+      .def_property_readonly("warm_bytes", &CachePlan::warm_bytes)
       .def_property_readonly("index_bytes", &CachePlan::index_bytes)
       .def_property_readonly("total_bytes", &CachePlan::total_bytes);
-  module.def("plan_cache", &plan_cache);
+  module.def("plan_cache", [](const TableConfig& config, uint64_t rows, uint64_t free_bytes) {
+    return plan_cache(config, shape_table(config, rows), free_bytes);
+  });
+
+  py::class_<TableShape>(module, "TableShape")
+      .def_readonly("rows", &TableShape::rows)
+      .def_readonly("spare_rows", &TableShape::spare_rows)
+      .def_property_readonly("bytes", &TableShape::bytes);
+  module.def("shape_table", &shape_table);
+  module.def("count_table_rows", &count_table_rows, WithoutGil());
 }
 
 Array<float> lookup(const HostTable& table, const Array<int64_t>& keys, float default_value,
@@ -46,7 +71,7 @@ Array<float> lookup(const HostTable& table, const Array<int64_t>& keys, float de
   Array<float> out({pooled ? pooling.bags : keys.size(), py::ssize_t{table.format().width}});
   float* values = out.mutable_data();
   {
-    const py::gil_scoped_release unlocked;
+    const GilRelease unlocked;
     if (pooled) {
       table.pool(keys.data(), keys.size(), pooling, default_value, values);
     } else {
@@ -78,7 +103,9 @@ void bind_host(py::module_& module) {
       .def("lookup", &lookup)
       .def_property_readonly("row_count", &HostTable::row_count)
       .def_property_readonly("duplicate_keys", &HostTable::duplicate_keys)
-      .def_property_readonly("index_bytes", &HostTable::index_bytes)
+      .def_property_readonly("version", &HostTable::version)
+      .def_property_readonly("index_bytes",
+                             [](const HostTable& self) { return self.shape().index_bytes(); })
       .def_property_readonly("bytes", [](const HostTable& self) { return self.segment().bytes(); });
 
   module.def("read_hot_keys", [](const std::string& folder) -> std::optional<Array<int64_t>> {

@@ -22,6 +22,12 @@ class HOTROW_API Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An outside store has failed, so the same request may succeed later.
+class HOTROW_API StoreError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

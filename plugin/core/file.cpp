@@ -1,6 +1,7 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -19,11 +20,21 @@ InputFile::InputFile(std::string path) : path_(std::move(path)) {
     fail(path_, ": expected a regular file");
   }
   size_ = status.st_size;
-  identity_ = concat(status.st_dev, ':', status.st_ino, ':', size_, ':', status.st_mtim.tv_sec, '.',
-                     status.st_mtim.tv_nsec);
 }
 
 InputFile::~InputFile() { close(descriptor_); }
+
+uint64_t InputFile::current_size() const {
+  struct stat status;
+  if (fstat(descriptor_, &status) != 0) fail(path_, ": cannot read: ", std::strerror(errno));
+  return status.st_size;
+}
+
+bool InputFile::is_still_at_path() const {
+  struct stat held, named;
+  return fstat(descriptor_, &held) == 0 && stat(path_.c_str(), &named) == 0 &&
+         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+}
 
 void InputFile::read(uint64_t offset, uint64_t bytes, void* out) const {
   auto* cursor = static_cast<char*>(out);
@@ -42,6 +53,24 @@ std::string InputFile::read_all() const {
   std::string contents(size_, '\0');
   read(0, size_, contents.data());
   return contents;
+}
+
+std::string identity_of(const std::string& path) {
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0) return "";
+  return concat(status.st_dev, ':', status.st_ino, ':', status.st_size, ':', status.st_mtim.tv_sec,
+                '.', status.st_mtim.tv_nsec);
+}
+
+PathLock::PathLock(const std::string& path)
+    : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  while (descriptor_ >= 0 && flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
+}
+
+PathLock::~PathLock() {
+  if (descriptor_ < 0) return;
+  flock(descriptor_, LOCK_UN);  // Closing is not enough if another thread has forked meanwhile.
+  close(descriptor_);
 }
 
 void replace_file(const std::string& path, const std::string& contents) {

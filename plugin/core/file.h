@@ -8,7 +8,7 @@
 namespace hotrow {
 
 // A regular file open for reading. Every failure names the path.
-class InputFile {
+class HOTROW_API InputFile {
  public:
   explicit InputFile(std::string path);
   ~InputFile();
@@ -16,9 +16,12 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
 
   const std::string& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   uint64_t size() const { return size_; }
-  // Differs whenever the file has been replaced or written to.
-  const std::string& identity() const { return identity_; }
+
+  // Now, rather than when it was opened.
+  uint64_t current_size() const;
+  bool is_still_at_path() const;
 
   // Safe to call from several threads.
   void read(uint64_t offset, uint64_t bytes, void* out) const;
@@ -26,8 +29,22 @@ class InputFile {
 
  private:
   std::string path_;
-  std::string identity_;
   uint64_t size_;
+  int descriptor_;
+};
+
+// Differs whenever the file has been replaced or written to. Empty if there is no such file.
+std::string identity_of(const std::string& path);
+
+// Excludes other processes' locks on the same path, if it exists, until it goes.
+class PathLock {
+ public:
+  explicit PathLock(const std::string& path);
+  ~PathLock();
+  PathLock(const PathLock&) = delete;
+  PathLock& operator=(const PathLock&) = delete;
+
+ private:
   int descriptor_;
 };
 

@@ -1,7 +1,5 @@
 #include "core/hot_keys.h"
 
-#include <filesystem>
-
 #include "core/file.h"
 
 namespace hotrow {
@@ -13,7 +11,7 @@ constexpr const char* kFileName = "/hot_keys";
 }  // namespace
 
 std::optional<std::vector<int64_t>> read_hot_keys(const std::string& table_folder) {
-  if (!std::filesystem::exists(table_folder + kFileName)) return std::nullopt;
+  if (identity_of(table_folder + kFileName).empty()) return std::nullopt;
   const InputFile file(table_folder + kFileName);
   std::string header(std::min<uint64_t>(file.size(), kHeader.size()), '\0');
   file.read(0, header.size(), header.data());
@@ -24,6 +22,15 @@ std::optional<std::vector<int64_t>> read_hot_keys(const std::string& table_folde
   std::vector<int64_t> keys((file.size() - kHeader.size()) / sizeof(int64_t));
   file.read(kHeader.size(), keys.size() * sizeof(int64_t), keys.data());
   return keys;
+}
+
+std::vector<int64_t> hot_keys_or_none(const std::string& table_folder) {
+  try {
+    return read_hot_keys(table_folder).value_or(std::vector<int64_t>());
+  } catch (const Error& error) {
+    log(error.what());
+    return {};
+  }
 }
 
 void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys) {

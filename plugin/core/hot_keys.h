@@ -13,6 +13,8 @@ namespace hotrow {
 
 // Nothing if the folder has no such file.
 HOTROW_API std::optional<std::vector<int64_t>> read_hot_keys(const std::string& table_folder);
+// For a start, which a damaged hint must not fail.
+std::vector<int64_t> hot_keys_or_none(const std::string& table_folder);
 HOTROW_API void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys);
 
 }  // namespace hotrow

@@ -6,7 +6,7 @@
 namespace hotrow {
 namespace {
 
-constexpr uint64_t kPrefetchDistance = 16;
+constexpr uint64_t kMaxSeeds = 64;
 constexpr int kMaxDisplacements = 2000;
 
 }  // namespace
@@ -58,6 +58,21 @@ bool IndexBuilder::finish() {
     crowded_out_.resize(homeless);
   }
   return crowded_out_.empty();
+}
+
+uint64_t build_index(IndexView& index, const std::function<void(IndexBuilder&)>& add_keys) {
+  for (index.seed = 0; index.seed < kMaxSeeds; ++index.seed) {
+    IndexBuilder builder(index);
+    add_keys(builder);
+    if (builder.finish()) return builder.duplicates();
+  }
+  fail("a table's keys collide under each of ", kMaxSeeds, " hash seeds");
+}
+
+LocalIndex::LocalIndex(const std::vector<int64_t>& keys)
+    : entries_(buckets_for(keys.size()) * kBucketEntries),
+      view_{entries_.data(), buckets_for(keys.size()), 0, 0} {
+  build_index(view_, [&](IndexBuilder& builder) { builder.add(keys.data(), keys.size()); });
 }
 
 }  // namespace hotrow

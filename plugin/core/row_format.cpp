@@ -101,6 +101,12 @@ bool encode_row(RowFormat format, const float* values, std::byte* row) {
   }
 }
 
+void fail_to_encode(RowFormat format, const std::string& which_row) {
+  fail(which_row, " has a value outside the range of ",
+       kStorageNames[static_cast<int>(format.storage)],
+       "; choose a wider format in embedding_storage_per_table");
+}
+
 void decode_row(RowFormat format, const std::byte* row, float* values) {
   switch (format.storage) {
     case Storage::kFp16:

@@ -25,7 +25,8 @@ struct RowFormat {
 };
 
 // Rounds to nearest, ties to even. Returns false if the storage cannot hold one of the values.
-bool encode_row(RowFormat format, const float* values, std::byte* row);
+HOTROW_API bool encode_row(RowFormat format, const float* values, std::byte* row);
+[[noreturn]] HOTROW_API void fail_to_encode(RowFormat format, const std::string& which_row);
 void decode_row(RowFormat format, const std::byte* row, float* values);
 
 }  // namespace hotrow

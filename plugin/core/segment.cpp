@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 
 #include "core/parallel.h"
+#include "core/process.h"
 
 namespace hotrow {
 namespace {
@@ -77,22 +77,29 @@ std::unique_ptr<Segment> Segment::create(const std::string& name, uint64_t bytes
   return segment;
 }
 
-std::unique_ptr<Segment> Segment::attach(const std::string& name, uint64_t bytes) {
-  const char* owner = std::getenv("HOTROW_TABLE_OWNER");
-  if (!owner) return nullptr;
-  const std::string wanted = "/memfd:" + name + " (deleted)";
-  std::error_code ignored;
-  for (const auto& link : fs::directory_iterator(fs::path("/proc") / owner / "fd", ignored)) {
-    if (fs::read_symlink(link, ignored) != wanted) continue;
-    const int descriptor = open(link.path().c_str(), O_RDWR | O_CLOEXEC);
-    if (descriptor < 0) continue;
-    // The owner may have reused the number between the two looks, so check what was opened.
-    const bool same = fs::read_symlink(concat("/proc/self/fd/", descriptor), ignored) == wanted;
-    if (same && (fcntl(descriptor, F_GET_SEALS) & kFinished) == kFinished &&
-        lseek(descriptor, 0, SEEK_END) == static_cast<off_t>(bytes)) {
-      return std::unique_ptr<Segment>(new Segment(descriptor, bytes));
+std::unique_ptr<Segment> Segment::attach(const NameFilter& wanted, const Filter& suits) {
+  constexpr std::string_view kPrefix = "/memfd:", kSuffix = " (deleted)";
+  std::error_code error, ignored;
+  for (const pid_t process : related_processes()) {
+    // A process may end while we look, which a range-for would turn into an exception.
+    for (fs::directory_iterator link(concat("/proc/", process, "/fd"), error), end;
+         !error && link != end; link.increment(error)) {
+      const std::string target = fs::read_symlink(*link, ignored);
+      if (target.rfind(kPrefix, 0) != 0 || target.size() < kPrefix.size() + kSuffix.size())
+        continue;
+      const std::string name =
+          target.substr(kPrefix.size(), target.size() - kPrefix.size() - kSuffix.size());
+      const int descriptor = wanted(name) ? open(link->path().c_str(), O_RDWR | O_CLOEXEC) : -1;
+      if (descriptor < 0) continue;
+      // The holder may have reused the number between the two looks, so check what was opened.
+      if (fs::read_symlink(concat("/proc/self/fd/", descriptor), ignored) != target ||
+          (fcntl(descriptor, F_GET_SEALS) & kFinished) != kFinished) {
+        close(descriptor);
+        continue;
+      }
+      std::unique_ptr<Segment> segment(new Segment(descriptor, lseek(descriptor, 0, SEEK_END)));
+      if (suits(*segment)) return segment;
     }
-    close(descriptor);
   }
   return nullptr;
 }

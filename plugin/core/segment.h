@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -13,10 +14,15 @@ namespace hotrow {
 // last user dies, and the size of /dev/shm does not limit it.
 class HOTROW_API Segment {
  public:
-  // `bytes` is a multiple of the page size.
+  static constexpr uint64_t kAlignment = 64 << 10;  // The largest page size in use.
+  static uint64_t align(uint64_t bytes) { return (bytes + kAlignment - 1) & ~(kAlignment - 1); }
+
+  // `bytes` is aligned.
   static std::unique_ptr<Segment> create(const std::string& name, uint64_t bytes);
-  // The finished segment of that name which the process in HOTROW_TABLE_OWNER holds, or null.
-  static std::unique_ptr<Segment> attach(const std::string& name, uint64_t bytes);
+  // The first finished segment that a related process holds and both filters accept, or null.
+  using NameFilter = std::function<bool(const std::string&)>;
+  using Filter = std::function<bool(const Segment&)>;
+  static std::unique_ptr<Segment> attach(const NameFilter& wanted, const Filter& suits);
   ~Segment();
 
   std::byte* data() const { return data_; }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace hotrow {
 
@@ -13,13 +14,28 @@ class SharedPool {
  public:
   template <typename Make>
   std::shared_ptr<T> get(const std::string& key, Make make) {
+    return get(key, make, [](const T&) { return true; });
+  }
+
+  // An object that is no longer `usable` stays with its users, and a new one takes its place.
+  template <typename Make, typename Usable>
+  std::shared_ptr<T> get(const std::string& key, Make make, Usable usable) {
     const std::lock_guard lock(mutex_);
     for (auto it = objects_.begin(); it != objects_.end();) {
       it = it->second.expired() ? objects_.erase(it) : std::next(it);
     }
     std::shared_ptr<T> object = objects_[key].lock();
-    if (!object) objects_[key] = object = make();
+    if (!object || !usable(*object)) objects_[key] = object = make();
     return object;
+  }
+
+  std::vector<std::shared_ptr<T>> all() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<T>> living;
+    for (const auto& [key, object] : objects_) {
+      if (auto held = object.lock()) living.push_back(std::move(held));
+    }
+    return living;
   }
 
  private:

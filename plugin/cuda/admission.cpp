@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/hot_keys.h"
+#include "cuda/update_round.h"
 
 namespace hotrow {
 namespace {
@@ -41,17 +42,35 @@ Running& running() {
 
 }  // namespace
 
-Admission::Admission(int device, const AdmissionView& view)
+Admission::Admission(int device, const AdmissionView& view, const HostTable& table,
+                     const WarmRows* warm)
     : device_(device),
       view_(view),
+      table_(table),
+      snapshot_(new Snapshot(table.epochs().snapshot())),
       slice_ages_((view.cache.index.size() + kSliceEntries - 1) / kSliceEntries) {
   void* pinned;
   check(cudaMallocHost(&pinned, sizeof(AdmissionState)), "allocating pinned memory");
   state_.reset(static_cast<AdmissionState*>(pinned));
   load_admission_kernels();
+  load_update_kernels();
+  view_.epoch = snapshot_->epoch();
   check(cudaMemsetAsync(view_.state, 0, sizeof(AdmissionState), stream_), "clearing the cache");
-  reset_index_async(view_, stream_);
+  reset_async(view_, stream_);
+  if (warm) link(*warm);
   stream_.wait();
+}
+
+void Admission::link(const WarmRows& warm) {
+  const uint32_t list_length = view_.cache.misses.length;
+  for (uint64_t done = 0; done < warm.count(); done += list_length) {
+    const uint32_t count = std::min<uint64_t>(list_length, warm.count() - done);
+    check(cudaMemcpyAsync(view_.candidates, warm.entries() + done, count * sizeof(uint64_t),
+                          cudaMemcpyHostToDevice, stream_),
+          "sending the list of warm rows");
+    link_warm_async(view_, view_.candidates, done, count,
+                    warm.generation() == snapshot_->generation(), stream_);
+  }
 }
 
 Admission::~Admission() {
@@ -67,9 +86,9 @@ void Admission::start(std::string hot_keys_folder) {
   running().all.insert(this);
   thread_ = std::thread([this] {
     try {
-      follow_traffic();
+      run();
     } catch (const std::exception& error) {
-      log(concat("cache admission has stopped: ", error.what()));
+      log(concat("a GPU cache has stopped following its traffic and updates: ", error.what()));
     }
   });
 }
@@ -82,11 +101,8 @@ void Admission::stop_all() {
 
 void Admission::stop() {
   if (!thread_.joinable()) return;
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_all();
+  stopping_ = true;
+  table_.epochs().wake_all();
   thread_.join();
   save_hot_keys();
 }
@@ -102,15 +118,27 @@ void Admission::save_hot_keys() noexcept {
   }
 }
 
-void Admission::follow_traffic() {
+// The host is never more than one generation ahead, because it waits for our snapshot to go.
+void Admission::follow_table() {
+  std::unique_ptr<const Snapshot> next(new Snapshot(table_.epochs().snapshot()));
+  view_.epoch = next->epoch();
+  run_update_async(view_, table_.memory().header().change_counts[view_.epoch.parity], stream_);
+  stream_.wait();
+  snapshot_ = std::move(next);
+}
+
+void Admission::run() {
   check(cudaSetDevice(device_), "selecting the cache's GPU");
   const BackgroundScope scope(device_);
-  std::chrono::microseconds pause = kBusyPause;
+  std::chrono::microseconds pause = kSettledPause;
   uint64_t lookups = 0;
   uint64_t rounds_owed = 0;  // Until every slice has been seen since the last change.
   Clock::time_point next_save = Clock::now() + kSavePause;
-  std::unique_lock lock(mutex_);
-  while (!wake_.wait_for(lock, pause, [this] { return stopping_; })) {
+  while (!stopping_) {
+    table_.epochs().wait_past(snapshot_->generation(), pause);
+    std::unique_lock lock(mutex_);
+    if (table_.epochs().generation() != snapshot_->generation()) follow_table();
+    if (!view_.cache.counts_heat) continue;
     Round round{};
     if (rounds_owed > 0) {
       --rounds_owed;
@@ -126,7 +154,6 @@ void Admission::follow_traffic() {
     if (const Clock::time_point due = Clock::now(); due >= next_save) {
       lock.unlock();
       save_hot_keys();
-      lock.lock();
       next_save = due + std::max<Clock::duration>(kSavePause, (Clock::now() - due) * kPausePerSave);
     }
   }
@@ -153,7 +180,7 @@ CacheCounters Admission::read_state() {
         "reading the cache's counters");
   stream_.wait();
   CacheCounters counters{0, 0, 0, state_->admissions, state_->evictions};
-  for (const ReaderShard& shard : state_->shards) {
+  for (const ReaderShard& shard : state_->readers.shards) {
     counters.hits += shard.hits;
     counters.misses += shard.misses;
     counters.absent += shard.absent;
@@ -195,7 +222,10 @@ std::vector<int64_t> Admission::hot_keys() {
   const std::lock_guard lock(mutex_);
   const IndexView& index = view_.cache.index;
   std::vector<IndexEntry> slice(std::min(kSliceEntries, index.size()));
-  std::vector<std::vector<int64_t>> by_heat(kMaxHeat + 1);
+  const CacheView& cache = view_.cache;
+  // A partitioned table's list goes on past the cached keys, to choose the next start's warm rows.
+  const uint64_t warm_rows = cache.first_host - cache.first_warm;
+  std::vector<std::vector<int64_t>> by_heat(2 * (kMaxHeat + 1));
   for (uint64_t first = 0; first < index.size(); first += slice.size()) {
     const uint64_t count = std::min<uint64_t>(slice.size(), index.size() - first);
     check(cudaMemcpyAsync(slice.data(), index.entries + first, count * sizeof(IndexEntry),
@@ -203,14 +233,18 @@ std::vector<int64_t> Admission::hot_keys() {
           "reading the cache's index");
     stream_.wait();
     for (uint64_t i = 0; i < count; ++i) {
-      if (slice[i].location >= view_.cache.capacity) continue;
-      by_heat[std::min(slice[i].heat, kMaxHeat)].push_back(slice[i].key);
+      const auto [key, location, heat] = slice[i];
+      const bool cached = location < cache.capacity;
+      if (location < cache.first_host || (warm_rows > 0 && location != kNowhere && heat > 0)) {
+        by_heat[std::min(heat, kMaxHeat) + (cached ? kMaxHeat + 1 : 0)].push_back(key);
+      }
     }
   }
   std::vector<int64_t> keys;
   for (auto bin = by_heat.rbegin(); bin != by_heat.rend(); ++bin) {
     keys.insert(keys.end(), bin->begin(), bin->end());
   }
+  keys.resize(std::min(keys.size(), cache.capacity + warm_rows));
   return keys;
 }
 

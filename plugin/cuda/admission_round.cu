@@ -1,11 +1,10 @@
 #include "cuda/admission_round.h"
-#include "cuda/reader.cuh"
+#include "cuda/maintenance.cuh"
 #include "cuda/runtime.h"
 
 namespace hotrow {
 namespace {
 
-constexpr uint32_t kThreads = 256;
 // A background round keeps to a small grid. In the fill this also bounds the rows in flight, and
 // so the share of the bus that it takes from lookups.
 constexpr uint32_t kBackgroundBlocks = 32, kPrefetchBlocks = 1024;
@@ -25,9 +24,6 @@ __device__ bool worth_swapping(uint32_t candidate, uint32_t victim) {
 __device__ uint32_t bin_of(uint32_t heat) {
   return heat & kRequested ? kRequestedBin : min(heat, kMaxHeat);
 }
-
-__device__ uint64_t thread_id() { return uint64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-__device__ uint64_t thread_count() { return uint64_t{gridDim.x} * blockDim.x; }
 
 // Calls visit(number, location, heat) for the slice's occupied entries.
 template <typename Visit>
@@ -49,49 +45,81 @@ __device__ void scan(const CacheView& cache, uint64_t first, uint64_t count, Vis
   }
 }
 
-__global__ void reset_index(const CacheView cache) {
+// The host's writer may be marking entries meanwhile, but cannot get past our epoch.
+__global__ void reset(const AdmissionView view) {
+  const CacheView& cache = view.cache;
   for (uint64_t i = thread_id(); i < cache.index.size(); i += thread_count()) {
     IndexEntry entry{0, kNowhere, 0};
-    if (!cache.index_is_partial) entry = cache.host_index.entries[i];
-    if (entry.location != kNowhere) entry.location += cache.capacity;
-    cache.index.entries[i] = entry;
+    if (!cache.index_is_partial) entry = load_entry(cache.host_index.entries + i);
+    cache.index.entries[i] = {entry.key, from_host(cache, entry.location, view.epoch), 0};
   }
+  for (uint64_t i = thread_id(); i < cache.capacity; i += thread_count()) view.unused_slots[i] = i;
+  if (thread_id() < kReaderShards)
+    cache.readers->shards[thread_id()].entered = Notice::of(view.epoch);
+  if (thread_id() < kGates) cache.readers->gates[thread_id()] = view.epoch.parity;
+}
+
+__global__ void link_warm(const CacheView cache, const uint64_t* entries, uint32_t first,
+                          uint32_t count, bool trusted) {
+  for (uint64_t i = thread_id() / kWarpSize; i < count; i += thread_count() / kWarpSize) {
+    IndexEntry& entry = cache.index.entries[entries[i]];
+    const uint32_t location = entry.location, warm = cache.first_warm + first + i;
+    bool same = location != kNowhere;
+    for (uint32_t at = lane_id(); same && !trusted && at < cache.row_bytes / 2; at += kWarpSize) {
+      same = reinterpret_cast<const uint16_t*>(cache.row_at(location))[at] ==
+             reinterpret_cast<const uint16_t*>(cache.row_at(warm))[at];
+    }
+    if (__all_sync(kWholeWarp, same) && lane_id() == 0) entry.location = warm;
+  }
+}
+
+// Null if the key is not in the rounds up to `depth`.
+__device__ IndexEntry* find(const IndexView& index, int64_t key, uint32_t depth) {
+  for (uint32_t i = 0; i < (depth + 1) * kPlacesPerKey; ++i) {
+    IndexEntry* place = index.place(key, i % kPlacesPerKey, i / kPlacesPerKey);
+    if (holds(load_entry(place), key)) return place;
+  }
+  return nullptr;
 }
 
 // Adds `heat` to a key, or marks it if that is kRequested. A partial index makes room for the key
 // by forgetting its coldest uncached neighbour. Threads that race for one place lose only a hint.
-__device__ void note(const CacheView& cache, int64_t key, uint32_t heat) {
+__device__ void note(const AdmissionView& view, int64_t key, uint32_t heat) {
+  const CacheView& cache = view.cache;
+  if (IndexEntry* place = find(cache.index, key, cache.index_is_partial ? 0 : view.epoch.depth)) {
+    heat == kRequested ? atomicOr(&place->heat, heat) : atomicAdd(&place->heat, heat);
+    return;
+  }
+  if (!cache.index_is_partial) return;
+  const IndexEntry* on_host = find(cache.host_index, key, view.epoch.depth);
+  const uint32_t location =
+      on_host ? from_host(cache, load_entry(on_host).location, view.epoch) : kNowhere;
+  if (location == kNowhere) return;
   IndexEntry* coldest = nullptr;
   int64_t lowest = kRequested;
   for (const uint32_t which : {0, 2, 1, 3}) {
     IndexEntry* place = cache.index.place(key, which);
     const IndexEntry entry = load_entry(place);
-    if (entry.location != kNowhere && entry.key == key) {
-      heat == kRequested ? atomicOr(&place->heat, heat) : atomicAdd(&place->heat, heat);
-      return;
-    }
+    if (holds(entry, key)) return;  // Another thread has just added it.
     const int64_t worth = entry.location == kNowhere ? int64_t{-1} : int64_t{entry.heat};
     if (entry.location >= cache.capacity && worth < lowest) {
       lowest = worth;
       coldest = place;
     }
   }
-  if (!cache.index_is_partial || !coldest) return;
-  if (const IndexEntry* on_host = cache.host_index.find(key)) {
-    store_entry(coldest, {key, cache.capacity + on_host->location, heat});
-  }
+  if (coldest) store_entry(coldest, {key, location, heat});
 }
 
-__global__ void note_misses(const CacheView cache) {
+__global__ void note_misses(const AdmissionView view) {
+  const CacheView& cache = view.cache;
   const uint32_t count = min(__ldcg(cache.misses.count), cache.misses.length);
   for (uint64_t i = thread_id(); i < count; i += thread_count()) {
-    note(cache, __ldcg(reinterpret_cast<const long long*>(cache.misses.keys) + i),
-         kHeatPerSighting);
+    note(view, __ldcg(reinterpret_cast<const long long*>(cache.misses.keys) + i), kHeatPerSighting);
   }
 }
 
-__global__ void note_requests(const CacheView cache, const int64_t* keys, uint32_t count) {
-  for (uint64_t i = thread_id(); i < count; i += thread_count()) note(cache, keys[i], kRequested);
+__global__ void note_requests(const AdmissionView view, const int64_t* keys, uint32_t count) {
+  for (uint64_t i = thread_id(); i < count; i += thread_count()) note(view, keys[i], kRequested);
 }
 
 __global__ void clear_requests(const CacheView cache) {
@@ -168,7 +196,7 @@ __global__ void plan(const AdmissionView view, const Round round) {
   __stcg(&state.miss_count, 0u);
 }
 
-// Step 3: list the candidates, point the victims back at their host rows, and decay the heat.
+// Step 3: list the candidates, point the victims back at their homes, and decay the heat.
 // Heat has only risen since the census, so there are at least the planned candidates and at most
 // the planned victims: every freed slot finds a tenant.
 __global__ void choose(const AdmissionView view, const Round round) {
@@ -191,28 +219,17 @@ __global__ void choose(const AdmissionView view, const Round round) {
            }
          } else if (bin < evict_bin || (bin == evict_bin && wins_tie(state.evict))) {
            view.freed_slots[atomicAdd(&state.evict.taken, 1)] = location;
-           const IndexEntry* on_host = cache.index_is_partial ? cache.host_index.find(entry.key)
-                                                              : cache.host_index.entries + number;
-           __stcg(&entry.location, cache.capacity + on_host->location);
+           __stcg(&entry.location, view.homes[location]);
          }
          if (round.halvings > 0 && heat > 0) __stcg(&entry.heat, bin >> round.halvings);
        });
 }
 
-// Step 4: wait for every warp that could have seen a victim in its slot. Those warps are already
-// running and wait for nothing, and later ones count in the other phase, so this ends.
+// Step 4: wait for every warp that could have seen a victim in its slot.
 __global__ void drain(const AdmissionView view) {
   AdmissionState& state = *view.state;
   const uint32_t freed = state.evict.taken;
-  if (freed > 0) {
-    ReaderShard& shard = state.shards[threadIdx.x];
-    const unsigned long long phase = __ldcg(&shard.entered) >> kPhaseBit;
-    __threadfence();
-    const unsigned long long entered =
-        atomicExch(&shard.entered, (phase ^ 1) << kPhaseBit) & ~(1ull << kPhaseBit);
-    while (atomicCAS(&shard.left[phase], entered, 0) != entered) __nanosleep(1000);
-    __threadfence();
-  }
+  if (freed > 0) wait_for_readers(state.readers, Notice::of(view.epoch));
   if (threadIdx.x == 0) {
     state.admitted = min(min(state.planned, state.admit.taken), freed + state.planned_new_slots);
     state.first_new_slot = state.slots_used;
@@ -223,56 +240,46 @@ __global__ void drain(const AdmissionView view) {
 }
 
 // Step 5: copy each candidate's row into its slot, and only then point the index at it.
-template <typename Word>
 __global__ void fill(const AdmissionView view) {
   const CacheView& cache = view.cache;
   const AdmissionState& state = *view.state;
   const uint32_t freed = state.evict.taken;
   for (uint64_t i = thread_id() / kWarpSize; i < state.admitted; i += thread_count() / kWarpSize) {
     IndexEntry& entry = cache.index.entries[view.candidates[i]];
-    const uint32_t slot = i < freed ? view.freed_slots[i] : state.first_new_slot + (i - freed);
-    const auto* from = reinterpret_cast<const Word*>(cache.row_at(__ldcg(&entry.location)));
-    auto* to = reinterpret_cast<Word*>(cache.slots + uint64_t{slot} * cache.row_bytes);
-    for (uint32_t word = lane_id(); word < cache.row_bytes / sizeof(Word); word += kWarpSize) {
-      to[word] = from[word];
-    }
+    const uint32_t slot =
+        i < freed ? view.freed_slots[i] : view.unused_slots[state.first_new_slot + (i - freed)];
+    const uint32_t home = view.homes[slot] = __ldcg(&entry.location);
+    copy_row(cache.row_at(home), cache.slot_at(slot), cache.row_bytes);
     __threadfence();
     __syncwarp();
     if (lane_id() == 0) __stcg(&entry.location, slot);
   }
 }
 
-void check_launch() { check(cudaGetLastError(), "launching cache maintenance"); }
-
 }  // namespace
 
-void reset_index_async(const AdmissionView& view, Stream stream) {
-  reset_index<<<kPrefetchBlocks, kThreads, 0, stream>>>(view.cache);
+void reset_async(const AdmissionView& view, Stream stream) {
+  reset<<<kPrefetchBlocks, kThreads, 0, stream>>>(view);
   check_launch();
 }
 
 void run_round_async(const AdmissionView& view, const Round& round, Stream stream) {
   const uint32_t blocks = round.for_prefetch ? kPrefetchBlocks : kBackgroundBlocks;
   if (view.cache.index_is_partial && !round.for_prefetch) {
-    note_misses<<<blocks, kThreads, 0, stream>>>(view.cache);
+    note_misses<<<blocks, kThreads, 0, stream>>>(view);
   }
   census<<<blocks, kThreads, 0, stream>>>(view, round);
   plan<<<1, kThreads, 0, stream>>>(view, round);
   choose<<<blocks, kThreads, 0, stream>>>(view, round);
   drain<<<1, kReaderShards, 0, stream>>>(view);
-  const uint32_t row_bytes = view.cache.row_bytes;
-  const auto fill_rows = row_bytes % 16 == 0  ? fill<uint4>
-                         : row_bytes % 4 == 0 ? fill<uint32_t>
-                                              : fill<uint16_t>;
-  fill_rows<<<blocks, kThreads, 0, stream>>>(view);
+  fill<<<blocks, kThreads, 0, stream>>>(view);
   check_launch();
 }
 
 void request_async(const AdmissionView& view, const int64_t* keys, uint32_t count, Stream stream) {
   // In a partial index, keys that lost a race for a place find another on the next pass.
   for (uint32_t pass = 0; pass < (view.cache.index_is_partial ? kPlacesPerKey : 1); ++pass) {
-    note_requests<<<(count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(view.cache, keys,
-                                                                              count);
+    note_requests<<<(count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(view, keys, count);
   }
   check_launch();
 }
@@ -282,9 +289,14 @@ void clear_requests_async(const AdmissionView& view, Stream stream) {
   check_launch();
 }
 
+void link_warm_async(const AdmissionView& view, const uint64_t* entries, uint32_t first,
+                     uint32_t count, bool trusted, Stream stream) {
+  link_warm<<<kPrefetchBlocks, kThreads, 0, stream>>>(view.cache, entries, first, count, trusted);
+  check_launch();
+}
+
 void load_admission_kernels() {
-  load_kernels(note_misses, note_requests, clear_requests, census, plan, choose, drain, fill<uint4>,
-               fill<uint32_t>, fill<uint16_t>);
+  load_kernels(note_misses, note_requests, clear_requests, census, plan, choose, drain, fill);
 }
 
 }  // namespace hotrow

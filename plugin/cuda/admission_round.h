@@ -18,9 +18,9 @@ struct Cut {
 };
 
 struct AdmissionState {
-  ReaderShard shards[kReaderShards];
+  ReaderState readers;
   unsigned long long admissions, evictions;
-  uint32_t slots_used;  // Slots are handed out in order, and after that only reused.
+  uint32_t slots_used;
   uint32_t miss_count;
   uint32_t admitted;  // By the last round.
 
@@ -28,6 +28,9 @@ struct AdmissionState {
   uint32_t cached[kHeatBins], uncached[kHeatBins];
   Cut admit, evict;
   uint32_t planned, planned_new_slots, first_new_slot;
+
+  // Scratch for one update.
+  uint32_t change_count, staged_count;
 };
 
 struct AdmissionView {
@@ -35,6 +38,10 @@ struct AdmissionView {
   AdmissionState* state;
   uint64_t* candidates;  // Entry numbers.
   uint32_t* freed_slots;
+  uint32_t* unused_slots;  // A stack, from position `slots_used` on.
+  uint32_t* homes;         // For each used slot, where its row is when it is not cached.
+  Change* changes;
+  Epoch epoch;  // That the cache has reached.
 };
 
 struct Round {
@@ -45,12 +52,16 @@ struct Round {
   bool for_prefetch;              // Admit requested keys alone, with the whole GPU.
 };
 
-// Copies the host index to the GPU, or empties a partial index.
-void reset_index_async(const AdmissionView& view, Stream stream);
+// Copies the host index to the GPU, or empties a partial index, and opens the gates.
+void reset_async(const AdmissionView& view, Stream stream);
 void run_round_async(const AdmissionView& view, const Round& round, Stream stream);
 // Marks `keys`, in device memory, for admission by prefetch rounds.
 void request_async(const AdmissionView& view, const int64_t* keys, uint32_t count, Stream stream);
 void clear_requests_async(const AdmissionView& view, Stream stream);
+// Points the given entries at warm rows `first` and on. Unless `trusted`, only where a warm row is
+// still equal to the entry's host row.
+void link_warm_async(const AdmissionView& view, const uint64_t* entries, uint32_t first,
+                     uint32_t count, bool trusted, Stream stream);
 
 void load_admission_kernels();
 

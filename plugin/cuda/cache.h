@@ -5,13 +5,17 @@
 
 #include "core/cache_plan.h"
 #include "core/host_table.h"
+#include "core/ranking.h"
 #include "cuda/cache_view.h"
 #include "cuda/device.h"
 
 namespace hotrow {
 
 class Admission;
+class Outside;
 class PinnedTable;
+class WarmRows;
+struct AdmissionView;
 
 // Once the lookups have finished, hits + misses + absent is the number of keys looked up, and
 // admissions - evictions is the number of rows cached.
@@ -23,12 +27,20 @@ struct CacheCounters {
 // Every method may be called from any thread, beside running lookups.
 class HOTROW_API Cache {
  public:
-  // Shared with this process's other users of the same table, GPU and settings.
+  // Shared with this process's other users of the same table, GPU and settings. Where
+  // deployed_device_list names a GPU more than once, `place` tells its caches apart.
   static std::shared_ptr<Cache> open(const TableConfig& config, std::shared_ptr<HostTable> table,
-                                     int device);
+                                     int device, int place = 0);
+  // Every cache of this process.
+  static std::vector<std::shared_ptr<Cache>> all();
   ~Cache();
 
   int device() const { return device_; }
+  // As its first user gave it.
+  const TableConfig& config() const { return config_; }
+  const HostTable& table() const { return *table_; }
+  bool is_tiered() const { return outside_ != nullptr; }
+  Outside& outside() const { return *outside_; }
   const CacheView& view() const { return view_; }
   const CachePlan& plan() const { return plan_; }
 
@@ -40,15 +52,19 @@ class HOTROW_API Cache {
 
  private:
   Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int device);
-  void start_warm(const std::string& folder);
+  AdmissionView lay_out();
+  void fill(const std::vector<RankedRow>& rows);
 
+  const TableConfig config_;
   const int device_;
   const std::shared_ptr<HostTable> table_;
   const CachePlan plan_;
   // Destroyed in reverse: admission stops, cudaFree waits for the GPU, and then the rows unpin.
   std::unique_ptr<PinnedTable> pinned_;
+  std::unique_ptr<WarmRows> warm_;
   const DeviceBuffer memory_;
   CacheView view_;
+  std::unique_ptr<Outside> outside_;
   std::unique_ptr<Admission> admission_;
 };
 

@@ -4,6 +4,10 @@
 
 namespace hotrow {
 
+int cuda_version() { return CUDART_VERSION; }
+
+std::string cuda_architectures() { return HOTROW_CUDA_ARCHITECTURES; }
+
 std::string why_no_gpu() {
   int count = 0, driver = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -30,6 +34,11 @@ int exchange_device(int device) {
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "waiting for a stream"); }
 
+void copy_and_wait(void* to, const void* from, uint64_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying a buffer");
+  synchronize(stream);
+}
+
 DeviceBuffer::DeviceBuffer(int device, uint64_t bytes, const std::string& remedy)
     : device_(device), bytes_(bytes) {
   const BackgroundScope scope(device);
@@ -53,8 +62,7 @@ DeviceBuffer::~DeviceBuffer() {
 void DeviceBuffer::copy(void* to, const void* from, uint64_t bytes, Stream stream) const {
   if (bytes > bytes_) fail("found a copy of ", bytes, " bytes, expected at most ", bytes_);
   const BackgroundScope scope(device_);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying a buffer");
-  synchronize(stream);
+  copy_and_wait(to, from, bytes, stream);
 }
 
 void DeviceBuffer::upload(const void* from, uint64_t bytes, Stream stream) const {

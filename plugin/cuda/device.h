@@ -13,12 +13,18 @@ namespace hotrow {
 
 using Stream = CUstream_st*;
 
+// What this library was built with and for.
+HOTROW_API int cuda_version();
+HOTROW_API std::string cuda_architectures();
+
 // Empty when a GPU can be used.
 HOTROW_API std::string why_no_gpu();
 HOTROW_API int current_device();
 // Makes `device` current on this thread, and returns the one that was.
 HOTROW_API int exchange_device(int device);
 HOTROW_API void synchronize(Stream stream);
+// Between any two kinds of memory. Ordered on `stream`, and returns when the copy is done.
+HOTROW_API void copy_and_wait(void* to, const void* from, uint64_t bytes, Stream stream);
 
 class HOTROW_API DeviceBuffer {
  public:

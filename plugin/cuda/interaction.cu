@@ -1,4 +1,5 @@
 #include "cuda/interaction.h"
+#include "cuda/outside.h"
 #include "cuda/reader.cuh"
 #include "cuda/row_chunk.cuh"
 #include "cuda/runtime.h"
@@ -26,6 +27,7 @@ __host__ __device__ int shared_floats_per_warp(uint32_t width) {
 struct Job {
   CacheView view;
   InteractionRequest request;
+  Passage passage;
   const uint16_t* sources;  // For each output column, its place in shared memory.
   int keys_per_sample;
   int column_count;
@@ -42,9 +44,19 @@ __device__ __forceinline__ float* stage_dense(const Job& job, int64_t sample) {
       reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * shared_floats_per_warp(width);
   if (lane_id() == 0) tile[kZeroPlace] = 0;
   const auto stage = [&](const auto* dense) {
-#pragma unroll 4
-    for (uint32_t i = lane_id(); i < width; i += kWarpSize) {
-      tile[kDensePlace + i] = __ldg(dense + sample * width + i);
+    // All of a pass's loads are issued before any is stored, or each would wait for the last.
+    constexpr uint32_t kInFlight = 4;
+#pragma unroll 1
+    for (uint32_t first = lane_id(); first < width; first += kInFlight * kWarpSize) {
+      std::decay_t<decltype(*dense)> loaded[kInFlight];
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        loaded[i] = __ldg(dense + sample * width + min(first + i * kWarpSize, width - 1));
+      }
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        if (first + i * kWarpSize < width) tile[kDensePlace + first + i * kWarpSize] = loaded[i];
+      }
     }
   };
   job.request.is_fp16 ? stage(static_cast<const __half*>(job.request.dense))
@@ -56,20 +68,22 @@ __device__ __forceinline__ float* stage_dense(const Job& job, int64_t sample) {
 // ones compute with the default value, but no output column reads their products.
 __device__ __forceinline__ Reader start_sample(const Job& job, int64_t sample, QuadRows& rows,
                                                float*& tile) {
-  const KeyList keys{job.request.keys, job.request.keys_are_int64};
-  int64_t own_keys[kVectorsPerQuad];
+  PendingKey own_keys[kVectorsPerQuad];
 #pragma unroll
   for (int i = 0; i < kVectorsPerQuad; ++i) {
     const int slot = static_cast<int>(i * kKeysPerWarp + quad_id()) - 1;
-    own_keys[i] = keys[sample * job.keys_per_sample + max(0, min(slot, job.keys_per_sample - 1))];
+    own_keys[i] = {job.request.keys, job.request.keys_are_int64,
+                   sample * job.keys_per_sample + max(0, min(slot, job.keys_per_sample - 1))};
   }
-  const bool live = !job.request.live_samples || sample < __ldg(job.request.live_samples);
-  Reader reader(job.view);
+  const uint32_t live_samples =
+      job.request.live_samples ? __ldg(job.request.live_samples) : UINT32_MAX;
+  Reader reader(job.view, job.passage, blockIdx.x);
   Probe probes[kVectorsPerQuad];
 #pragma unroll
-  for (int i = 0; i < kVectorsPerQuad; ++i) probes[i] = reader.start(own_keys[i]);
+  for (int i = 0; i < kVectorsPerQuad; ++i) probes[i] = reader.start(own_keys[i].value());
   tile = stage_dense(job, sample);  // While the probes are under way.
   __syncwarp();
+  const bool live = static_cast<uint32_t>(sample) < live_samples;
 #pragma unroll
   for (int i = 0; i < kVectorsPerQuad; ++i) {
     const int vector = i * kKeysPerWarp + quad_id();
@@ -295,18 +309,43 @@ Interaction::Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
 void Interaction::run_async(const InteractionRequest& request, Stream stream) const {
   if (request.samples == 0) return;
   const DeviceScope scope(cache_->device());
+  if (!cache_->is_tiered()) return launch(cache_->view(), request, stream);
+  const LookupRequest keys{cache_.get(),
+                           request.keys,
+                           request.keys_are_int64,
+                           request.samples * keys_per_sample_,
+                           nullptr,
+                           false,
+                           {},
+                           request.live_samples,
+                           keys_per_sample_};
+  cache_->outside().gather(keys, stream, [&](const CacheView& view, const LookupRequest& numbers) {
+    InteractionRequest by_number = request;
+    by_number.keys = numbers.keys;
+    by_number.keys_are_int64 = numbers.keys_are_int64;
+    launch(view, by_number, stream);
+  });
+}
+
+void Interaction::launch(const CacheView& view, const InteractionRequest& request,
+                         Stream stream) const {
+  const Passage passage = Passage::next(request.samples, kWarpsPerBlock);
   const bool vectorised =
       column_count_ % kColumnsPerStore == 0 && reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
-  const Job job{cache_->view(),   request,       reinterpret_cast<const uint16_t*>(sources_.data()),
-                keys_per_sample_, column_count_, vectorised};
+  const Job job{view,
+                request,
+                passage,
+                reinterpret_cast<const uint16_t*>(sources_.data()),
+                keys_per_sample_,
+                column_count_,
+                vectorised};
   const bool tensor_cores = uses_tensor_cores_ && request.is_fp16;
   const size_t shared_bytes =
       kWarpsPerBlock * shared_floats_per_warp(job.view.format.width) * sizeof(float);
-  const uint32_t blocks = (request.samples + kWarpsPerBlock - 1) / kWarpsPerBlock;
   with_storage(job.view.format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
     const auto kernel = tensor_cores ? tensor_core_kernel<S> : portable_kernel<S>;
-    kernel<<<blocks, kWarpsPerBlock * kWarpSize, shared_bytes, stream>>>(job);
+    kernel<<<passage.blocks, kWarpsPerBlock * kWarpSize, shared_bytes, stream>>>(job);
   });
   check(cudaGetLastError(), "launching an interaction");
 }

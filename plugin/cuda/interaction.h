@@ -31,10 +31,12 @@ class HOTROW_API Interaction {
   Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
               const std::vector<int32_t>& columns, bool portable = false);
 
-  // Does not allocate, lock or wait.
+  // Does not allocate, lock or wait, unless the table is tiered.
   void run_async(const InteractionRequest& request, Stream stream) const;
 
  private:
+  void launch(const CacheView& view, const InteractionRequest& request, Stream stream) const;
+
   std::shared_ptr<Cache> cache_;
   int keys_per_sample_;
   int column_count_;

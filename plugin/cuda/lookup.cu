@@ -1,7 +1,9 @@
 #include <algorithm>
 
 #include "cuda/lookup.h"
+#include "cuda/outside.h"
 #include "cuda/reader.cuh"
+#include "cuda/request_keys.cuh"
 #include "cuda/row_chunk.cuh"
 #include "cuda/runtime.h"
 
@@ -13,22 +15,18 @@ constexpr uint32_t kWarpsPerBlock = 4;
 // Loads that a lane has in flight. With 128-wide rows, that is all of a warp's keys at once.
 constexpr int kLoadsInFlight = 8;
 // Arguments are copied at each launch, so small launches get small argument blocks.
-constexpr int kFewJobs = 4, kManyJobs = 128;
+constexpr int kFewJobs = 4, kManyJobs = 64;
 
 struct Job {
   CacheView view;
   LookupRequest request;
+  Passage passage;
   uint32_t first_block;
   uint32_t chunks;          // In a row.
   uint32_t chunks_inverse;  // ceil(2^31 / chunks)
   bool vectorised;
 
-  __device__ KeyList keys() const { return {request.keys, request.keys_are_int64}; }
-
-  __device__ int64_t live_keys() const {
-    if (!request.live_samples) return request.count;
-    return min(request.count, __ldg(request.live_samples) * request.keys_per_sample);
-  }
+  __device__ Reader enter() const { return Reader(view, passage, blockIdx.x - first_block); }
 };
 
 template <int MaxJobs>
@@ -43,10 +41,10 @@ __device__ __forceinline__ void copy_rows(const Job& job, int64_t warp) {
   const LookupRequest& request = job.request;
   const int64_t first = warp * kKeysPerWarp;
   if (first >= request.count) return;
-  const int64_t key = job.keys()[min(first + quad_id(), request.count - 1)];
-  const int64_t live_keys = job.live_keys();
-  Reader reader(job.view);
-  const std::byte* own_row = reader.finish(reader.start(key), first + quad_id() < live_keys);
+  const PendingKey key = load_key(request, min(first + quad_id(), request.count - 1));
+  Reader reader = job.enter();
+  const Probe probe = reader.start(key_of(request, key));
+  const std::byte* own_row = reader.finish(probe, first + quad_id() < count_live_keys(request));
 
   const uint32_t run = min(int64_t{kKeysPerWarp}, request.count - first) * job.chunks;
   for (uint32_t base = 0; base < run; base += kLoadsInFlight * kWarpSize) {
@@ -81,14 +79,14 @@ __device__ __forceinline__ void pool_rows(const Job& job, int64_t bag) {
   const Pooling& pooling = request.pooling;
   if (bag >= pooling.bags) return;
   const Pooling::Range range = pooling.range(bag, request.count);
-  const int64_t end = min(range.end, job.live_keys());
-  Reader reader(job.view);
+  const int64_t end = min(range.end, count_live_keys(request));
+  Reader reader = job.enter();
   for (uint32_t base = 0; base < job.chunks; base += kWarpSize) {
     const uint32_t chunk = min(base + lane_id(), job.chunks - 1);
     float sums[Values] = {}, total = 0;
     for (int64_t first = range.begin; first < end; first += kKeysPerWarp) {
       const int64_t position = min(first + quad_id(), end - 1);
-      const int64_t key = job.keys()[position];
+      const int64_t key = key_of(request, load_key(request, position));
       const float own_weight = pooling.weights ? __ldg(pooling.weights + position) : 1;
       const bool is_member = first + quad_id() < end && pooling.is_member(key);
       const std::byte* own_row = reader.finish(reader.start(key), is_member, base == 0);
@@ -146,8 +144,10 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, Pools ? 4 : 8)
   });
 }
 
+// Leaves tiered tables out, unless their rows have been `gathered`.
 template <int MaxJobs>
-void launch(const LookupRequest* requests, size_t count, Stream stream) {
+void launch(const LookupRequest* requests, size_t count, Stream stream,
+            const CacheView* gathered = nullptr) {
   Jobs<MaxJobs> jobs;
   jobs.count = 0;
   uint64_t blocks = 0;
@@ -156,15 +156,16 @@ void launch(const LookupRequest* requests, size_t count, Stream stream) {
     const bool pooled = request->pooling.combiner != Combiner::kNone;
     const int64_t warps =
         pooled ? request->pooling.bags : (request->count + kKeysPerWarp - 1) / kKeysPerWarp;
-    if (warps == 0) continue;
-    const CacheView& view = request->cache->view();
+    if (warps == 0 || (request->cache->is_tiered() && !gathered)) continue;
+    const CacheView& view = gathered ? *gathered : request->cache->view();
     const bool vectorised =
         view.format.width % 4 == 0 && reinterpret_cast<uintptr_t>(request->out) % 16 == 0;
     const uint32_t chunks = view.format.width / (vectorised ? 4 : 1);
     const uint32_t inverse = ((1u << 31) + chunks - 1) / chunks;
+    const Passage passage = Passage::next(warps, kWarpsPerBlock);
     jobs.items[jobs.count++] =
-        Job{view, *request, static_cast<uint32_t>(blocks), chunks, inverse, vectorised};
-    blocks += (warps + kWarpsPerBlock - 1) / kWarpsPerBlock;
+        Job{view, *request, passage, static_cast<uint32_t>(blocks), chunks, inverse, vectorised};
+    blocks += passage.blocks;
     pools |= pooled;
   }
   if (blocks == 0) return;
@@ -186,6 +187,12 @@ void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
     }
   }
   const DeviceScope scope(device);
+  for (const LookupRequest* request = requests; request < requests + count; ++request) {
+    if (!request->cache->is_tiered()) continue;
+    request->cache->outside().gather(*request, stream, [&](auto& view, auto& by_number) {
+      launch<1>(&by_number, 1, stream, &view);
+    });
+  }
   if (count == 1) return launch<1>(requests, count, stream);
   if (count <= kFewJobs) return launch<kFewJobs>(requests, count, stream);
   for (size_t done = 0; done < count; done += kManyJobs) {

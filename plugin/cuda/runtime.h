@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/error.h"
+#include "cuda/device.h"
 
 namespace hotrow {
 
@@ -11,6 +11,11 @@ inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next launch would report this failure as its own.
   fail("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+// Off the request path: returns when the copy is done.
+inline void copy_to_gpu(void* to, const void* from, size_t bytes) {
+  copy_and_wait(to, from, bytes, cudaStreamPerThread);
 }
 
 template <typename... Kernels>

@@ -15,6 +15,7 @@ enum class TensorFormat : int32_t { kLINEAR = 0 };
 enum class PluginFieldType : int32_t { kINT32 = 5, kCHAR = 6, kINT64 = 10 };
 enum class PluginCapabilityType : int32_t { kCORE = 0, kBUILD = 1, kRUNTIME = 2 };
 enum class TensorRTPhase : int32_t { kBUILD = 0, kRUNTIME = 1 };
+enum class DimensionOperation : int32_t { kSUB = 4 };
 enum class APILanguage : int32_t { kCPP = 0 };
 
 struct Dims {
@@ -63,12 +64,18 @@ struct DimsExprs {
 struct VExprBuilder {
   virtual ~VExprBuilder() = default;
   virtual const IDimensionExpr* constant(int64_t) = 0;
+  virtual const IDimensionExpr* operation(DimensionOperation, const IDimensionExpr&,
+                                          const IDimensionExpr&) = 0;
 };
 
 // A handle: its methods forward to the object behind it.
 struct IExprBuilder {
   virtual ~IExprBuilder() = default;
   const IDimensionExpr* constant(int64_t value) { return mImpl->constant(value); }
+  const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& first,
+                                  const IDimensionExpr& second) {
+    return mImpl->operation(op, first, second);
+  }
   VExprBuilder* mImpl;
 };
 

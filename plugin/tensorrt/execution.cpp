@@ -1,52 +1,86 @@
 #include "tensorrt/execution.h"
 
+#include <functional>
+#include <numeric>
+
 #ifdef HOTROW_WITH_CUDA
 #include "cuda/interaction.h"
 #include "cuda/lookup.h"
+#include "triton/metrics.h"
 #endif
 
 namespace hotrow {
 
-void Execution::open_table(const PluginData& data) {
-  if (table_) return;
+void Execution::open_tables(const PluginData& data) {
+  if (!tables_.empty()) return;
   const std::string path = locate_config(data.bundle_id, data.ps_config_file);
-  config_ = find_table(path, data.model_name, data.table_id);
-  if (config_.format.width != static_cast<uint32_t>(data.emb_vec_size)) {
-    fail(path, ": found width ", config_.format.width, " for table ", data.table_id,
-         ", expected the node's emb_vec_size of ", data.emb_vec_size);
+  std::vector<Table> tables;
+  for (size_t i = 0; i < data.lookups(); ++i) {
+    const TableConfig config = find_table(path, data.model_name, data.table_id[i]);
+    if (config.format.width != static_cast<uint32_t>(data.emb_vec_size[i])) {
+      fail(path, ": found width ", config.format.width, " for table ", data.table_id[i],
+           ", expected the node's emb_vec_size of ", data.emb_vec_size[i]);
+    }
+    tables.push_back({config, HostTable::open(config)});
   }
-  table_ = HostTable::open(config_);
+  tables_ = std::move(tables);
 }
 
 Execution Execution::detached() const {
   Execution copy;
-  copy.config_ = config_;
-  copy.table_ = table_;
+  copy.tables_ = tables_;
   return copy;
 }
 
 #ifdef HOTROW_WITH_CUDA
 
-void Execution::open_cache(const PluginData& data) {
-  open_table(data);
-  if (!cache_) cache_ = Cache::open(config_, table_, current_device());
+namespace {
+
+int64_t volume(const trt::Dims& dims) {
+  return std::accumulate(dims.d, dims.d + dims.nbDims, int64_t{1}, std::multiplies());
+}
+
+}  // namespace
+
+struct Execution::OnGpu {
+  std::vector<std::shared_ptr<Cache>> caches;
+  std::vector<LookupRequest> requests;  // Filled in by each run, which may not allocate.
+  std::unique_ptr<Interaction> interaction;
+  int64_t keys_per_sample = 0;
+};
+
+void Execution::open_caches(const PluginData& data) {
+  if (gpu_) return;
+  open_tables(data);
+  auto gpu = std::make_shared<OnGpu>();
+  for (const Table& table : tables_) {
+    gpu->caches.push_back(Cache::open(table.config, table.host, current_device()));
+    triton::publish(table.config.model, table.config.name, gpu->caches.back());
+  }
+  gpu->requests.resize(tables_.size());
+  gpu_ = std::move(gpu);
 }
 
 void Execution::prepare(const PluginData& data, const trt::PluginTensorDesc* in) {
-  open_cache(data);
+  open_caches(data);
+  for (const PluginData::Inputs& at : data.inputs) {
+    if (at.weights == PluginData::kAbsent) continue;
+    const int64_t weights = volume(in[at.weights].dims), keys = volume(in[at.keys].dims);
+    if (weights != keys) fail("found ", weights, " weights, expected ", keys, " as of keys");
+  }
   if (data.kind != NodeKind::kInteraction) return;
   const trt::Dims &keys = in[0].dims, &dense = in[1].dims;
   if (keys.nbDims != 2 || dense.nbDims != 2 || dense.d[0] != keys.d[0] ||
-      dense.d[1] != data.emb_vec_size) {
+      dense.d[1] != data.emb_vec_size[0]) {
     fail("found dense input [", dense.d[0], ", ", dense.d[1], "], expected [", keys.d[0], ", ",
-         data.emb_vec_size, "] beside keys of rank 2");
+         data.emb_vec_size[0], "] beside keys of rank 2");
   }
-  if (!interaction_) {
-    keys_per_sample_ = keys.d[1];
-    interaction_ = std::make_shared<Interaction>(cache_, keys_per_sample_, data.columns);
+  if (!gpu_->interaction) {
+    gpu_->interaction = std::make_unique<Interaction>(gpu_->caches[0], keys.d[1], data.columns);
+    gpu_->keys_per_sample = keys.d[1];
   }
-  if (keys.d[1] != keys_per_sample_) {
-    fail("found ", keys.d[1], " keys a sample, expected ", keys_per_sample_);
+  if (keys.d[1] != gpu_->keys_per_sample) {
+    fail("found ", keys.d[1], " keys a sample, expected ", gpu_->keys_per_sample);
   }
 }
 
@@ -54,30 +88,44 @@ void Execution::run(const PluginData& data, const trt::PluginTensorDesc* in,
                     const trt::PluginTensorDesc* out, const void* const* inputs,
                     void* const* outputs, CUstream_st* stream) {
   prepare(data, in);
-  const bool keys_are_int64 = in[0].type == trt::DataType::kINT64;
   const bool out_is_fp16 = out[0].type == trt::DataType::kHALF;
-  if (interaction_) {
-    return interaction_->run_async(
+  if (gpu_->interaction) {
+    const bool keys_are_int64 = in[0].type == trt::DataType::kINT64;
+    return gpu_->interaction->run_async(
         {inputs[0], keys_are_int64, inputs[1], outputs[0], out_is_fp16, in[0].dims.d[0]}, stream);
   }
-  int64_t count = 1;
-  for (int32_t axis = 0; axis < in[0].dims.nbDims; ++axis) count *= in[0].dims.d[axis];
-  const LookupRequest request{cache_.get(), inputs[0], keys_are_int64, count, outputs[0],
-                              out_is_fp16,  {}};
-  lookup_async(&request, 1, stream);
+  const auto input_at = [&](int32_t at) {
+    return at == PluginData::kAbsent ? nullptr : inputs[at];
+  };
+  for (size_t i = 0; i < data.lookups(); ++i) {
+    const PluginData::Inputs& at = data.inputs[i];
+    LookupRequest& request = gpu_->requests[i];
+    request.cache = gpu_->caches[i].get();
+    request.keys = inputs[at.keys];
+    request.keys_are_int64 = in[at.keys].type == trt::DataType::kINT64;
+    request.count = volume(in[at.keys].dims);
+    request.negative_offset = data.negative_offset[i];
+    request.out = outputs[i];
+    request.out_is_fp16 = out_is_fp16;
+    request.pooling.combiner = static_cast<Combiner>(data.combiner[i]);
+    request.pooling.bags = volume(out[i].dims) / data.emb_vec_size[i];
+    request.pooling.offsets = static_cast<const int64_t*>(input_at(at.offsets));
+    request.pooling.weights = static_cast<const float*>(input_at(at.weights));
+  }
+  lookup_async(gpu_->requests.data(), gpu_->requests.size(), stream);
 }
 
 #else
 
-void Execution::open_cache(const PluginData&) {
+void Execution::open_caches(const PluginData&) {
   fail("this libhps_plugin.so was built without CUDA; reinstall hotrow with nvcc on the PATH");
 }
 
-void Execution::prepare(const PluginData& data, const trt::PluginTensorDesc*) { open_cache(data); }
+void Execution::prepare(const PluginData& data, const trt::PluginTensorDesc*) { open_caches(data); }
 
 void Execution::run(const PluginData& data, const trt::PluginTensorDesc*,
                     const trt::PluginTensorDesc*, const void* const*, void* const*, CUstream_st*) {
-  open_cache(data);
+  open_caches(data);
 }
 
 #endif

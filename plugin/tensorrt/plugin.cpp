@@ -1,6 +1,7 @@
-// HPS_TRT: keys [...] -> rows [..., emb_vec_size].
-// HPS_DOT_TRT: keys [batch, n] and dense [batch, emb_vec_size] -> [batch, columns].
+// The operators that docs/formats.md defines, as TensorRT plugins.
 #include "tensorrt/plugin.h"
+
+#include <algorithm>
 
 #include "tensorrt/execution.h"
 
@@ -11,7 +12,11 @@ using namespace trt;
 
 constexpr int32_t kSuccess = 0, kFailure = -1;
 
-const char* name_of(NodeKind kind) { return kind == NodeKind::kLookup ? "HPS_TRT" : "HPS_DOT_TRT"; }
+const char* name_of(NodeKind kind) {
+  return kind == NodeKind::kInteraction ? "HPS_DOT_TRT" : "HPS_TRT";
+}
+
+const char* version_of(NodeKind kind) { return kind == NodeKind::kLookups ? "2" : "1"; }
 
 // No exception may reach TensorRT, so each becomes a logged cause and the call's failure value.
 template <typename Result, typename Work>
@@ -20,8 +25,10 @@ Result guarded(NodeKind kind, Result failure, Work work) noexcept {
     return work();
   } catch (const std::exception& error) {
     log(concat(name_of(kind), ": ", error.what()));
-    return failure;
+  } catch (...) {
+    log(concat(name_of(kind), ": an unknown exception"));
   }
+  return failure;
 }
 
 class Plugin final : public IPluginV3,
@@ -47,51 +54,47 @@ class Plugin final : public IPluginV3,
   }
 
   const char* getPluginName() const noexcept override { return name_of(data_.kind); }
-  const char* getPluginVersion() const noexcept override { return "1"; }
+  const char* getPluginVersion() const noexcept override { return version_of(data_.kind); }
   const char* getPluginNamespace() const noexcept override { return ""; }
 
   int32_t configurePlugin(Tensors, int32_t, Tensors, int32_t) noexcept override { return kSuccess; }
-  int32_t getNbOutputs() const noexcept override { return 1; }
+  int32_t getNbOutputs() const noexcept override { return data_.lookups(); }
 
-  int32_t getOutputDataTypes(DataType* out, int32_t, const DataType* in,
+  int32_t getOutputDataTypes(DataType* out, int32_t outputs, const DataType* in,
                              int32_t inputs) const noexcept override {
     return status_of([&] {
-      check_input_count(inputs);
-      out[0] = is_lookup() ? DataType::kFLOAT : in[1];
+      check_counts(inputs, outputs);
+      std::fill_n(out, outputs, is_interaction() ? in[1] : row_type());
     });
   }
 
   int32_t getOutputShapes(const DimsExprs* in, int32_t inputs, const DimsExprs*, int32_t,
-                          DimsExprs* out, int32_t, IExprBuilder& builder) noexcept override {
+                          DimsExprs* out, int32_t outputs,
+                          IExprBuilder& builder) noexcept override {
     return status_of([&] {
-      check_input_count(inputs);
-      const int32_t rank = in[0].nbDims;
-      if (is_lookup() ? rank >= Dims::MAX_DIMS : rank != 2) {
-        fail("found keys of rank ", rank, ", expected ", is_lookup() ? "at most 7" : "2");
-      }
-      out[0] = in[0];
-      if (is_lookup()) {
-        out[0].d[out[0].nbDims++] = builder.constant(data_.emb_vec_size);
-      } else {
-        out[0].d[1] = builder.constant(data_.columns.size());
-      }
+      check_counts(inputs, outputs);
+      for (int32_t i = 0; i < outputs; ++i) out[i] = output_shape(i, in, builder);
     });
   }
 
-  bool supportsFormatCombination(int32_t position, Tensors all, int32_t,
+  bool supportsFormatCombination(int32_t position, Tensors all, int32_t inputs,
                                  int32_t) noexcept override {
     const DataType type = all[position].desc.type;
     if (all[position].desc.format != TensorFormat::kLINEAR) return false;
-    if (position == 0) return type == DataType::kINT32 || type == DataType::kINT64;
-    if (is_lookup()) return type == DataType::kFLOAT;
+    for (const PluginData::Inputs& at : data_.inputs) {
+      if (position == at.keys) return type == DataType::kINT32 || type == DataType::kINT64;
+      if (position == at.offsets) return type == DataType::kINT64;
+      if (position == at.weights) return type == DataType::kFLOAT;
+    }
+    if (!is_interaction()) return position >= inputs && type == row_type();
     return (type == DataType::kFLOAT || type == DataType::kHALF) && type == all[1].desc.type;
   }
 
   // A builder calls this and attachToContext too. Its plugins open no table unless it runs them.
   int32_t onShapeChange(const PluginTensorDesc* in, int32_t inputs, const PluginTensorDesc*,
-                        int32_t) noexcept override {
+                        int32_t outputs) noexcept override {
     return status_of([&] {
-      check_input_count(inputs);
+      check_counts(inputs, outputs);
       if (phase_ == TensorRTPhase::kRUNTIME) execution_.prepare(data_, in);
     });
   }
@@ -99,7 +102,7 @@ class Plugin final : public IPluginV3,
   IPluginV3* attachToContext(IPluginResourceContext*) noexcept override {
     return guarded<IPluginV3*>(data_.kind, nullptr, [&] {
       std::unique_ptr<Plugin> attached = copy();
-      if (phase_ == TensorRTPhase::kRUNTIME) attached->execution_.open_cache(data_);
+      if (phase_ == TensorRTPhase::kRUNTIME) attached->execution_.open_caches(data_);
       return attached.release();
     });
   }
@@ -113,15 +116,42 @@ class Plugin final : public IPluginV3,
   const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &collection_; }
 
  private:
-  bool is_lookup() const { return data_.kind == NodeKind::kLookup; }
+  bool is_interaction() const { return data_.kind == NodeKind::kInteraction; }
+  DataType row_type() const { return data_.gives_fp16() ? DataType::kHALF : DataType::kFLOAT; }
+
+  DimsExprs output_shape(int32_t i, const DimsExprs* in, IExprBuilder& builder) const {
+    const PluginData::Inputs& at = data_.inputs[i];
+    DimsExprs shape = in[at.keys];
+    const auto expect_rank = [](const char* what, int32_t rank, int32_t lowest, int32_t highest) {
+      if (rank >= lowest && rank <= highest) return;
+      fail("found ", what, " of rank ", rank, ", expected ", lowest, " to ", highest);
+    };
+    if (is_interaction()) {
+      expect_rank("keys", shape.nbDims, 2, 2);
+      shape.d[1] = builder.constant(data_.columns.size());
+      return shape;
+    }
+    if (at.offsets != PluginData::kAbsent) {
+      shape = in[at.offsets];
+      expect_rank("offsets", shape.nbDims, 1, 1);
+      shape.d[0] = builder.operation(DimensionOperation::kSUB, *shape.d[0], *builder.constant(1));
+    } else if (data_.combiner[i]) {
+      expect_rank("keys", shape.nbDims--, 1, Dims::MAX_DIMS);
+    } else {
+      expect_rank("keys", shape.nbDims, 0, Dims::MAX_DIMS - 1);
+    }
+    shape.d[shape.nbDims++] = builder.constant(data_.emb_vec_size[i]);
+    return shape;
+  }
 
   std::unique_ptr<Plugin> copy() const {
     return std::make_unique<Plugin>(data_, execution_.detached(), phase_);
   }
 
-  void check_input_count(int32_t inputs) const {
-    const int32_t expected = is_lookup() ? 1 : 2;
-    if (inputs != expected) fail("found ", inputs, " inputs, expected ", expected);
+  void check_counts(int32_t inputs, int32_t outputs) const {
+    if (inputs == data_.input_count && outputs == getNbOutputs()) return;
+    fail("found ", inputs, " inputs and ", outputs, " outputs, expected ", data_.input_count,
+         " and ", getNbOutputs());
   }
 
   template <typename Work>
@@ -141,7 +171,7 @@ class Plugin final : public IPluginV3,
 
 class Creator final : public IPluginCreatorV3One {
  public:
-  explicit Creator(NodeKind kind) : kind_(kind) {}
+  Creator(NodeKind kind, const char* space) : kind_(kind), space_(space) {}
 
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields,
                           TensorRTPhase phase) noexcept override {
@@ -149,7 +179,7 @@ class Creator final : public IPluginCreatorV3One {
       PluginData data = PluginData::parse(kind_, fields, phase);
       Execution execution;
       // An engine whose tables are missing should fail to load, not fail its first request.
-      if (phase == TensorRTPhase::kRUNTIME) execution.open_table(data);
+      if (phase == TensorRTPhase::kRUNTIME) execution.open_tables(data);
       return new Plugin(std::move(data), std::move(execution), phase);
     });
   }
@@ -158,19 +188,19 @@ class Creator final : public IPluginCreatorV3One {
     return PluginData::attribute_names(kind_);
   }
   const char* getPluginName() const noexcept override { return name_of(kind_); }
-  const char* getPluginVersion() const noexcept override { return "1"; }
-  const char* getPluginNamespace() const noexcept override { return ""; }
+  const char* getPluginVersion() const noexcept override { return version_of(kind_); }
+  const char* getPluginNamespace() const noexcept override { return space_; }
 
  private:
   const NodeKind kind_;
+  const char* const space_;
 };
 
 }  // namespace
 
-const std::array<IPluginCreatorInterface*, 2>& plugin_creators() {
-  static const std::array<IPluginCreatorInterface*, 2> creators = {
-      new Creator(NodeKind::kLookup), new Creator(NodeKind::kInteraction)};
-  return creators;
+Creators make_creators(const char* space) {
+  return {new Creator(NodeKind::kLookup, space), new Creator(NodeKind::kInteraction, space),
+          new Creator(NodeKind::kLookups, space)};
 }
 
 }  // namespace hotrow

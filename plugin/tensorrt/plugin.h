@@ -6,7 +6,8 @@
 
 namespace hotrow {
 
-// The creators of HPS_TRT and HPS_DOT_TRT. They live as long as the process.
-const std::array<trt::IPluginCreatorInterface*, 2>& plugin_creators();
+// The creators of HPS_TRT, HPS_DOT_TRT and version 2 of HPS_TRT. They live as long as the process.
+using Creators = std::array<trt::IPluginCreatorInterface*, 3>;
+Creators make_creators(const char* space);
 
 }  // namespace hotrow

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -16,6 +17,13 @@ namespace {
 
 constexpr const char* kTensorRtLibraries[] = {"libnvinfer.so.11", "libnvinfer.so.10",
                                               "libtensorrt_rtx.so.1"};
+
+std::atomic<bool> has_registered = false;
+
+const Creators& plugin_creators() {
+  static const auto& creators = *new Creators(make_creators(""));
+  return creators;
+}
 
 template <typename Result>
 Result call(void* library, const char* name) {
@@ -45,6 +53,7 @@ void register_with(void* library) {
   for (trt::IPluginCreatorInterface* creator : plugin_creators()) {
     if (!register_creator(registry, creator, "")) fail("another library has registered its name");
   }
+  has_registered = true;
 }
 
 void try_register(const char* name, int flags) noexcept {
@@ -77,8 +86,11 @@ void register_plugins() noexcept {
 
 // The entry points of a TensorRT plugin library, for IPluginRegistry::loadLibrary.
 extern "C" HOTROW_API trt::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  count = plugin_creators().size();
-  return plugin_creators().data();
+  // loadLibrary fails on an empty list, and on a creator that is registered already, as ours are if
+  // the library found TensorRT as it loaded. It is then given twins in a namespace of their own.
+  static const auto& twins = *new Creators(make_creators("hotrow"));
+  count = twins.size();
+  return (has_registered ? twins : plugin_creators()).data();
 }
 
 // ILogger's layout differs between TensorRT versions, so messages go to standard error instead.

@@ -62,6 +62,11 @@ def test_threads_share_an_instance(tmp_path):
     [
         (lambda hps: hps.lookup([1], "other", 0), "no model named 'other', expected one of m"),
         (lambda hps: hps.lookup([1], "m", -1), "found table_id -1 .* expected 0 to 0"),
+        (lambda hps: hps.lookup([1], "m", 0.5), "found table_id 0.5"),
+        (lambda hps: hps.lookup([1], "m", 0, "cuda:0"), "device_id: found 'cuda:0'"),
+        (lambda hps: hps.lookup([1], "m", 0, dtype="fp16"), "dtype: found fp16"),
+        (lambda hps: hps.lookup_pooled([[1, 2], [3]], "m", 0), "keys: expected rows of equal"),
+        (lambda hps: hps.lookup_pooled([[1], [3]], "m", 0, weights=[[1], []]), "weights: expected"),
         (lambda hps: hps.lookup([1.0], "m", 0), "found float64, expected integers"),
         (lambda hps: hps.lookup_pooled([1], "m", 0), r"expected \[bags, size\]"),
         (lambda hps: hps.lookup_pooled([[1]], "m", 0, combiner="max"), "combiner: found 'max'"),
@@ -89,3 +94,14 @@ def test_a_version_1_hot_key_list(fixtures, tmp_path):
     (tmp_path / "hot_keys").write_bytes(b"HOTKEYS\2")
     with pytest.raises(hotrow.HotrowError, match="version byte 1"):
         _native.read_hot_keys(str(tmp_path))
+
+
+def test_keys_may_be_read_only_but_the_output_may_not(tmp_path):
+    case = make_case(tmp_path)
+    hps, out = hotrow.HPS(case.config), np.empty((3, 16), np.float32)
+    keys = np.frombuffer(case.keys[:3].tobytes(), np.int64)
+    hps.lookup_fromdlpack(keys, out, "m", 0)
+    assert_same_bits(out, case.rows[:3])
+    out.flags.writeable = False
+    with pytest.raises(hotrow.HotrowError, match="out_tensor: found a read-only"):
+        hps.lookup_fromdlpack(keys, out, "m", 0)

@@ -6,8 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import hotrow
+from hotrow.common.errors import HotrowWarning
+from hotrow.hps_config.delta import Delta
 from support.tables import assert_same_bits, make_case
+from support.updates import Mirror, live_table, other_processes
+from support.waiting import eventually
 
 
 def segments(process="self"):
@@ -110,3 +117,88 @@ def test_the_client_imports_no_framework_and_no_native_code():
     script = "import sys, hotrow; hotrow.Client; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "tensorflow", "onnxruntime", "hotrow.plugin._native"} & set(modules)
+
+
+def test_siblings_that_start_together_load_one_copy(tmp_path):
+    case = make_case(tmp_path, 100_000)
+    with other_processes(case.config, 3) as children:
+        assert len({inode for child in children for inode in segments(child.pid)}) == 1
+
+
+def test_versions_share_an_unchanged_table_and_updates_wait_for_one_to_go(tmp_path):
+    keys, before = [*range(300), 7], segments()
+    first, second = (make_case(tmp_path / version, keys=keys, served_as="a") for version in "12")
+    changed = make_case(tmp_path / "3", keys=keys, seed=1, served_as="a")
+    reordered = make_case(tmp_path / "4", keys=[1, 0, *keys[2:]], served_as="a")
+    unrelated = make_case(tmp_path / "5", keys=keys)
+    with pytest.warns(HotrowWarning, match="repeat"):
+        old, new, *others = (case.open() for case in (first, second, changed, reordered, unrelated))
+    assert len(segments() - before) == 4
+
+    live, row = live_table(second.config, patience=0.5), old.lookup(np.array([1]))
+    with pytest.raises(hotrow.HotrowError, match="shares this table with another version"):
+        live.wait_until_served(live.update(Delta.of([1], np.ones((1, 16))), "test"))
+    assert_same_bits(old.lookup(np.array([1])), row)
+    del old, others
+    eventually(lambda: new.host.version == 1)
+    assert (new.lookup(np.array([1])) == 1).all()
+    with pytest.warns(HotrowWarning, match="repeat"):
+        assert_same_bits(first.open().lookup(np.array([1])), row)
+
+
+def test_freeze_sparse_keeps_the_loaded_table_for_a_new_version(tmp_path):
+    first = make_case(tmp_path / "1", embedding_table_names=["frozen"])
+    second = make_case(
+        tmp_path / "2", 50, seed=1, embedding_table_names=["frozen"], freeze_sparse=True
+    )
+    old, new = first.open(), second.open()
+    del old
+    assert_same_bits(new.lookup(first.keys), first.rows)
+    del new
+    assert_same_bits(second.open().lookup(second.keys), second.rows)
+
+
+def resources():
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    counts = [len(list(Path("/proc/self", part).iterdir())) for part in ("fd", "task")]
+    return resident, counts
+
+
+def test_fifty_reloads_leave_memory_flat(tmp_path, device):
+    cases = [make_case(tmp_path / str(n), 20_000, 64, seed=n % 2) for n in range(3)]
+    Mirror(cases[1]).churn(100)
+    readings = []
+    for number in range(53):
+        case = cases[number % 3]
+        table = case.open()  # Beside the last, as a server does it.
+        table.lookup(case.keys[:10], device)
+        if number in (4, 52):
+            readings.append(resources())
+    (early, early_counts), (late, _) = readings
+    assert late - early < table.host.bytes / 2
+    # The log opens in the background, which also opens the table's files for a moment.
+    eventually(lambda: max(np.subtract(resources()[1], early_counts)) <= 1, 10)
+
+
+_BUSY_AT_EXIT = """
+import sys, threading
+import numpy as np
+import hotrow
+hps, started = hotrow.HPS(sys.argv[1]), threading.Barrier(4)
+
+def look_up(keys):
+    started.wait()
+    while True:
+        hps.lookup(keys, "m", 0)
+
+for count in (1, 1000, 200_000):
+    threading.Thread(target=look_up, args=[np.arange(count)], daemon=True).start()
+started.wait()
+hps.lookup(np.arange(200_000), "m", 0)
+"""
+
+
+def test_a_program_may_end_while_its_daemon_threads_look_up(tmp_path):
+    command = [sys.executable, "-c", _BUSY_AT_EXIT, make_case(tmp_path).config]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr

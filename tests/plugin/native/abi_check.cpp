@@ -61,6 +61,7 @@ int main() {
   SAME(PluginCapabilityType::kRUNTIME);
   SAME(TensorRTPhase::kBUILD);
   SAME(TensorRTPhase::kRUNTIME);
+  SAME(DimensionOperation::kSUB);
   SAME(APILanguage::kCPP);
 
   SAME_SIZE(Dims);
@@ -141,6 +142,8 @@ int main() {
   expect_equal(offsetof(ours::IExprBuilder, mImpl), RealExprBuilder::impl_offset(), "mImpl");
   expect_equal(slot(&ours::VExprBuilder::constant), slot(&real::apiv::VExprBuilder::constant),
                "constant");
+  expect_equal(slot(&ours::VExprBuilder::operation), slot(&real::apiv::VExprBuilder::operation),
+               "operation");
 
   using RegisterCreator =
       bool (real::IPluginRegistry::*)(real::IPluginCreatorInterface&, const char*);

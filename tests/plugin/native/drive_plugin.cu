@@ -1,5 +1,6 @@
 // Takes the plugins through their life as TensorRT would: create, serialise, deserialise, attach,
 // enqueue, capture. Usage: drive_plugin LIBRARY CONFIG TABLE_FOLDER WIDTH DEFAULT (cpu|gpu)
+#include <cuda_fp16.h>
 #include <dlfcn.h>
 
 #include <cmath>
@@ -155,6 +156,58 @@ void run(const Plugin& loaded, const Reference& table, bool is_interaction) {
   }
 }
 
+// Version 2 of HPS_TRT, giving FP16: plain rows of int32 keys that count from the end, a mean over
+// the keys' last axis, and a weighted sum between offsets.
+void run_several(IPluginCreatorV3One& creator, const std::string& config, const Reference& table) {
+  const int32_t ids[] = {0, 0, 0}, widths[] = {table.width, table.width, table.width};
+  const int32_t combiners[] = {0, 2, 1}, last_only[] = {0, 0, 1}, shifts[] = {100, 0, 0}, fp16 = 10;
+  const auto list = [](const char* name, const int32_t* values) {
+    return PluginField{name, values, PluginFieldType::kINT32, 3};
+  };
+  const Plugin loaded = through_an_engine(
+      creator, {{"ps_config_file", config.data(), PluginFieldType::kCHAR, int32_t(config.size())},
+                {"model_name", "m", PluginFieldType::kCHAR, 1},
+                {"output_type", &fp16, PluginFieldType::kINT32, 1},
+                list("table_id", ids),
+                list("emb_vec_size", widths),
+                list("combiner", combiners),
+                list("has_offsets", last_only),
+                list("has_weights", last_only),
+                list("negative_offset", shifts)});
+  const Plugin attached(runtime_of(loaded).attachToContext(nullptr));
+  REQUIRE(attached);
+
+  const std::vector<int32_t> narrow = {-2, 4, 7, -100, 1998, 0};
+  const std::vector<int64_t> keys = {2, -4, int64_t{5} << 33, 3, 8, 8}, offsets = {0, 1, 1, 6};
+  const std::vector<float> weights = {2, 1, 0.5, 0, -1, 3};
+  PluginTensorDesc in[] = {tensor(DataType::kINT32, {1, 2, 3}), tensor(DataType::kINT64, {2, 3}),
+                           tensor(DataType::kINT64, {6}), tensor(DataType::kINT64, {4}),
+                           tensor(DataType::kFLOAT, {6})};
+  const PluginTensorDesc out[] = {tensor(DataType::kHALF, {1, 2, 3, table.width}),
+                                  tensor(DataType::kHALF, {2, table.width}),
+                                  tensor(DataType::kHALF, {3, table.width})};
+  std::vector<__half> found(11 * table.width, __float2half(NAN));
+  __half* rows = on_gpu(found);
+  void* inputs[] = {on_gpu(narrow), on_gpu(keys), on_gpu(keys), on_gpu(offsets), on_gpu(weights)};
+  void* outputs[] = {rows, rows + 6 * table.width, rows + 8 * table.width};
+  REQUIRE(runtime_of(attached).onShapeChange(in, 5, out, 3) == 0);
+  REQUIRE(runtime_of(attached).enqueue(in, out, inputs, outputs, nullptr, nullptr) == 0);
+  REQUIRE(cudaMemcpy(found.data(), rows, found.size() * 2, cudaMemcpyDefault) == cudaSuccess);
+  for (int column = 0; column < table.width; ++column) {
+    std::vector<float> expected(11);
+    for (int i = 0; i < 6; ++i) {
+      expected[i] = table.at(narrow[i] + (narrow[i] < 0 ? 100 : 0), column);
+      expected[6 + i / 3] += table.at(keys[i], column) / 3;
+      expected[i == 0 ? 8 : 10] += table.at(keys[i], column) * weights[i];
+    }
+    for (int row = 0; row < 11; ++row) {
+      REQUIRE(std::abs(__half2float(found[row * table.width + column]) - expected[row]) < 1e-2);
+    }
+  }
+  in[4] = tensor(DataType::kFLOAT, {5});
+  REQUIRE(runtime_of(attached).enqueue(in, out, inputs, outputs, nullptr, nullptr) != 0);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -164,14 +217,14 @@ int main(int argc, char** argv) {
   using GetCreators = IPluginCreatorInterface* const* (*)(int32_t&);
   int32_t count = 0;
   const auto creators = reinterpret_cast<GetCreators>(dlsym(library, "getCreators"))(count);
-  REQUIRE(count == 2);
+  REQUIRE(count == 3);
 
   const std::string config = argv[2];
   const Reference table(argv[3], std::atoi(argv[4]), std::atof(argv[5]));
   const int32_t table_id = 0;
   std::vector<int32_t> columns;
   for (int slot = 1; slot <= kSlots; ++slot) columns.push_back(slot);
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < 2; ++i) {
     auto& creator = *static_cast<IPluginCreatorV3One*>(creators[i]);
     const bool is_interaction = i == 1;
     REQUIRE(creator.getPluginName() == std::string(is_interaction ? "HPS_DOT_TRT" : "HPS_TRT"));
@@ -189,6 +242,13 @@ int main(int argc, char** argv) {
       REQUIRE(!runtime_of(loaded).attachToContext(nullptr));
       REQUIRE(runtime_of(loaded).enqueue(&none, &none, nullptr, nullptr, nullptr, nullptr) != 0);
     }
+  }
+  if (argv[6] == std::string("gpu")) {
+    run_several(*static_cast<IPluginCreatorV3One*>(creators[2]), config, table);
+    // The tables and their caches went with their last plugin.
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);)
+      REQUIRE(line.find("memfd:hotrow") == line.npos);
   }
   std::puts("passed");
 }

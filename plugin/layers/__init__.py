@@ -1,0 +1,1 @@
+"""The lookup as a layer of Keras or PyTorch, for inference."""

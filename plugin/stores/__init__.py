@@ -1,0 +1,1 @@
+"""Where tables live outside this process: Redis, RocksDB, Kafka and object stores."""

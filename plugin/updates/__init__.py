@@ -1,0 +1,1 @@
+"""Live updates: the writing side of a table's log. The core follows it."""
