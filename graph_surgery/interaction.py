@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from hotrow.graph_surgery.lookup_nodes import Lookup, hps_attributes, lookups_of, without_offset
 from hotrow.graph_surgery.nodes import (
     INTERACTION,
     LOOKUP,
@@ -26,7 +27,7 @@ MAX_VECTORS, MAX_WIDTH = 32, 1024
 
 @dataclass(frozen=True)
 class _Stack:
-    lookup: gs.Node
+    lookup: Lookup
     dense: gs.Tensor
     order: list[int]
     """For each stacked vector, its number in the fused node: 0 is the dense one."""
@@ -42,14 +43,15 @@ def _match_stack(stack: gs.Tensor) -> _Stack | None:
         return None
     dense_first = producer(concat.inputs[1], LOOKUP) is not None
     lifted, rows = concat.inputs if dense_first else concat.inputs[::-1]
-    lookup, lift = producer(rows, LOOKUP), producer(lifted, "Unsqueeze", "Reshape")
+    node, lift = producer(rows, LOOKUP), producer(lifted, "Unsqueeze", "Reshape")
     # Were the rows needed elsewhere too, fusing would look them up twice.
-    if lookup is None or lift is None or len(rows.outputs) != 1:
+    if node is None or lift is None or len(rows.outputs) != 1:
         return None
-    width, slots = lookup.attrs["emb_vec_size"], _dims_after_batch(lookup.inputs[0])
+    (lookup,) = lookups_of(node)
+    width, slots = lookup.width, _dims_after_batch(lookup.keys)
     if slots is None or len(slots) != 1 or slots[0] not in range(1, MAX_VECTORS):
         return None
-    if width > MAX_WIDTH:
+    if width > MAX_WIDTH or lookup.combiner != "none":
         return None
     if _dims_after_batch(lift.inputs[0]) != [width] or _dims_after_batch(lifted) != [1, width]:
         return None
@@ -82,7 +84,7 @@ def _match_pairs(gather: gs.Node) -> tuple[_Stack, list[int]] | None:
 
 
 def fuse_interactions(graph: gs.Graph) -> int:
-    """Returns how many were fused. The graph must carry inferred shapes."""
+    """Returns how many were fused. The graph must carry inferred shapes, and unmerged lookups."""
     fused = 0
     for gather in [node for node in graph.nodes if node.op == "Gather" and node.outputs]:
         if (match := _match_pairs(gather)) is None:
@@ -97,11 +99,12 @@ def fuse_interactions(graph: gs.Graph) -> int:
             and all(output is not result for result in graph.outputs)
         ):
             first = len(stack.order) ** 2
-            dense = range(first, first + stack.lookup.attrs["emb_vec_size"])
+            dense = range(first, first + stack.lookup.width)
             columns = [c for part in joint.inputs for c in (columns if part is output else dense)]
             output = joint.outputs[0]
-        inputs = [stack.lookup.inputs[0], stack.dense]
-        add_node(graph, INTERACTION, inputs, output, **stack.lookup.attrs, columns=columns)
+        inputs = [without_offset(graph, stack.lookup).keys, stack.dense]
+        attributes = hps_attributes(stack.lookup)
+        add_node(graph, INTERACTION, inputs, output, **attributes, columns=columns)
         fused += 1
     graph.cleanup().toposort()
     return fused

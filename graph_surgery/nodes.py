@@ -1,81 +1,78 @@
-"""The two operators that a bundle adds to ONNX. docs/formats.md defines them."""
+"""Reading and editing a GraphSurgeon graph, subgraphs included."""
 
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-
-from hotrow.common.errors import HotrowError
+from onnx import helper
 
 LOOKUP, INTERACTION = "HPS_TRT", "HPS_DOT_TRT"
 # onnx.checker rejects unknown operators in the default domain. TensorRT ignores the domain.
 DOMAIN = "hotrow"
+ML_DOMAIN = "ai.onnx.ml"
 PADDING_COLUMN = -1
-_PLAIN_CONSTANTS = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-}
+FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """Parse an ONNX file, leaving its external data on disk."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise HotrowError(f"{path}: cannot open: {error.strerror}") from None
-    except DecodeError:
-        raise HotrowError(f"{path}: not an ONNX model, or a truncated one") from None
-    if not model.graph.node or not model.opset_import:
-        raise HotrowError(f"{path}: not an ONNX model, or an empty or truncated one")
-    return model
+def scopes(graph: gs.Graph) -> list[gs.Graph]:
+    return [graph, *graph.subgraphs(recursive=True)]
 
 
-def _inline_constants(graph: gs.Graph) -> None:
-    """Exporters spell a constant as an initialiser, a Constant node or an Identity of either."""
-    for node in graph.nodes:
-        if node.op == "Constant" and isinstance(node.attrs.get("value"), gs.Constant):
-            constant = node.attrs["value"].copy()
-            constant.name = f"{node.outputs[0].name}/value"
-        elif node.op == "Constant" and (plain := node.attrs.keys() & _PLAIN_CONSTANTS.keys()):
-            (attribute,) = plain
-            values = np.array(node.attrs[attribute], _PLAIN_CONSTANTS[attribute])
-            constant = gs.Constant(f"{node.outputs[0].name}/value", values)
-        elif node.op == "Identity" and isinstance(node.inputs[0], gs.Constant):
-            constant = node.inputs[0]
-        else:
-            continue
-        for consumer in list(node.outputs[0].outputs):
-            replace_input(consumer, node.outputs[0], constant)
-        # If a subgraph or an output still needs the node, it keeps its name and its own copy.
-    graph.cleanup()
+def all_nodes(graph: gs.Graph, *ops: str) -> list[tuple[gs.Graph, gs.Node]]:
+    """The nodes of these `ops`, or of any, each with the graph or subgraph that holds it."""
+    return [(s, node) for s in scopes(graph) for node in s.nodes if not ops or node.op in ops]
 
 
-def import_graph(model: onnx.ModelProto) -> gs.Graph:
-    graph = gs.import_onnx(model).toposort()
-    _inline_constants(graph)
-    return graph
+def reads(node: gs.Node) -> list[gs.Tensor]:
+    """A node's inputs, and whatever its subgraphs take from outside."""
+    found = {tensor.name: tensor for tensor in node.inputs if tensor.name}
+    for body in node.subgraphs():
+        found |= {tensor.name: tensor for tensor in captured_by(body)}
+    return list(found.values())
 
 
-def export_graph(graph: gs.Graph, like: onnx.ModelProto) -> onnx.ModelProto:
-    """Drop what is unused, and keep `like`'s IR version, which its runtimes are known to read."""
-    model: onnx.ModelProto = gs.export_onnx(graph.cleanup().toposort())
-    # From version 4, initialisers need not be listed as inputs, and GraphSurgeon does not.
-    model.ir_version = max(like.ir_version, 4)
-    used = {node.domain for node in graph.nodes} | {"", "ai.onnx"}
-    opsets = {opset.domain: opset.version for opset in like.opset_import} | {DOMAIN: 1}
-    del model.opset_import[:]
-    model.opset_import.extend(
-        onnx.helper.make_opsetid(domain, version)
-        for domain, version in opsets.items()
-        if domain in used or domain not in (DOMAIN, "ai.onnx.ml")
+def captured_by(body: gs.Graph) -> list[gs.Tensor]:
+    own = {t.name for t in (*body.inputs, *(t for node in body.nodes for t in node.outputs))}
+    return list(
+        {t.name: t for node in body.nodes for t in reads(node) if t.name not in own}.values()
     )
-    return model
+
+
+def upstream(tensors: Iterable[gs.Tensor], known: Collection[str] = ()) -> list[gs.Node]:
+    """The nodes that make `tensors` from the `known` ones, in an order that can be run."""
+
+    def makers(made: Iterable[gs.Tensor]) -> Iterator[gs.Node]:
+        return (tensor.inputs[0] for tensor in made if tensor.inputs and tensor.name not in known)
+
+    order, seen = [], set()
+    # Without recursion, since a graph can be deeper than Python's stack.
+    path: list[tuple[gs.Node | None, Iterator[gs.Node]]] = [(None, makers(tensors))]
+    while path:
+        node, waiting = path[-1]
+        if (maker := next(waiting, None)) is None:
+            path.pop()
+            order.append(node)
+        elif id(maker) not in seen:
+            seen.add(id(maker))
+            path.append((maker, makers(reads(maker))))
+    return order[:-1]
+
+
+def in_waves(nodes: Iterable[gs.Node], chosen: Callable[[gs.Node], bool]) -> list[list[gs.Node]]:
+    """The chosen of the ordered `nodes`, grouped so that each needs only earlier groups."""
+    waves: list[list[gs.Node]] = []
+    wave_after: dict[str, int] = {}
+    for node in nodes:
+        wave = max((wave_after.get(tensor.name, 0) for tensor in reads(node)), default=0)
+        if chosen(node):
+            if wave == len(waves):
+                waves.append([])
+            waves[wave].append(node)
+            wave += 1
+        wave_after |= {tensor.name: wave for tensor in node.outputs}
+    return waves
 
 
 def replace_input(node: gs.Node, old: gs.Tensor, new: gs.Tensor) -> None:
@@ -87,8 +84,38 @@ def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
     return tensor.inputs[0] if tensor.inputs and tensor.inputs[0].op in ops else None
 
 
+def skip(tensor: gs.Tensor, *ops: str) -> gs.Tensor:
+    """Go back through any number of `ops`, by their first inputs."""
+    while node := producer(tensor, *ops):
+        tensor = node.inputs[0]
+    return tensor
+
+
+def only_consumer(
+    graph: gs.Graph, tensor: gs.Tensor, *ops: str, ignoring: str = ""
+) -> gs.Node | None:
+    """The one node that reads `tensor`, if it is one of `ops` and belongs to `graph` itself."""
+    users = [node for node in tensor.outputs if node.op != ignoring]
+    if len(users) != 1 or any(tensor is output for output in graph.outputs):
+        return None
+    (node,) = users
+    return node if node.op in ops and any(node is own for own in graph.nodes) else None
+
+
 def constant_value(tensor: gs.Tensor) -> NDArray[Any] | None:
     return np.asarray(tensor.values) if isinstance(tensor, gs.Constant) else None
+
+
+def scalar_value(tensor: gs.Tensor) -> Any:
+    """A constant's value if it has just one, and otherwise None."""
+    is_scalar = isinstance(tensor, gs.Constant) and all(size == 1 for size in tensor.shape)
+    return tensor.values.item() if is_scalar else None
+
+
+def axes_of(node: gs.Node) -> list[int] | None:
+    """An attribute in early opsets and an input in later ones. None if absent or not constant."""
+    given = constant_value(node.inputs[1]) if len(node.inputs) > 1 else node.attrs.get("axes")
+    return None if given is None else np.ravel(given).tolist()
 
 
 def add_node(
@@ -104,3 +131,28 @@ def add_node(
     domain = DOMAIN if op in (LOOKUP, INTERACTION) else None
     graph.nodes.append(gs.Node(op, f"{result.name}/{op}", attributes, tensors, [result], domain))
     return result
+
+
+def add_cast(graph: gs.Graph, tensor: gs.Tensor, dtype: np.dtype[Any], name: str) -> gs.Tensor:
+    if tensor.dtype is not None and tensor.dtype == dtype:
+        return tensor
+    cast = gs.Variable(name, dtype, tensor.shape)
+    return add_node(graph, "Cast", [tensor], cast, to=onnx_type(dtype))
+
+
+def add_unsqueeze(
+    graph: gs.Graph, tensor: gs.Tensor, axis: int, output: gs.Variable | str
+) -> gs.Variable:
+    if graph.opset >= 13:
+        return add_node(graph, "Unsqueeze", [tensor, np.array([axis])], output)
+    return add_node(graph, "Unsqueeze", [tensor], output, axes=[axis])
+
+
+def add_shape(graph: gs.Graph, tensor: gs.Tensor, further: Iterable[int], name: str) -> gs.Variable:
+    """The shape of `tensor`, followed by `further` sizes."""
+    shape = add_node(graph, "Shape", [tensor], f"{name}/leading")
+    return add_node(graph, "Concat", [shape, np.array([*further], INT64)], name, axis=0)
+
+
+def onnx_type(dtype: np.dtype[Any]) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
