@@ -1,69 +1,68 @@
 """features.json: how raw rows become a trained model's inputs."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
-from hotrow.common.errors import HotrowError
-from hotrow.features.criteo import Rows
-from hotrow.features.keys import fold_to_int32, keys_of
+from hotrow.features.names import canonical_name
+from hotrow.features.schema import Schema
 from hotrow.hps_config.bundle import FEATURES, Bundle
-from hotrow.hps_config.document import Document
-from hotrow.hps_config.signature import Arrays
+from hotrow.hps_config.signature import Arrays, join_batches
+
+# Numba and Arrow load only once there are rows to encode.
+if TYPE_CHECKING:
+    from hotrow.features.log import Log
+    from hotrow.features.parser import Parsed
 
 KEY_INPUT, DENSE_INPUT = "categorical_features", "numerical_features"
 FEATURES_PARAMETER = "features"
 """The parameter of a served model that carries its features.json to clients."""
-KeyType = Literal["int64", "int32"]
+FARTHEST_NUMBER = 8.0
+"""In deviations. A wild value would otherwise swamp every other feature."""
 
 
 def compress(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A signed logarithm, since counts span many magnitudes. A missing value counts as zero."""
-    present = np.nan_to_num(values)
-    compressed: NDArray[np.float64] = np.sign(present) * np.log1p(np.abs(present))
+    """A signed logarithm, since counts span many magnitudes."""
+    compressed: NDArray[np.float64] = np.copysign(np.log1p(np.abs(values)), values)
     return compressed
 
 
-class DenseColumn(Document):
-    name: str
-    mean: float
-    deviation: Annotated[float, Field(gt=0)]
+class Encoding(Schema):
+    def standardise(self, numbers: NDArray[np.float64]) -> NDArray[np.float32]:
+        columns = self.dense_columns
+        mean, deviation = (
+            np.array([getattr(c, n) for c in columns]) for n in ("mean", "deviation")
+        )
+        values = (compress(numbers) - mean) / deviation
+        if self.format_version > 1:
+            values.clip(-FARTHEST_NUMBER, FARTHEST_NUMBER, out=values)
+        missing = [-c.mean / c.deviation if c.missing is None else c.missing for c in columns]
+        return np.where(np.isnan(values), missing, values).astype(np.float32)
 
+    def key_inputs(self, parsed: "Parsed") -> Arrays:
+        from hotrow.features.keys import fold_to_int32
 
-class Encoding(Document):
-    NEWEST_VERSION: ClassVar[int] = 1
+        inputs = {KEY_INPUT: parsed.keys} if self.id_columns else {}
+        inputs |= {bag.input: keys for bag, keys in zip(self.bag_columns, parsed.bags, strict=True)}
+        if self.key_type == "int32":
+            return {name: fold_to_int32(keys) for name, keys in inputs.items()}
+        return inputs
 
-    format_version: Literal[1]
-    key_type: KeyType
-    id_columns: list[str]
-    dense_columns: list[DenseColumn]
+    def inputs(self, parsed: "Parsed") -> Arrays:
+        dense = {DENSE_INPUT: self.standardise(parsed.numbers)} if self.dense_columns else {}
+        return self.key_inputs(parsed) | dense
 
-    @classmethod
-    def fit(
-        cls, id_columns: list[str], numbers: dict[str, NDArray[np.float64]], key_type: KeyType
-    ) -> Self:
-        """Standardise each column as it is in `numbers`, which must be training rows only."""
-        dense = []
-        for name, values in numbers.items():
-            compressed = compress(values)
-            deviation = float(compressed.std()) if np.ptp(compressed) > 0 else 1.0
-            dense.append(DenseColumn(name=name, mean=float(compressed.mean()), deviation=deviation))
-        return cls(format_version=1, key_type=key_type, id_columns=id_columns, dense_columns=dense)
+    def encode(self, table: Any) -> Arrays:
+        """From the raw columns of an Arrow table, a DataFrame or a dict."""
+        from hotrow.features.in_memory import parse_table
 
-    def encode(self, rows: Rows) -> Arrays:
-        try:
-            keys = np.stack([keys_of(name, rows.ids[name]) for name in self.id_columns], axis=1)
-            dense = [
-                (compress(rows.numbers[c.name]) - c.mean) / c.deviation for c in self.dense_columns
-            ]
-        except KeyError as error:
-            raise HotrowError(f"the rows lack column {error}, which the model needs") from None
-        return {
-            KEY_INPUT: fold_to_int32(keys) if self.key_type == "int32" else keys,
-            DENSE_INPUT: np.stack(dense, axis=1, dtype=np.float32),
-        }
+        return join_batches([self.inputs(parsed) for parsed in parse_table(self, table)])
+
+    def row_id_columns(self, log: "Log") -> list[str]:
+        """The columns of `log` that identify its rows, as it spells them."""
+        wanted = {"ID", *self.row_ids} - set(self.feature_names)
+        return [name for name in log.columns if canonical_name(name) in wanted]
 
 
 def encoding_of(bundle: Bundle) -> Encoding | None:
