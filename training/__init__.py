@@ -1,1 +1,1 @@
-"""The DLRM and its training loop. Only `settings` and `dataset` import without TensorFlow."""
+"""The model and its training. `dlrm`, and whatever imports it, needs TensorFlow."""

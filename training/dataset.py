@@ -1,85 +1,139 @@
-"""A click log in memory, encoded and split in file order."""
+"""A log, encoded once onto disk and split into training, validation and test rows."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.features.criteo import DENSE_COLUMNS, ID_COLUMNS, read_rows
-from hotrow.features.encoding import KEY_INPUT, Encoding, KeyType
-from hotrow.hps_config.signature import Arrays, join_batches
+from hotrow.features.bad_rows import BadRow
+from hotrow.features.batches import read_batches
+from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT, Encoding, compress
+from hotrow.features.log import Log
+from hotrow.features.schema import DenseColumn
+from hotrow.hps_config.signature import Arrays
+from hotrow.training.spool import Records, Spool, part_by_time, record_type
 
-_TEST_PERCENT = 20
+OUTPUT = "output_1"
+_TEST_PERCENT, _VALIDATION_PERCENT = 20, 10
+_MOST_VALIDATION_ROWS = 500_000
 _FEWEST_ROWS = 50
 
 
-@dataclass(frozen=True)
-class Examples:
-    inputs: Arrays
-    labels: NDArray[np.float32]
+def key_slots(encoding: Encoding) -> dict[str, slice]:
+    """Where each of the model's key inputs lies in a record's `keys`."""
+    widths = {KEY_INPUT: len(encoding.id_columns)} | {
+        b.input: b.length for b in encoding.bag_columns
+    }
+    ends = np.cumsum(list(widths.values())).tolist()
+    return {n: slice(end - w, end) for (n, w), end in zip(widths.items(), ends, strict=True) if w}
 
-    def __len__(self) -> int:
-        return len(self.labels)
 
-    def __getitem__(self, rows: slice) -> "Examples":
-        return Examples({name: a[rows] for name, a in self.inputs.items()}, self.labels[rows])
+def model_inputs(encoding: Encoding, records: Records) -> Arrays:
+    keys = records["keys"].astype(encoding.key_type)
+    inputs = {name: keys[:, slots].copy() for name, slots in key_slots(encoding).items()}
+    if encoding.dense_columns:
+        inputs[DENSE_INPUT] = encoding.standardise(records["numbers"])
+    return inputs
 
 
 @dataclass(frozen=True)
 class Dataset:
-    encoding: Encoding
-    train: Examples
-    test: Examples
-    """The last rows. Nothing that shapes the model may look at them."""
+    rows: Spool
 
-    @classmethod
-    def read(cls, path: Path, key_type: KeyType = "int64") -> Self:
-        with progress(f"read {path.name}") as report:
-            blocks = list(read_rows(path, report))
-        if blocks and blocks[0].labels is None:
-            raise HotrowError(f"{path}: found no label column, expected one to train on")
-        label_blocks = [block.labels for block in blocks if block.labels is not None]
-        if (count := sum(map(len, label_blocks))) < _FEWEST_ROWS:
-            raise HotrowError(f"{path}: found {count} rows, expected at least {_FEWEST_ROWS}")
-        train_end = count - count * _TEST_PERCENT // 100
-        numbers = {
-            column: np.concatenate([block.numbers[column] for block in blocks])[:train_end]
-            for column in DENSE_COLUMNS
-        }
-        encoding = Encoding.fit(ID_COLUMNS, numbers, key_type)
-        rows = Examples(
-            join_batches([encoding.encode(b) for b in blocks]), np.concatenate(label_blocks)
+    @property
+    def known(self) -> Spool:
+        """The training and validation rows."""
+        return self.rows[: len(self.rows) - len(self.rows) * _TEST_PERCENT // 100]
+
+    @property
+    def train(self) -> Spool:
+        held_out = min(len(self.known) * _VALIDATION_PERCENT // 100, _MOST_VALIDATION_ROWS)
+        return self.known[:-held_out]
+
+    @property
+    def validation(self) -> Spool:
+        """The latest known rows, which are the most like the traffic to come."""
+        return self.known[len(self.train) :]
+
+    @property
+    def test(self) -> Spool:
+        """The last rows. Nothing that shapes the model may look at them."""
+        return self.rows[len(self.known) :]
+
+
+def encode_log(
+    log: Log,
+    encoding: Encoding,
+    folder: Path,
+    time_column: str | None = None,
+    save_bad: Callable[[Sequence[BadRow]], None] | None = None,
+) -> Dataset:
+    """Without `save_bad`, a bad row is an error."""
+    slots = [*key_slots(encoding).values()][-1].stop
+    dtype, path, count = record_type(slots, len(encoding.dense_columns)), folder / "rows", 0
+    batches = read_batches(
+        log, encoding, skip_bad_rows=bool(save_bad), need_labels=True, time_column=time_column
+    )
+    with progress(f"read {log.path.name}") as report, path.open("wb") as file:
+        for batch in batches:
+            records = np.zeros(len(batch.parsed.keys), dtype)
+            for name, place in key_slots(encoding).items():
+                records["keys"][:, place] = batch.inputs[name]
+            records["numbers"], records["label"] = batch.parsed.numbers, batch.labels
+            if time_column:
+                records["time"] = batch.parsed.times
+            file.write(records.view(np.uint8).data)
+            count += len(records)
+            if save_bad:
+                save_bad(batch.bad)
+            report(batch.bytes_done, log.size)
+    dataset = Dataset(Spool(path, dtype, 0, count))
+    if time_column and count >= _FEWEST_ROWS:
+        with progress("split by time"):
+            cuts = [len(dataset.train), len(dataset.known)]
+            dataset = Dataset(part_by_time(dataset.rows, cuts, folder / "rows-by-time"))
+        path.unlink()
+    return dataset
+
+
+def check_learnable(dataset: Dataset, source: Path) -> None:
+    if (count := len(dataset.rows)) < _FEWEST_ROWS:
+        raise HotrowError(f"{source}: found {count} rows, expected at least {_FEWEST_ROWS}")
+    if (rate := click_rate(dataset.train)) in (0, 1):
+        raise HotrowError(
+            f"{source}: found only label {rate:.0f} in the {len(dataset.train):,} training rows, "
+            "expected both 0 and 1"
         )
-        if np.ptp(rows.labels[:train_end]) == 0:
-            raise HotrowError(
-                f"{path}: found only label {rows.labels[0]:.0f} in the {train_end} training rows, "
-                "expected both 0 and 1"
-            )
-        return cls(encoding, rows[:train_end], rows[train_end:])
 
 
-class Vocabulary:
-    """The keys that get a row, commonest first, so that a cache can start from the leading rows."""
+def click_rate(rows: Spool) -> float:
+    return sum(int(np.count_nonzero(records["label"])) for records in rows.blocks()) / len(rows)
 
-    def __init__(self, examples: Examples, min_count: int) -> None:
-        keys, counts = np.unique(examples.inputs[KEY_INPUT], return_counts=True)
-        self._sorted, counts = keys[counts >= min_count], counts[counts >= min_count]
-        if len(counts) == 0:
-            raise HotrowError(
-                f"found no id {min_count} times in the training rows; lower --min-count"
-            )
-        commonest_first = np.argsort(-counts, kind="stable")
-        self.keys: NDArray[Any] = self._sorted[commonest_first]
-        self._row_of_sorted = np.argsort(commonest_first)
 
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def rows_of(self, keys: NDArray[Any]) -> NDArray[np.int64]:
-        """Row numbers, with `len(self)` for a key that has no row."""
-        position = np.searchsorted(self._sorted, keys).clip(max=len(self) - 1)
-        return np.where(self._sorted[position] == keys, self._row_of_sorted[position], len(self))
+def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:
+    """Standardise each column as it is in `rows`, which must not be test rows."""
+    count, mean, squares = np.zeros((3, len(encoding.dense_columns)))
+    lowest = np.full(len(count), np.inf)
+    for records in rows.blocks():
+        values = compress(records["numbers"])
+        # Welford's update for a block at a time, which is exact for columns far from zero.
+        count += (~np.isnan(values)).sum(axis=0)
+        before = values - mean
+        mean += np.nansum(before, axis=0) / count.clip(1)
+        squares += np.nansum(before * (values - mean), axis=0)
+        lowest = np.fmin(lowest, np.fmin.reduce(values, axis=0))
+    deviation = np.sqrt(squares.clip(0) / count.clip(1))
+    deviation[deviation < 1e-6] = 1
+    # Below every real value, where the model can learn what it means; otherwise like the mean.
+    learnable = (count > 0) & (count < len(rows))
+    missing = np.where(learnable, ((lowest - mean) / deviation).clip(-3) - 1, 0)
+    columns = [
+        DenseColumn(name=column.name, mean=m, deviation=d, missing=absent)
+        for column, m, d, absent in zip(
+            encoding.dense_columns, mean.tolist(), deviation.tolist(), missing.tolist(), strict=True
+        )
+    ]
+    return encoding.model_copy(update={"dense_columns": columns})

@@ -1,106 +1,196 @@
-"""The DLRM: a bottom MLP, a dot interaction and a top MLP."""
+"""The model: a DLRM (bottom MLP, dot interaction, top MLP), blended with a linear model.
 
-from collections.abc import Sequence
-from pathlib import Path
+It is a function of its weights, which are one flat vector, and of rows looked up elsewhere. The
+same code therefore trains, predicts and is traced for export.
+"""
 
-import keras
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from hotrow.features.bags import PADDING_KEY
 from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT, Encoding
-from hotrow.graph_surgery.export import save_with_tables, trace_tensorflow
-from hotrow.hps_config.signature import Arrays
-from hotrow.training.dataset import Vocabulary
+from hotrow.training.dataset import key_slots
 from hotrow.training.settings import Settings
+from hotrow.training.tables import Floats
 
-OUTPUT = "output_1"
-_INITIAL_SPREAD = 0.02
-_RAREST_CLICK = 1e-6
-_PREDICT_BATCH = 4096
+Tensors = Mapping[str, tf.Tensor]
+Lookup = Callable[[str, bool], tf.Tensor]
+"""The rows [batch, slots, width] of a key input: its vectors, or if asked its linear weights."""
+
+_VECTOR_SPREAD = 0.1
+# The linear model sees each number whole, and as a ramp for each half deviation, so it can bend.
+_RAMP_STARTS, _RAMP_LENGTH = np.arange(-3, 3, 0.5, dtype=np.float32), 0.5
+_DENSE_L2 = 30.0
 
 
 class Dlrm:
-    """Tables are plain variables outside Keras, whose optimisers would touch every row each step.
-
-    Each table has one more row than the vocabulary. It stays zero and stands for every other key.
-    """
-
-    def __init__(self, settings: Settings, encoding: Encoding, vocabulary: Vocabulary) -> None:
-        keras.utils.set_random_seed(settings.seed)
-        self.vocabulary = vocabulary
-        self._slots, self._numbers = len(encoding.id_columns), len(encoding.dense_columns)
-        random = np.random.default_rng(settings.seed)
-        embedding = random.standard_normal((len(vocabulary) + 1, settings.width), np.float32)
-        embedding[-1] = 0
-        self.tables = {"embedding": tf.Variable(embedding * _INITIAL_SPREAD)}
+    def __init__(self, settings: Settings, encoding: Encoding) -> None:
+        self.settings, self.encoding = settings, encoding
+        numbers = len(encoding.dense_columns)
+        features = len(encoding.id_columns) + len(encoding.bag_columns)
+        self._vectors = features + len(settings.frozen) + bool(numbers)
+        self._pairs = np.flatnonzero(np.tri(self._vectors, k=-1))
+        # With no numbers, the sum of the vectors takes the place of the bottom MLP's output.
+        self._sizes = {
+            "bottom": (numbers, *settings.bottom_layers, settings.width) if numbers else (),
+            "top": (settings.width + len(self._pairs), *settings.top_layers, 1),
+        }
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for mlp, sizes in self._sizes.items():
+            for n, shape in enumerate(itertools.pairwise(sizes)):
+                self.shapes |= {f"{mlp}{n}/kernel": shape, f"{mlp}{n}/bias": shape[1:]}
+        if settings.fallback:
+            self.shapes["fallback/vectors"] = (features, settings.width)
+        if settings.fallback and settings.linear_term:
+            self.shapes["fallback/weights"] = (features, 1)
         if settings.linear_term:
-            self.tables["linear"] = tf.Variable(tf.zeros((len(vocabulary) + 1, 1)))
+            self.shapes["linear/bias"] = (1,)
+        if settings.linear_term and numbers:
+            self.shapes["linear/numbers"] = (numbers, 1)
+            self.shapes["linear/ramps"] = (numbers * len(_RAMP_STARTS), 1)
+        for frozen in settings.frozen:
+            self.shapes[f"projection/{frozen.table}"] = (frozen.width, settings.width)
+            if settings.linear_term:
+                self.shapes[f"linear/{frozen.table}"] = (frozen.width, 1)
 
-        vectors = self._slots + 1
-        self._pairs = np.flatnonzero(np.tri(vectors, k=-1))
-        dense = keras.layers.Dense
-        self._bottom = [dense(n, "relu") for n in (*settings.bottom_layers, settings.width)]
-        self._top = [dense(n, "relu") for n in settings.top_layers]
-        self._dropout = keras.layers.Dropout(settings.dropout, seed=settings.seed)
-        self._logit = dense(1)
-        self._linear = (
-            dense(1, use_bias=False, kernel_initializer="zeros") if settings.linear_term else None
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def initial_weights(self, click_rate: float) -> Floats:
+        random = np.random.default_rng([self.settings.seed, 1])
+        weights = {name: np.zeros(shape) for name, shape in self.shapes.items()}
+        last = f"top{len(self.settings.top_layers)}"
+        for name, shape in self.shapes.items():
+            if name.endswith("/kernel"):
+                limit = math.sqrt(6 / sum(shape)) * (0.3 if name.startswith(last) else 1)
+                weights[name] = random.uniform(-limit, limit, shape)
+            elif name.startswith(("fallback/vectors", "projection/")):
+                weights[name] = random.normal(0, _VECTOR_SPREAD, shape)
+            elif name in (f"{last}/bias", "linear/bias"):
+                weights[name] += math.log(click_rate / (1 - click_rate))
+        return np.concatenate([array.ravel() for array in weights.values()], dtype=np.float32)
+
+    def unpack(self, flat: tf.Tensor) -> Tensors:
+        parts = tf.split(flat, [math.prod(shape) for shape in self.shapes.values()])
+        return {n: tf.reshape(p, s) for (n, s), p in zip(self.shapes.items(), parts, strict=True)}
+
+    def penalty(self, weights: Tensors) -> tf.Tensor:
+        """For a whole epoch. The tables have their own, and the MLPs have dropout."""
+        names = [
+            n for n in weights if n.startswith(("linear/", "projection/")) and n != "linear/bias"
+        ]
+        energy = sum((tf.nn.l2_loss(weights[name]) for name in names), tf.constant(0.0))
+        return energy * _DENSE_L2 * self.settings.regularisation
+
+    def with_fallbacks(self, flat: Floats, rows: Floats) -> Floats:
+        """The weights, with a table row for each feature added to its fallback."""
+        weights = {name: part.numpy() for name, part in self.unpack(flat).items()}
+        weights["fallback/vectors"] += rows[:, : self.settings.width]
+        if self.settings.linear_term:
+            weights["fallback/weights"] += rows[:, self.settings.width :]
+        return np.concatenate([array.ravel() for array in weights.values()])
+
+    def _features(
+        self, weights: Tensors, inputs: Tensors, lookup: Lookup, linear: bool
+    ) -> tf.Tensor:
+        """A row for each column of ids, each bag (pooled) and each frozen table (projected).
+
+        A table gives zeros for a key that it lacks. So it holds each id's difference from its
+        column's fallback, and the fallback is added here.
+        """
+        fallback, singles = weights.get("fallback/vectors"), len(self.encoding.id_columns)
+        if linear and fallback is not None:
+            # Learning it would only repeat the bias; see `Tables.fold_fallbacks`.
+            fallback = tf.stop_gradient(weights["fallback/weights"])
+        features = []
+        if singles:
+            rows = lookup(KEY_INPUT, linear)
+            features.append(rows if fallback is None else rows + fallback[:singles])
+        for number, bag in enumerate(self.encoding.bag_columns, singles):
+            present = tf.cast(inputs[bag.input] != PADDING_KEY, tf.float32)
+            items = tf.reduce_sum(present, axis=1, keepdims=True)
+            pooled = tf.reduce_sum(lookup(bag.input, linear) * tf.expand_dims(present, 2), axis=1)
+            if bag.pooling == "mean":
+                pooled, items = pooled / tf.maximum(items, 1), tf.minimum(items, 1)
+            if fallback is not None:
+                pooled += items * fallback[number]
+            features.append(tf.expand_dims(pooled, 1))
+        for frozen in self.settings.frozen:
+            matrix = (
+                weights[f"{'linear' if linear else 'projection'}/{frozen.table}"] / frozen.length
+            )
+            features.append(tf.expand_dims(inputs[frozen.table] @ matrix, 1))
+        return tf.concat(features, axis=1) if len(features) > 1 else features[0]
+
+    def _layer(self, weights: Tensors, name: str, below: tf.Tensor) -> tf.Tensor:
+        return tf.nn.bias_add(below @ weights[f"{name}/kernel"], weights[f"{name}/bias"])
+
+    def _deep(
+        self, weights: Tensors, inputs: Tensors, lookup: Lookup, drop: Callable[..., tf.Tensor]
+    ) -> tf.Tensor:
+        stack = self._features(weights, inputs, lookup, False)
+        if self.encoding.dense_columns:
+            top = inputs[DENSE_INPUT]
+            for n in range(len(self._sizes["bottom"]) - 1):
+                top = tf.nn.relu(self._layer(weights, f"bottom{n}", top))
+            stack = tf.concat([tf.expand_dims(top, 1), stack], axis=1)
+        else:
+            top = tf.reduce_sum(stack, axis=1)
+        if len(self._pairs):
+            products = tf.reshape(tf.matmul(stack, stack, transpose_b=True), (-1, self._vectors**2))
+            top = tf.concat([top, tf.gather(products, self._pairs, axis=1)], axis=1)
+        for n in range(len(self.settings.top_layers)):
+            top = drop(tf.nn.relu(self._layer(weights, f"top{n}", top)), n)
+        return self._layer(weights, f"top{len(self.settings.top_layers)}", top)
+
+    def _linear(self, weights: Tensors, inputs: Tensors, lookup: Lookup) -> tf.Tensor:
+        logits = (
+            tf.reduce_sum(self._features(weights, inputs, lookup, True), axis=1)
+            + weights["linear/bias"]
         )
-        self.logits(self.gather(tf.zeros((1, self._slots), tf.int64)), tf.zeros((1, self._numbers)))
-
-    @property
-    def dense_weights(self) -> list[keras.Variable]:
-        layers = [*self._bottom, *self._top, self._logit, *([self._linear] if self._linear else [])]
-        return [weight for layer in layers for weight in layer.trainable_weights]
-
-    @property
-    def dense_parameters(self) -> int:
-        return sum(int(np.prod(weight.shape)) for weight in self.dense_weights)
-
-    def start_at_click_rate(self, rate: float) -> None:
-        rate = min(max(rate, _RAREST_CLICK), 1 - _RAREST_CLICK)
-        self._logit.bias.assign([np.log(rate / (1 - rate))])
-
-    def gather(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.gather(table, rows) for table in self.tables.values()]
+        if not self.encoding.dense_columns:
+            return logits
+        numbers = inputs[DENSE_INPUT]
+        risen = tf.clip_by_value((tf.expand_dims(numbers, 2) - _RAMP_STARTS) / _RAMP_LENGTH, 0, 1)
+        # Each is zero at the mean, so that the ramps do not fight the bias.
+        ramps = tf.reshape(risen - (_RAMP_STARTS < 0), (-1, self.shapes["linear/ramps"][0]))
+        return logits + numbers @ weights["linear/numbers"] + ramps @ weights["linear/ramps"]
 
     def logits(
-        self, looked_up: Sequence[tf.Tensor], numbers: tf.Tensor, training: bool = False
-    ) -> tf.Tensor:
-        bottom = numbers
-        for layer in self._bottom:
-            bottom = layer(bottom)
-        stack = tf.concat([tf.expand_dims(bottom, 1), looked_up[0]], axis=1)
-        products = tf.reshape(
-            tf.matmul(stack, stack, transpose_b=True), (-1, (self._slots + 1) ** 2)
+        self,
+        weights: Tensors,
+        inputs: Tensors,
+        lookup: Lookup,
+        drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
+    ) -> list[tf.Tensor]:
+        """[batch, 1] from the DLRM, and from the linear model if there is one."""
+        deep = self._deep(weights, inputs, lookup, drop)
+        return (
+            [deep, self._linear(weights, inputs, lookup)] if self.settings.linear_term else [deep]
         )
-        top = tf.concat([bottom, tf.gather(products, self._pairs, axis=1)], axis=1)
-        for layer in self._top:
-            top = self._dropout(layer(top), training=training)
-        logits = self._logit(top)
-        if self._linear:
-            logits += tf.reduce_sum(looked_up[1], axis=1) + self._linear(numbers)
-        return logits
 
-    def predict(self, inputs: Arrays) -> NDArray[np.float32]:
-        """Click probabilities [n, 1] for the same inputs that the exported model takes."""
-        rows, numbers = self.vocabulary.rows_of(inputs[KEY_INPUT]), inputs[DENSE_INPUT]
-        parts = [slice(i, i + _PREDICT_BATCH) for i in range(0, len(rows), _PREDICT_BATCH)]
-        logits = [self.logits(self.gather(rows[p]), tf.constant(numbers[p])) for p in parts]
-        return np.asarray(tf.sigmoid(tf.concat(logits, axis=0)))
+    def logits_of_rows(
+        self,
+        weights: Tensors,
+        rows: tf.Tensor,
+        values: tf.Tensor,
+        numbers: tf.Tensor,
+        drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
+    ) -> tf.Tensor:
+        """[batch, models], given the row number in each key slot and that row's `values`.
 
-    def export(self, path: Path) -> None:
-        """Write plain ONNX, with the tables beside it as external data."""
-
-        def score(rows: tf.Tensor, numbers: tf.Tensor, *tables: tf.Tensor) -> tf.Tensor:
-            return tf.sigmoid(self.logits([tf.gather(table, rows) for table in tables], numbers))
-
-        inputs = [
-            tf.TensorSpec((None, self._slots), tf.int64, KEY_INPUT),
-            tf.TensorSpec((None, self._numbers), tf.float32, DENSE_INPUT),
-            *(tf.TensorSpec(table.shape, tf.float32, name) for name, table in self.tables.items()),
-        ]
-        tables = {name: table.numpy() for name, table in self.tables.items()}
-        model = trace_tensorflow(score, inputs, OUTPUT)
-        save_with_tables(model, path, tables, KEY_INPUT, self.vocabulary.keys)
+        The frozen vectors follow the dense columns in `numbers`.
+        """
+        slots, width = key_slots(self.encoding), self.settings.width
+        inputs = {name: rows[:, place] for name, place in slots.items()}
+        widths = {DENSE_INPUT: len(self.encoding.dense_columns)}
+        widths |= {frozen.table: frozen.width for frozen in self.settings.frozen}
+        inputs |= zip(widths, tf.split(numbers, [*widths.values()], axis=1), strict=True)
+        parts = tf.split(values, [width, self.settings.row_width - width], axis=2)
+        logits = self.logits(weights, inputs, lambda n, linear: parts[linear][:, slots[n]], drop)
+        return tf.concat(logits, axis=1)

@@ -1,0 +1,45 @@
+"""Vectors from elsewhere, such as a text model's, that the model reads and never changes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hotrow.common.errors import HotrowError
+from hotrow.features.encoding import Encoding
+from hotrow.features.keys import fold_to_int32
+from hotrow.features.names import Header
+from hotrow.plugin.stored import StoredTable
+from hotrow.training.settings import FrozenFeature
+from hotrow.training.tables import Floats
+from hotrow.training.vocabulary import FIRST_ROW, Group, Keys, Vocabulary, table_suffix
+
+
+def describe_frozen(column: str, folder: Path, encoding: Encoding) -> FrozenFeature:
+    """Also checks the folder, so that training does not fail on it halfway."""
+    slot = Header("--frozen: among the columns of single ids", encoding.id_columns).position(column)
+    table = StoredTable.open(folder)
+    squares = sum(np.square(rows, dtype=float).sum() for _, rows in table.chunks())
+    if not 0 < (length := float(np.sqrt(squares / max(len(table.keys), 1)))) < np.inf:
+        raise HotrowError(
+            f"{folder}: found vectors of length {length}, expected finite and above 0"
+        )
+    return FrozenFeature(
+        f"frozen-{table_suffix(encoding.id_columns[slot], slot)}", slot, table.width, length
+    )
+
+
+class FrozenTable:
+    def __init__(self, feature: FrozenFeature, folder: Path, encoding: Encoding) -> None:
+        self.feature = feature
+        table = StoredTable.open(folder, feature.width)
+        self.keys, self.vectors = np.array(table.keys), table.rows(slice(None))
+        if encoding.key_type == "int32" and (self.keys != self.keys.astype(np.int32)).any():
+            self.keys = fold_to_int32(self.keys).astype(np.int64)
+        self._index = Vocabulary([Group(feature.table, [], self.keys, np.empty(0, np.int64))])
+
+    def look_up(self, keys: Keys) -> Floats:
+        """For the `keys` of some records. An id that the table lacks gets zeros."""
+        rows = self._index.find(0, keys[:, self.feature.slot]) - FIRST_ROW
+        found: Floats = self.vectors[rows.clip(0)]
+        found[rows < 0] = 0
+        return found

@@ -1,0 +1,114 @@
+"""Encoded rows on disk, which every pass of training reads a bounded window at a time."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.common.errors import HotrowError
+
+Records = NDArray[Any]
+"""With the fields `keys`, `numbers`, `time` and `label`."""
+
+_BLOCK_ROWS = 1 << 15
+# A shuffled window mixes this many runs of neighbouring rows, from all over the log.
+_RUN_ROWS, _WINDOW_RUNS = 128, 512
+
+
+def record_type(slots: int, numbers: int) -> np.dtype[Any]:
+    fields = [("keys", "i8", (slots,)), ("numbers", "f8", (numbers,)), ("time", "f8")]
+    return np.dtype([*fields, ("label", "f4")], align=True)
+
+
+@dataclass(frozen=True)
+class Spool:
+    """The rows from `start` up to `stop` of a file of records."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, rows: slice) -> "Spool":
+        first, end, _ = rows.indices(len(self))
+        return replace(self, start=self.start + first, stop=self.start + end)
+
+    def blocks(self) -> Iterator[Records]:
+        for first in range(0, len(self), _BLOCK_ROWS):
+            yield self[first : first + _BLOCK_ROWS].read_all()
+
+    def read_all(self) -> Records:
+        return self.read([(self.start, self.stop)])
+
+    def read(self, runs: list[tuple[int, int]]) -> Records:
+        """Each run is a start and a stop in the file. A mapping would keep used rows resident."""
+        records, filled = np.empty(sum(stop - start for start, stop in runs), self.dtype), 0
+        with self.path.open("rb", buffering=0) as file:
+            for start, stop in runs:
+                part = records[filled : filled + stop - start].view(np.uint8)
+                if os.preadv(file.fileno(), [part.data], start * self.dtype.itemsize) < part.nbytes:
+                    raise HotrowError(f"{self.path}: found it cut short, expected what was written")
+                filled += stop - start
+        return records
+
+
+def shuffled(parts: list[Spool], seed: list[int], first_window: int = 0) -> Iterator[Records]:
+    """Each row of the `parts` of one file. A window depends only on `seed` and its number."""
+    starts = [np.arange(part.start, part.stop, _RUN_ROWS) for part in parts]
+    stops = [(s + _RUN_ROWS).clip(max=part.stop) for s, part in zip(starts, parts, strict=True)]
+    runs = np.stack([np.concatenate(starts), np.concatenate(stops)], axis=1)
+    runs = np.random.default_rng(seed).permutation(runs)
+    windows = np.array_split(runs, -(-len(runs) // _WINDOW_RUNS))
+    for number in range(first_window, len(windows)):
+        records = parts[0].read(sorted(windows[number].tolist()))
+        yield records[np.random.default_rng([*seed, number, 1]).permutation(len(records))]
+
+
+def _ordered_bits(times: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Unsigned integers that sort as the floats do."""
+    bits = (times + 0.0).view(np.int64)
+    return (bits ^ (bits >> 63 | np.int64(-(2**63)))).view(np.uint64)
+
+
+def _time_at(spool: Spool, rank: int) -> tuple[int, int]:
+    """The time of the row at `rank` in time order, and how many rows of that time precede it.
+
+    Each pass settles sixteen bits of it, so the times are never all in memory.
+    """
+    prefix = 0
+    for shift in (48, 32, 16, 0):
+        counts = np.zeros(1 << 16, np.int64)
+        for records in spool.blocks():
+            high = _ordered_bits(records["time"]) >> shift
+            digits = high[high >> 16 == prefix] & 0xFFFF
+            counts += np.bincount(digits.astype(np.intp), minlength=len(counts))
+        digit = int(np.searchsorted(counts.cumsum(), rank, "right"))
+        prefix, rank = prefix << 16 | digit, rank - int(counts[:digit].sum())
+    return prefix, rank
+
+
+def part_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
+    """A copy in which no row before a cut is later than one after it. Ties keep the log's order."""
+    limits, written = [_time_at(spool, cut) for cut in cuts], [0, *cuts]
+    tied_so_far = [0] * len(cuts)
+    with path.open("wb") as file:
+        for records in spool.blocks():
+            times, part = _ordered_bits(records["time"]), np.zeros(len(records), np.intp)
+            for number, (limit, earlier_ties) in enumerate(limits):
+                tied = times == limit
+                part += (times > limit) | tied & (
+                    tied_so_far[number] + tied.cumsum() > earlier_ties
+                )
+                tied_so_far[number] += int(tied.sum())
+            for number in range(len(written)):
+                file.seek(written[number] * spool.dtype.itemsize)
+                file.write((chosen := records[part == number]).view(np.uint8).data)
+                written[number] += len(chosen)
+    return Spool(path, spool.dtype, 0, len(spool))

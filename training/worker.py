@@ -1,0 +1,43 @@
+"""This process's place among several, from the TF_CONFIG that `tf.distribute` reads too."""
+
+import os
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from hotrow.hps_config.document import Document
+
+
+class _Task(Document):
+    type: Literal["chief", "worker"]
+    index: NonNegativeInt
+
+
+class Worker(Document):
+    cluster: dict[Literal["chief", "worker"], list[str]]
+    task: _Task
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.task.index >= (listed := len(self.cluster.get(self.task.type, []))):
+            raise ValueError(
+                f"task.index: found {self.task.index}, expected less than the {listed} "
+                f"addresses in cluster.{self.task.type}"
+            )
+        return self
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        if (config := os.environ.get("TF_CONFIG", "").strip()) not in ("", "{}"):
+            return cls.parse(config, "TF_CONFIG")
+        return cls(cluster={"worker": [""]}, task=_Task(type="worker", index=0))
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.cluster.values()))
+
+    @property
+    def number(self) -> int:
+        """The chief is 0."""
+        chiefs = len(self.cluster.get("chief", [])) if self.task.type == "worker" else 0
+        return chiefs + self.task.index
