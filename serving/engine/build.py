@@ -4,35 +4,75 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.hps_config.bundle import ENGINE, PLAN, Bundle, sha256_of
+from hotrow.graph_surgery.precision import Precision
+from hotrow.graph_surgery.protos import read_bundle_graph
+from hotrow.hps_config.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.serving.engine.builder import Order
 from hotrow.serving.engine.library import installed_flavour, link_rtx_library
-from hotrow.serving.engine.record import EngineRecord
+from hotrow.serving.engine.origin import note_built_here
+from hotrow.serving.engine.profile import Range, plan_shapes
+from hotrow.serving.engine.record import EngineRecord, settle_engine_record
 from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
+from hotrow.serving.gpus import find_driver
+from hotrow.serving.text.description import Description
 
 
 def build_engine(
-    bundle: Bundle, max_batch: int | None = None, opt_batch: int | None = None
+    bundle: Bundle,
+    max_batch: int | None = None,
+    opt_batch: int | None = None,
+    *,
+    min_batch: int = 1,
+    axes: Mapping[str, Range] | None = None,
+    precision: Precision = "fp32",
+    timing_cache: Path | None = None,
 ) -> EngineRecord:
-    """The engine takes 1 to `max_batch` rows and is tuned for `opt_batch`."""
+    """The engine takes `min_batch` to `max_batch` rows and is tuned for `opt_batch`."""
+    for spec in (*bundle.manifest.inputs, *bundle.manifest.outputs):
+        if spec.dtype == "float64":  # Its parser would take the bytes for float32, and say nothing.
+            raise HotrowError(
+                f"tensor {spec.name}: found float64, which TensorRT lacks; export it as float32"
+            )
     max_batch = max_batch or bundle.config.max_batch_size
     opt_batch = opt_batch or max_batch
-    if opt_batch > max_batch:
-        raise HotrowError(f"--opt-batch: found {opt_batch}, expected at most {max_batch}")
+    batch = Range(min_batch, opt_batch, max_batch).checked("--min-batch, --opt-batch, --max-batch")
+    text = Description.of(bundle.folder)
+    axes = {name: Range(*sizes) for name, sizes in (text.axes if text else {}).items()} | dict(
+        axes or {}
+    )
+    shapes = plan_shapes(bundle.manifest, read_bundle_graph(bundle), batch, axes)
+    if timing_cache and timing_cache.resolve().is_relative_to(bundle.folder.resolve()):
+        raise HotrowError(
+            f"--timing-cache: found {timing_cache}, expected a path outside the bundle"
+        )
     flavour = installed_flavour()
+    driver = find_driver() if flavour == "tensorrt" else None
+    if flavour == "tensorrt" and not (driver and driver.gpus):
+        raise HotrowError("found no GPU, expected one for TensorRT to time its kernels on")
+    settle_engine_record(bundle)
     with (
         replacing_file(bundle.folder / PLAN) as draft,
         tempfile.TemporaryDirectory() as links,
         progress(f"build with {flavour}"),
     ):
         link_rtx_library(Path(links))
-        arguments = [bundle.folder, draft, flavour, opt_batch, max_batch]
+        order = Order(
+            bundle=str(bundle.folder),
+            plan=str(draft),
+            flavour=flavour,
+            precision=precision,
+            shapes=shapes,
+            timing_cache=str(timing_cache) if timing_cache else None,
+        )
         child = subprocess.run(
-            [sys.executable, "-m", "hotrow.serving.engine.builder", *map(str, arguments)],
+            [sys.executable, "-m", "hotrow.serving.engine.builder"],
+            input=order.model_dump_json(),
             env=os.environ
             | prepended("LD_LIBRARY_PATH", links)
             | prepended(BUNDLES_VARIABLE, bundle.folder),
@@ -44,12 +84,17 @@ def build_engine(
             cause = child.stderr.strip() or f"it ended with status {child.returncode}"
             raise HotrowError(f"{flavour} could not build {bundle.folder / PLAN}: {cause}")
         record = EngineRecord(
-            format_version=1,
+            format_version=2,
             bundle_id=bundle.manifest.id,
             flavour=flavour,
             version=child.stdout.splitlines()[-1],
             max_batch=max_batch,
             checksum=sha256_of(draft),
+            precision=precision,
+            shapes=shapes,
+            gpu=driver.gpus[0] if driver else None,
         )
-    record.write(bundle.folder / ENGINE)
+        note_built_here(record)
+        record.write(bundle.folder / NEXT_ENGINE)
+    (bundle.folder / NEXT_ENGINE).replace(bundle.folder / ENGINE)
     return record

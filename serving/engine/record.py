@@ -1,36 +1,71 @@
 """engine.json: what a bundle's model.plan was built with and for."""
 
+import contextlib
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import ENGINE, PLAN, Bundle, sha256_of
+from hotrow.graph_surgery.precision import Precision
+from hotrow.hps_config.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
 from hotrow.hps_config.config import Count
 from hotrow.hps_config.document import Document
 from hotrow.serving.engine.library import Flavour
+from hotrow.serving.engine.profile import Shapes
+from hotrow.serving.gpus import Gpu
 
 
 class EngineRecord(Document):
-    NEWEST_VERSION: ClassVar[int] = 1
+    NEWEST_VERSION: ClassVar[int] = 2
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     bundle_id: str
     flavour: Flavour
     version: str
     max_batch: Count
     checksum: str
+    precision: Precision = "fp32"
+    shapes: dict[str, Shapes] = Field(default_factory=dict)
+    """Of the inputs with a free axis. Version 1 did not record them."""
+    gpu: Gpu | None = None
+    """None under TensorRT-RTX, which finishes an engine on the GPU that loads it."""
+
+    @property
+    def target(self) -> str:
+        if self.flavour == "tensorrt-rtx":
+            return "any GPU that TensorRT-RTX supports"
+        return str(self.gpu or "an unrecorded GPU")
+
+
+def _record_left_by_a_kill(bundle: Bundle, checksum: str | None) -> EngineRecord | None:
+    """A build writes its record as NEXT_ENGINE, renames the plan, and then renames the record."""
+    with contextlib.suppress(HotrowError):
+        if (record := EngineRecord.read(bundle.folder / NEXT_ENGINE)).checksum == checksum:
+            return record
+    return None
+
+
+def settle_engine_record(bundle: Bundle) -> None:
+    """Finishes a killed build's last step, or forgets one that did not get so far."""
+    plan, pending = bundle.folder / PLAN, bundle.folder / NEXT_ENGINE
+    if pending.exists() and plan.is_file() and _record_left_by_a_kill(bundle, sha256_of(plan)):
+        pending.replace(bundle.folder / ENGINE)
+    pending.unlink(missing_ok=True)
 
 
 def read_engine_record(bundle: Bundle) -> EngineRecord:
     """Fails unless the bundle has an engine, built from it and unchanged since."""
     plan, remedy = bundle.folder / PLAN, "run `hotrow engine`"
-    if not plan.is_file() or not (bundle.folder / ENGINE).is_file():
+    found = sha256_of(plan) if plan.is_file() else None
+    record = _record_left_by_a_kill(bundle, found)
+    if not found or not (record or (bundle.folder / ENGINE).is_file()):
         raise HotrowError(f"the bundle has no engine; {remedy}")
-    record = EngineRecord.read(bundle.folder / ENGINE)
+    record = record or EngineRecord.read(bundle.folder / ENGINE)
     if record.bundle_id != bundle.manifest.id:
         raise HotrowError(
             f"{plan}: found an engine for bundle {record.bundle_id}, "
             f"expected one for {bundle.manifest.id}; {remedy}"
         )
-    if (found := sha256_of(plan)) != record.checksum:
+    if found != record.checksum:
         raise HotrowError(f"{plan}: found checksum {found}, expected {record.checksum}; {remedy}")
     return record

@@ -2,23 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
+from hotrow.graph_surgery.precision import Precision as Precision
 from hotrow.hps_config.bundle import Bundle
 from hotrow.hps_config.signature import Arrays
 
 RuntimeName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
-Precision = Literal["fp32", "fp16"]
 
 
 class Runtime(ABC):
     """A loaded bundle. Threads may share one."""
 
-    name: ClassVar[str]
+    name: str
     device: int | None = None
     """The GPU that it runs on, or None for the CPU."""
+    precision: Precision = "fp32"
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
@@ -27,6 +28,15 @@ class Runtime(ABC):
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """Score any number of rows. Inputs and outputs are named as in the source model."""
         return self._bundle.manifest.run_in_batches(inputs, self._max_batch, self._run)
+
+    def describe(self) -> str:
+        place = "the CPU" if self.device is None else f"GPU {self.device}"
+        narrow = "" if self.precision == "fp32" else f" in {self.precision}"
+        return f"{self.name} runtime on {place}{narrow}"
+
+    @abstractmethod
+    def trace(self, inputs: Arrays) -> Arrays:
+        """For checked inputs, every tensor that this runtime can show, by its name."""
 
     @abstractmethod
     def _run(self, inputs: Arrays) -> Arrays:

@@ -7,8 +7,11 @@ from typing import get_args
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.progress import remark
 from hotrow.hps_config.bundle import Bundle
+from hotrow.hps_config.trust import granted
 from hotrow.plugin.table import why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime, RuntimeName
+from hotrow.serving.text.description import Description
+from hotrow.serving.text.model import TextModel
 
 
 def why_torch_has_no_gpu() -> str:
@@ -20,7 +23,9 @@ def why_torch_has_no_gpu() -> str:
     return "" if require("torch", "torch").cuda.is_available() else "this PyTorch has no CUDA"
 
 
-def open_runtime(bundle: Bundle, name: str, device: int | None, precision: Precision) -> Runtime:
+def open_runtime(
+    bundle: Bundle, name: str, device: int | None, precision: Precision | None
+) -> Runtime:
     gpu = bundle.config.deployed_device_list[0] if device is None else device
     if name == "torch":
         require("torch", "torch")
@@ -29,13 +34,13 @@ def open_runtime(bundle: Bundle, name: str, device: int | None, precision: Preci
         why = why_torch_has_no_gpu()
         if why and device is not None:
             raise HotrowError(f"cannot use GPU {device}: {why}")
-        return TorchRuntime(bundle, None if why else gpu, precision)
-    if precision != "fp32":
-        raise HotrowError(f"precision: found {precision}, expected fp32 with the {name} runtime")
+        return TorchRuntime(bundle, None if why else gpu, precision or "fp32")
     if name == "tensorrt":
         from hotrow.serving.runtimes.tensorrt import TensorRtRuntime
 
-        return TensorRtRuntime(bundle, gpu)
+        return TensorRtRuntime(bundle, gpu, precision)
+    if precision not in (None, "fp32"):
+        raise HotrowError(f"precision: found {precision}, expected fp32 with the {name} runtime")
     if device is not None:
         raise HotrowError(f"cannot use GPU {device}: the onnxruntime runtime runs on the CPU")
     from hotrow.serving.runtimes.onnxruntime import OnnxRuntime
@@ -48,21 +53,36 @@ def load(
     runtime: RuntimeName = "auto",
     *,
     device: int | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
+    trust_engine: bool = False,
+    trust_stores: bool = False,
 ) -> Runtime:
     """Load a bundle for scoring in this process.
 
     "auto" takes the first that works of tensorrt, torch on a GPU and onnxruntime, and prints which
     and why. A runtime asked for by name never falls back. `device` is a GPU's number, by default
-    the first of the bundle's `deployed_device_list`. `precision` "fp16" needs torch on a GPU.
+    the first of the bundle's `deployed_device_list`. `precision` is by default the engine's under
+    tensorrt, and otherwise "fp32"; "fp16" and "bf16" need torch, or an engine built in them.
+    `trust_engine` runs an engine that was built elsewhere, and `trust_stores` lets the bundle use
+    the Redis, RocksDB or Kafka that it names.
     """
     for option, value, kind in (
         ("runtime", runtime, RuntimeName),
-        ("precision", precision, Precision),
+        ("precision", precision or "fp32", Precision),
     ):
         if value not in get_args(kind):
             raise HotrowError(f"{option}: found {value!r}, expected one of {list(get_args(kind))}")
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, granted(engine=trust_engine, stores=trust_stores))
+    opened.check_stores_allowed()
+    chosen = choose_runtime(opened, runtime, device, precision)
+    description = Description.of(opened.folder)
+    return TextModel(opened, description, chosen) if description else chosen
+
+
+def choose_runtime(
+    opened: Bundle, runtime: str, device: int | None, precision: Precision | None
+) -> Runtime:
+    """For the bundle's graph alone, which in a text bundle takes tokens."""
     if runtime != "auto":
         return open_runtime(opened, runtime, device, precision)
     refusals: list[str] = []

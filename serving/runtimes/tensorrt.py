@@ -12,21 +12,28 @@ from hotrow.hps_config.signature import Arrays
 from hotrow.plugin.staging import THREAD_STREAM, Staging, using_device
 from hotrow.plugin.table import why_no_gpu
 from hotrow.serving.engine.library import error_collector, import_tensorrt
-from hotrow.serving.engine.record import read_engine_record
+from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
-from hotrow.serving.runtimes.base import Runtime
+from hotrow.serving.runtimes.base import Precision, Runtime
 
 
 class TensorRtRuntime(Runtime):
     name = "tensorrt"
     device: int
 
-    def __init__(self, bundle: Bundle, device: int) -> None:
+    def __init__(self, bundle: Bundle, device: int, precision: Precision | None) -> None:
         super().__init__(bundle)
         if why := why_no_gpu():
             raise HotrowError(why)
-        record = read_engine_record(bundle)
-        self.device, self._max_batch = device, record.max_batch
+        bundle.check_stores_allowed()
+        record = read_trusted_engine(bundle)
+        if precision not in (None, record.precision):
+            raise HotrowError(
+                f"{bundle.folder / PLAN}: found an engine in {record.precision}, expected "
+                f"{precision}; run `hotrow engine --precision {precision}`"
+            )
+        self.device, self.precision, self._shapes = device, record.precision, record.shapes
+        self._max_batch = record.max_batch
         tensorrt = import_tensorrt(record.flavour)
         # The engine holds the bundle's id, and the plugin looks for it here.
         os.environ.update(prepended(BUNDLES_VARIABLE, bundle.folder))
@@ -50,7 +57,25 @@ class TensorRtRuntime(Runtime):
             raise HotrowError(f"{self._bundle.folder / PLAN}: TensorRT could not {doing}: {causes}")
         return result
 
+    def trace(self, inputs: Arrays) -> Arrays:
+        """An engine shows only its outputs."""
+        return self.predict(inputs)
+
     def _run(self, inputs: Arrays) -> Arrays:
+        if not (self._bundle.manifest.is_batched and self._shapes):
+            return self._execute(inputs)
+        rows, fewest = len(next(iter(inputs.values()))), next(iter(self._shapes.values())).min[0]
+        if rows < fewest:
+            inputs = {name: np.resize(a, (fewest, *a.shape[1:])) for name, a in inputs.items()}
+        return {name: out[:rows] for name, out in self._execute(inputs).items()}
+
+    def _execute(self, inputs: Arrays) -> Arrays:
+        for name, shapes in self._shapes.items():
+            if not shapes.holds(inputs[name].shape):
+                raise HotrowError(
+                    f"input {name}: found shape {list(inputs[name].shape)}, expected {shapes.min} "
+                    f"to {shapes.max}; widen that with `hotrow engine --axis`"
+                )
         context, outputs = self._context, {}
         with self._lock, using_device(self.device):
             for name, array in inputs.items():

@@ -1,21 +1,27 @@
 """The graph in PyTorch: replayed as CUDA graphs on a GPU, or run step by step on the CPU."""
 
 import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.nodes import import_graph, read_model
+from hotrow.graph_surgery.precision import SUFFIX
+from hotrow.graph_surgery.protos import import_graph, read_bundle_graph
 from hotrow.hps_config.bundle import GRAPH, Bundle
 from hotrow.hps_config.signature import DYNAMIC, Arrays
 from hotrow.plugin.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
-from hotrow.serving.runtimes.lowering.captured import CapturedProgram
+from hotrow.serving.runtimes.lowering.captured import CapturedProgram, Shapes
 from hotrow.serving.runtimes.lowering.program import Program, check_operators
-from hotrow.serving.runtimes.lowering.step import Target, Workspace
+from hotrow.serving.runtimes.lowering.step import Values, Workspace
 
-# Below this a batch costs no less, so smaller buckets would only take memory.
+# Below this a batch costs no less, unless its rows are sequences.
 _SMALLEST_BUCKET = 32
+# Where other axes vary too, a shape is captured once it has recurred, for as long as there is room.
+_SIGHTINGS_TO_CAPTURE, _MOST_CAPTURES, _MOST_SHAPES_COUNTED = 2, 64, 4096
 
 
 class TorchRuntime(Runtime):
@@ -23,55 +29,83 @@ class TorchRuntime(Runtime):
 
     def __init__(self, bundle: Bundle, device: int | None, precision: Precision) -> None:
         super().__init__(bundle)
-        if device is None and precision != "fp32":
-            raise HotrowError(f"precision: found {precision}, expected fp32 on the CPU")
-        self.device = device
-        graph = import_graph(read_model(bundle.folder / GRAPH))
+        self.device, self.precision = device, precision
+        graph = import_graph(read_bundle_graph(bundle))
         check_operators(graph)
         self._tables = open_tables(bundle)
         self._stream = None
         if device is not None:
             for table in self._tables:
                 table.cache(device)
-            self._stream = torch.cuda.Stream(device)
-        self._target = Target(
-            torch.device("cpu") if device is None else torch.device("cuda", device),
-            torch.float16 if precision == "fp16" else torch.float32,
-        )
-        with torch.cuda.stream(self._stream):
-            self._program = Program(graph, self._tables, self._target)
-        signature = bundle.manifest
-        self._captures = signature.is_batched and all(
-            DYNAMIC not in spec.shape[1:] for spec in signature.inputs
-        )
-        self._buckets: dict[int, CapturedProgram] = {}
+            self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._place = torch.device("cpu") if device is None else torch.device("cuda", device)
         self._lock = threading.Lock()
+        with self._running(), torch.cuda.stream(self._stream):
+            self._program = Program(graph, self._tables, self._place, precision)
+        signature = bundle.manifest
+        self._has_few_shapes = all(
+            DYNAMIC not in spec.shape[signature.is_batched :] for spec in signature.inputs
+        )
+        self._captures: dict[Shapes, CapturedProgram] = {}
+        self._sightings = Counter[Shapes]()
 
     def captured_for(self, rows: int) -> CapturedProgram:
-        """The graph for the next power of two, captured on first use."""
+        """For a model whose only free axis is the batch: the graph that serves this many rows."""
+        inputs = self._bundle.manifest.inputs
+        return self._capture(self._padded(tuple((rows, *spec.shape[1:]) for spec in inputs)))
+
+    def _padded(self, shapes: Shapes) -> Shapes:
+        """A batch shares its graph with the others up to the next power of two."""
+        if not self._bundle.manifest.is_batched:
+            return shapes
+        smallest = _SMALLEST_BUCKET if self._has_few_shapes else 1
+        rows = min(max(smallest, 1 << (shapes[0][0] - 1).bit_length()), self._max_batch)
+        return tuple((rows, *shape[1:]) for shape in shapes)
+
+    def _capture(self, shapes: Shapes) -> CapturedProgram:
         assert self._stream is not None
-        size = min(max(_SMALLEST_BUCKET, 1 << (rows - 1).bit_length()), self._max_batch)
-        if size not in self._buckets:
-            self._buckets[size] = CapturedProgram(
-                self._program, self._bundle.manifest, size, self._stream
+        if shapes not in self._captures:
+            self._captures[shapes] = CapturedProgram(
+                self._program, self._bundle.manifest, shapes, self._stream, self._pool
             )
-        return self._buckets[size]
+        return self._captures[shapes]
 
-    def _run_eagerly(self, inputs: Arrays) -> Arrays:
-        with torch.cuda.stream(self._stream):
-            tensors = {n: torch.tensor(a, device=self._target.device) for n, a in inputs.items()}
-            outputs = self._program.run(tensors, Workspace())
-            return {name: out.cpu().numpy() for name, out in outputs.items()}
+    def _is_worth_capturing(self, shapes: Shapes) -> bool:
+        if self._has_few_shapes or shapes in self._captures:
+            return True
+        if len(self._sightings) >= _MOST_SHAPES_COUNTED:
+            self._sightings.clear()
+        self._sightings[shapes] += 1
+        has_room = len(self._captures) < _MOST_CAPTURES
+        return has_room and self._sightings[shapes] >= _SIGHTINGS_TO_CAPTURE
 
-    def _run(self, inputs: Arrays) -> Arrays:
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         try:
             with self._lock:
-                if self._stream is not None and self._captures:
-                    outputs = self.captured_for(len(next(iter(inputs.values())))).run(inputs)
-                else:
-                    outputs = self._run_eagerly(inputs)
-                return {
-                    s.name: outputs[s.name].astype(s.dtype) for s in self._bundle.manifest.outputs
-                }
+                yield
         except (RuntimeError, IndexError, ValueError) as error:
             raise HotrowError(f"{self._bundle.folder / GRAPH}: PyTorch failed: {error}") from error
+
+    def _placed(self, inputs: Arrays) -> Values:
+        return {name: torch.tensor(array, device=self._place) for name, array in inputs.items()}
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        signature = self._bundle.manifest
+        shapes = self._padded(tuple(inputs[spec.name].shape for spec in signature.inputs))
+        can_be_captured = self._stream is not None and self._program.can_be_captured
+        with self._running():
+            if can_be_captured and self._is_worth_capturing(shapes):
+                outputs = self._capture(shapes).run(inputs)
+            else:
+                with torch.cuda.stream(self._stream):
+                    tensors = self._program.run(self._placed(inputs), Workspace())
+                    outputs = {name: out.cpu().numpy() for name, out in tensors.items()}
+            return {spec.name: outputs[spec.name].astype(spec.dtype) for spec in signature.outputs}
+
+    def trace(self, inputs: Arrays) -> Arrays:
+        with self._running(), torch.cuda.stream(self._stream):
+            return {
+                name.removesuffix(SUFFIX): (x.float() if x.is_floating_point() else x).cpu().numpy()
+                for name, x in self._program.trace(self._placed(inputs)).items()
+            }

@@ -17,7 +17,8 @@ from hotrow.common.progress import progress
 
 _WHEEL = "nvidia-pytriton==0.7.0"
 # The wheel requires NumPy 1, so it is kept where pip will not try to satisfy that.
-_PRIVATE_SITE = Path(sys.prefix, "share", "hotrow", "triton")
+PRIVATE_SITES = Path(sys.prefix, "share", "hotrow")
+_PRIVATE_SITE = PRIVATE_SITES / "triton"
 _IN_WHEEL = Path("pytriton", "tritonserver")
 _STUB = "triton_python_backend_stub"
 
@@ -42,10 +43,10 @@ class Installation:
             return []
         return [self.wheel_site / "nvidia_pytriton.libs", Path(sysconfig.get_config_var("LIBDIR"))]
 
-    def prepare_backends(self, scratch: Path) -> Path:
-        """A backend folder to run with. The wheel's lacks the stub for this Python."""
+    def prepare_backends(self, folder: Path) -> None:
+        """Write the backend folder that the wheel needs: its own lacks the stub for this Python."""
         if self.wheel_site is None:
-            return self.backends
+            return
         stubs = self.wheel_site / _IN_WHEEL / "python_backend_stubs"
         stub = stubs / sysconfig.get_python_version() / _STUB
         if not stub.is_file():
@@ -53,12 +54,11 @@ class Installation:
                 f"found Python {sysconfig.get_python_version()}, expected one that {_WHEEL} "
                 f"supports: {', '.join(sorted(path.name for path in stubs.iterdir()))}"
             )
-        python = shutil.copytree(self.backends / "python", scratch / "backends" / "python")
+        python = shutil.copytree(self.backends / "python", folder / "python")
         Path(shutil.copy(stub, python)).chmod(0o755)
-        return Path(python).parent
 
 
-def _search() -> Installation | None:
+def search_triton() -> Installation | None:
     if on_path := shutil.which("tritonserver"):
         program = Path(on_path).resolve()
         from_wheel = program.parts[-4:-2] == _IN_WHEEL.parts
@@ -73,7 +73,7 @@ def _search() -> Installation | None:
 
 
 def find_triton() -> Installation:
-    if installation := _search():
+    if installation := search_triton():
         return installation
     raise HotrowError(
         "found no tritonserver on the PATH; to use the one in NVIDIA's wheel, run: "
@@ -81,21 +81,17 @@ def find_triton() -> Installation:
     )
 
 
+def install_privately(requirement: str, site: Path, title: str) -> None:
+    with progress(f"download {title}"), replacing_folder(site, ()) as draft:
+        command = ["pip", "install", "--no-deps", "--no-compile", f"--target={draft}", requirement]
+        pip = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
+        if pip.returncode != 0:
+            raise HotrowError(f"pip could not install {requirement}: {pip.stderr.strip()}")
+
+
 def ensure_triton() -> Installation:
-    if _search() is None:
-        with progress("download Triton"), replacing_folder(_PRIVATE_SITE, ()) as draft:
-            command = [
-                "pip",
-                "install",
-                "--no-deps",
-                "--no-compile",
-                "--target",
-                str(draft),
-                _WHEEL,
-            ]
-            pip = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-            if pip.returncode != 0:
-                raise HotrowError(f"pip could not install {_WHEEL}: {pip.stderr.strip()}")
+    if search_triton() is None:
+        install_privately(_WHEEL, _PRIVATE_SITE, "Triton")
     return find_triton()
 
 

@@ -1,17 +1,25 @@
-"""Writes a Triton model repository for bundles."""
+"""A Triton model repository, with what its models read.
 
-import json
+models/NAME/config.pbtxt    names the one version to serve
+models/NAME/N/              model.py or model.plan
+models/NAME.N.STEP/         the steps of a text model's ensemble
+views/NAME/N/               links to a bundle's files, beside the hps.json that is served
+bundles/NAME                a link to the view being served, where an engine's plugin looks
+"""
+
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-import numpy as np
-from tritonclient.utils import np_to_triton_dtype
+from hotrow.hps_config.bundle import CONFIG, PLAN
+from hotrow.serving.triton.deployment import Deployment
+from hotrow.serving.triton.ensemble import STRINGS_ENVIRONMENT, front_config, step_config, steps_of
+from hotrow.serving.triton.strings_environment import write_strings_environment
 
-from hotrow.features.encoding import FEATURES_PARAMETER, encoding_of
-from hotrow.hps_config.bundle import PLAN, Bundle
-from hotrow.hps_config.signature import TensorSpec
-from hotrow.serving.runtimes.base import Precision, RuntimeName
+MODEL_CONFIG = "config.pbtxt"
+OWN_NAMES = ("models", "views", "bundles", "backends")
 
 # The stub ignores PYTHONPATH, through which hotrow itself may have been found.
 _MODEL_PY = """\
@@ -20,75 +28,83 @@ import sys
 
 sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
 
-from hotrow.serving.triton.backend import TritonPythonModel
+from hotrow.serving.triton.stub.{module} import TritonPythonModel
 """
 
 
-@dataclass(frozen=True)
-class Deployment:
-    bundle: Bundle
-    runtime: RuntimeName
-    """For the Python backend. "tensorrt" with `as_plan` goes to Triton's own backend instead."""
-    as_plan: bool
-    precision: Precision
-    gpus: list[int]
-    """Empty for the CPU."""
-    max_batch: int
+def write_view(deployment: Deployment, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    deployment.served_config().write(folder / CONFIG)
+    for entry in deployment.source.iterdir() if deployment.bundle else ():
+        if entry.name != CONFIG:
+            (folder / entry.name).symlink_to(entry)
 
 
-def _quoted(text: object) -> str:
-    """JSON's escapes for quotes, backslashes and line ends are also protobuf's."""
-    return json.dumps(str(text), ensure_ascii=False)
-
-
-def _tensor(side: str, spec: TensorSpec, batched: bool) -> str:
-    dims = spec.shape[1:] if batched else spec.shape
-    # Triton cannot declare a scalar, so it gets one axis that is removed again for the model.
-    shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
-    data_type = np_to_triton_dtype(np.dtype(spec.dtype))
-    return f"{side} {{ name: {_quoted(spec.name)} data_type: TYPE_{data_type} {shape} }}"
-
-
-def model_config(deployment: Deployment) -> str:
-    bundle = deployment.bundle
-    manifest = bundle.manifest
-    # A tensor with only a batch axis would change rank for clients, so such models go unbatched.
-    batched = manifest.is_batched and all(
-        len(s.shape) > 1 for s in (*manifest.inputs, *manifest.outputs)
-    )
-    lines = [
-        f"name: {_quoted(manifest.model)}",
-        'platform: "tensorrt_plan"' if deployment.as_plan else 'backend: "python"',
-        f"max_batch_size: {deployment.max_batch if batched else 0}",
-        *(_tensor("input", spec, batched) for spec in manifest.inputs),
-        *(_tensor("output", spec, batched) for spec in manifest.outputs),
-    ]
-    if batched:
-        lines.append("dynamic_batching { }")
-    place = f"KIND_GPU gpus: {deployment.gpus}" if deployment.gpus else "KIND_CPU"
-    lines.append(f"instance_group {{ count: 1 kind: {place} }}")
-    parameters: dict[str, object] = {}
-    if not deployment.as_plan:
-        parameters |= {
-            "bundle": bundle.folder,
-            "runtime": deployment.runtime,
-            "precision": deployment.precision,
-        }
-    if encoding := encoding_of(bundle):
-        # Clients encode raw rows themselves, with the settings of the model that is being served.
-        parameters[FEATURES_PARAMETER] = encoding.model_dump_json()
-    lines += [
-        f'parameters {{ key: "{key}" value {{ string_value: {_quoted(value)} }} }}'
-        for key, value in parameters.items()
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def write_model(repository: Path, deployment: Deployment) -> None:
-    version = repository / deployment.bundle.manifest.model / "1"
-    version.mkdir(parents=True)
-    (version.parent / "config.pbtxt").write_text(model_config(deployment), encoding="utf-8")
-    if deployment.as_plan:
-        shutil.copyfile(deployment.bundle.folder / PLAN, version / PLAN)
+def write_version(deployment: Deployment, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    if deployment.executor == "tensorrt_plan":
+        shutil.copyfile(deployment.source / PLAN, folder / PLAN)
     else:
-        (version / "model.py").write_text(_MODEL_PY)
+        module = "strings" if deployment.executor == "strings" else "backend"
+        (folder / "model.py").write_text(_MODEL_PY.format(module=module))
+
+
+def write_models(
+    deployment: Deployment, version: int, models: Path, view: Path, **parameters: str
+) -> None:
+    """All of a version but its own config.pbtxt. `view` is relative to any model's folder."""
+    own = models / deployment.name / str(version)
+    if not (steps := steps_of(deployment, version)):
+        write_version(deployment, own)
+    for step in steps:
+        write_version(step, models / step.name / str(version))
+        text = step_config(step, deployment, version, view, **parameters)
+        (models / step.name / MODEL_CONFIG).write_text(text, encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def bundles(self) -> Path:
+        return self.root / "bundles"
+
+    @classmethod
+    def create(cls, root: Path) -> Self:
+        repository = cls(root)
+        repository.models.mkdir(parents=True)
+        repository.bundles.mkdir()
+        return repository
+
+    def view(self, name: str, version: int) -> Path:
+        return self.root / "views" / name / str(version)
+
+    def add(self, deployment: Deployment, version: int) -> None:
+        model, view = self.models / deployment.name, self.view(deployment.name, version)
+        write_view(deployment, view)
+        write_models(deployment, version, self.models, Path(os.path.relpath(view, model)))
+        if deployment.text:
+            write_strings_environment(model / str(version) / STRINGS_ENVIRONMENT)
+        self.point_at(deployment, version)
+
+    def point_at(self, deployment: Deployment, version: int) -> None:
+        """Make this the version that Triton loads next."""
+        model, view = self.models / deployment.name, self.view(deployment.name, version)
+        text = front_config(deployment, version, Path(os.path.relpath(view, model)))
+        (model / MODEL_CONFIG).write_text(text, encoding="utf-8")
+        (self.bundles / deployment.name).unlink(missing_ok=True)
+        (self.bundles / deployment.name).symlink_to(os.path.relpath(view, self.bundles))
+
+    def remove_version(self, name: str, version: int) -> None:
+        """Its view stays: a store that later versions share is restarted from the first one's."""
+        for folder in (self.models / name / str(version), *self.models.glob(f"{name}.{version}.*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def remove_model(self, name: str) -> None:
+        shutil.rmtree(self.models / name, ignore_errors=True)
+        (self.bundles / name).unlink(missing_ok=True)

@@ -1,132 +1,138 @@
-"""From bundles to a Triton that is ready to score them."""
+"""From bundles or bare tables to a Triton that is ready, or to a repository for one."""
 
 import contextlib
 import os
-import sys
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress, remark
-from hotrow.hps_config.bundle import Bundle
-from hotrow.plugin import library_path
-from hotrow.plugin.table import open_tables, why_no_gpu
-from hotrow.serving.engine.record import read_engine_record
-from hotrow.serving.environment import (
-    BUNDLES_VARIABLE,
-    SAVE_HOT_KEYS_VARIABLE,
-    TABLE_OWNER_VARIABLE,
-    prepended,
+from hotrow.hps_config.bundle import CONFIG, Bundle
+from hotrow.plugin.table import why_no_gpu
+from hotrow.serving.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
+from hotrow.serving.triton.deployment import (
+    Deployment,
+    Machine,
+    Wishes,
+    deploy_bundle,
+    deploy_tables,
 )
-from hotrow.serving.runtimes.base import Precision, RuntimeName
-from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
-from hotrow.serving.triton.installation import Installation, find_triton
-from hotrow.serving.triton.process import Address, Server, running
-from hotrow.serving.triton.repository import Deployment, write_model
+from hotrow.serving.triton.installation import find_triton, search_triton
+from hotrow.serving.triton.launch import launch_for
+from hotrow.serving.triton.lifecycle import Models
+from hotrow.serving.triton.process import Address, Triton
+from hotrow.serving.triton.repository import OWN_NAMES, Repository
+
+Source = Bundle | Path
+"""A path is an HPS configuration, whose tables are served bare."""
+
+_CONTROLLED = [
+    "--model-control-mode=explicit",
+    "--load-model=*",
+    # Otherwise the server is unready while a new version loads, and for good if one fails to.
+    "--strict-readiness=false",
+]
 
 
 @dataclass(frozen=True)
 class ServeOptions:
     address: Address = field(default_factory=Address)
-    runtime: RuntimeName = "auto"
-    precision: Precision = "fp32"
-    gpus: list[int] | None = None
-    """By default each bundle's deployed_device_list, if there is a GPU."""
+    wishes: Wishes = field(default_factory=Wishes)
     save_hot_keys: bool = False
     verbose: bool = False
+    drain_seconds: int = 10
+    triton_flags: Sequence[str] = ()
+
+    def flags(self) -> list[str]:
+        drain = f"--exit-timeout-secs={self.drain_seconds}"
+        return [*self.address.flags(), drain, *self.triton_flags]
+
+    def variables(self) -> dict[str, str]:
+        return {SAVE_HOT_KEYS_VARIABLE: "1"} if self.save_hot_keys else {}
 
 
-def _plan_batch_limit(bundle: Bundle, options: ServeOptions, triton: Installation) -> int:
-    """Fails, with the reason, unless Triton's own TensorRT backend can serve the bundle."""
-    if why := why_no_gpu():
-        raise HotrowError(why)
-    if options.precision != "fp32":
-        raise HotrowError("the engine is fp32")
-    record = read_engine_record(bundle)
-    if record.flavour != "tensorrt":
-        raise HotrowError(f"Triton cannot load an engine from {record.flavour}")
-    if not triton.has_tensorrt_backend:
-        raise HotrowError(f"{triton.backends} has no TensorRT backend")
-    return record.max_batch
+@dataclass(frozen=True)
+class Server:
+    triton: Triton
+    models: Models
+    machine: Machine
+    wishes: Wishes
+
+    @property
+    def address(self) -> Address:
+        return self.triton.address
 
 
-def plan_deployment(bundle: Bundle, options: ServeOptions, triton: Installation) -> Deployment:
-    runtime, gpus = options.runtime, options.gpus or bundle.config.deployed_device_list
-    name, reasons = bundle.manifest.model, []
-    if runtime in ("auto", "tensorrt"):
-        try:
-            limit = _plan_batch_limit(bundle, options, triton)
-        except HotrowError as error:
-            reasons.append(f"not tensorrt_plan: {error}")
+def _check_plain(folder: Path, origin: str) -> None:
+    """Triton's Python backend hands its paths to a shell, unquoted."""
+    if re.search(r"[^\w@%+=,./-]", str(folder)):
+        raise HotrowError(
+            f"{origin}: found {str(folder)!r}, expected a path that a shell takes without quotes"
+        )
+
+
+def _deploy(sources: Sequence[Source], wishes: Wishes, machine: Machine) -> list[Deployment]:
+    deployments: list[Deployment] = []
+    for source in sources:
+        if isinstance(source, Bundle):
+            deployments.append(deploy_bundle(source, wishes, machine))
         else:
-            remark(f"{name}: tensorrt_plan on GPUs {gpus}")
-            return Deployment(bundle, "tensorrt", True, options.precision, gpus, limit)
-
-    if runtime == "onnxruntime":
-        no_gpu = "the onnxruntime runtime runs on the CPU"
-    else:
-        no_gpu = why_no_gpu() if runtime == "tensorrt" else why_torch_has_no_gpu()
-    if no_gpu and (options.gpus or runtime == "tensorrt" or options.precision != "fp32"):
-        raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
-    if runtime == "auto":
-        runtime = "onnxruntime" if no_gpu else "torch"
-        reasons += [f"not torch: {no_gpu}"] if no_gpu else []
-    why = f" ({'; '.join(reasons)})" if reasons else ""
-    remark(f"{name}: {runtime} runtime on {'the CPU' if no_gpu else f'GPUs {gpus}'}{why}")
-    return Deployment(
-        bundle,
-        runtime,
-        False,
-        options.precision,
-        [] if no_gpu else gpus,
-        bundle.config.max_batch_size,
-    )
-
-
-def _environment(
-    bundles: Sequence[Bundle], options: ServeOptions, triton: Installation
-) -> dict[str, str]:
-    library = Path(library_path())
-    environment = {
-        **os.environ,
-        # By name, because LD_PRELOAD cannot hold a path with a space in it.
-        **prepended("LD_PRELOAD", library.name),
-        **prepended("LD_LIBRARY_PATH", library.parent, *triton.library_folders),
-        # The Python backend takes its packages from the first python3 on the PATH.
-        **prepended("PATH", Path(sys.executable).parent),
-        **prepended(BUNDLES_VARIABLE, *(bundle.folder for bundle in bundles)),
-        TABLE_OWNER_VARIABLE: str(os.getpid()),
-    }
-    return environment | ({SAVE_HOT_KEYS_VARIABLE: "1"} if options.save_hot_keys else {})
+            deployments += deploy_tables(source, wishes, machine)
+    names = [deployment.name for deployment in deployments]
+    if len(set(names)) < len(names):
+        raise HotrowError(f"found model names {names}, expected each bundle to have its own")
+    for deployment in deployments:
+        deployment.check_beside(deployments)
+        remark(deployment.explain())
+    return deployments
 
 
 @contextlib.contextmanager
-def serving(bundles: Sequence[Bundle], options: ServeOptions) -> Iterator[Server]:
+def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server]:
     """Run Triton for the length of the block, which starts once /v2/health/ready says so."""
-    names = [bundle.manifest.model for bundle in bundles]
-    if len(set(names)) < len(names):
-        raise HotrowError(f"found model names {names}, expected each bundle to have its own")
-    triton = find_triton()
+    _check_plain(Path(tempfile.gettempdir()), "TMPDIR")
+    installation = find_triton()
     options.address.check_free()
-    deployments = [plan_deployment(bundle, options, triton) for bundle in bundles]
+    machine = Machine.this_one(installation)
+    deployments = _deploy(sources, options.wishes, machine)
     with contextlib.ExitStack() as stack:
-        # This process holds the one host copy of each table, and Triton's processes attach to it.
-        tables = [open_tables(bundle) for bundle in bundles]
-        stack.callback(tables.clear)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hotrow-")))
+        triton = Triton(options.address, None if options.verbose else scratch / "triton.log")
+        repository = Repository.create(scratch)
+        models = stack.enter_context(contextlib.closing(Models(repository, triton)))
         for deployment in deployments:
-            write_model(scratch / "models", deployment)
-        command = [
-            str(triton.program),
-            f"--model-repository={scratch / 'models'}",
-            f"--backend-directory={triton.prepare_backends(scratch)}",
-            "--disable-auto-complete-config",
-        ]
-        log = None if options.verbose else scratch / "triton.log"
-        environment = _environment(bundles, options, triton)
-        server = stack.enter_context(running(command, environment, options.address, log))
+            models.place(deployment)
+        installation.prepare_backends(scratch / "backends")
+        variables = options.variables() | {TABLE_OWNER_VARIABLE: str(os.getpid())}
+        launch = launch_for(repository, installation, [*_CONTROLLED, *options.flags()], variables)
+        stack.enter_context(triton.running(launch, options.drain_seconds))
         with progress("start Triton"):
-            server.wait_until_ready()
-        yield server
+            triton.wait_until_ready()
+        yield Server(triton, models, machine, options.wishes)
+
+
+def write_repository(sources: Sequence[Source], options: ServeOptions, folder: Path) -> str:
+    """Returns the shell line that serves it. GPUs that are asked for need not be here."""
+    _check_plain(folder.resolve(), "--repository")
+    installation = search_triton()
+    is_for_elsewhere = options.wishes.gpus and why_no_gpu()
+    machine = Machine() if is_for_elsewhere else Machine.this_one(installation)
+    deployments = _deploy(sources, options.wishes, machine)
+    is_ours = (folder / "views").is_dir()
+    with replacing_folder(folder, OWN_NAMES if is_ours else ()) as draft:
+        repository = Repository.create(draft)
+        for each in deployments:
+            repository.add(each, each.settings.version)
+        if installation:
+            installation.prepare_backends(draft / "backends")
+    written = Repository(folder.resolve())
+    for each in deployments:
+        # The Python backend starts a store for itself, and an engine cannot.
+        config = written.view(each.name, each.settings.version) / CONFIG
+        if each.executor == "tensorrt_plan" and each.config.stores_of(each.model):
+            remark(f"{each.name} needs this to run beside Triton: hotrow store {config}")
+    return launch_for(written, installation, options.flags(), options.variables()).shell_line()

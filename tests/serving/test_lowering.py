@@ -8,6 +8,7 @@ import pytest
 import hotrow
 from hotrow.hps_config.bundle import Bundle
 from hotrow.serving.runtimes.lowering.operators import OPERATORS
+from hotrow.serving.runtimes.lowering.shaping import SELECT
 from hotrow.serving.runtimes.torch import TorchRuntime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
 
@@ -27,18 +28,33 @@ CONSTANTS = {
     "back": [-2],
     "sizes": [2, 4],
     "rest": [0, -1],
+    "step": np.float32(0.01),
+    "zeros": np.int8([0, 3, -100]),
+    "two": [2],
+    "axis": np.int64(1),
+    "twenty": np.int64(20),
+    "levels": np.float32([-1, 3]),
+    "repeats": [1, 2, 3],
+    "six": weights(6),
+    "kernel": weights(4, 3, 2),
+    "pads": [0, 1, 2, 0, 0, 1],
     "picks": [[-1, 0], [2, 2]],
 }
 # Each has x [N, 3, 6] and k [N, 3] to work on.
 CASES = [
     *(
         (f"y = {op}(x)", 3)
-        for op in ["Abs", "Erf", "Exp", "Neg", "Relu", "Sigmoid", "Tanh", "Identity", "Dropout"]
+        for op in [
+            *("Abs", "Erf", "Exp", "Neg", "Relu", "Sigmoid", "Tanh", "Identity", "Dropout"),
+            *("Ceil", "Floor", "Round", "Sign", "Sin", "Cos", "Elu", "Selu", "Softplus"),
+            *("HardSigmoid", "LogSoftmax", "LpNormalization", "Trilu"),
+            *("GlobalAveragePool", "GlobalMaxPool"),
+        ]
     ),
     *((f"a = Exp(x) y = {op}(a)", 3) for op in ["Log", "Sqrt", "Reciprocal"]),
     *(
         (f"a = Exp(x) y = {op}(a, x)", 3)
-        for op in ["Add", "Sub", "Mul", "Pow", "Min", "Max", "Sum"]
+        for op in ["Add", "Sub", "Mul", "Pow", "Min", "Max", "Sum", "Mean"]
     ),
     *(
         (f"c = {op}(k, seven) y = Cast<to = 1>(c)", 2)
@@ -74,6 +90,36 @@ CASES = [
     ("u = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, u)", 3),
     ("f = Flatten(x) y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(f, square, low)", 2),
     ("f = Flatten(x) y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(f, square, f)", 2),
+    *(
+        (f"y = {op}<axes = [1, -1], keepdims = 0>(x)", 1)
+        for op in ["ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMin", "ReduceSumSquare"]
+    ),
+    ("y = ReduceProd<axes = [1], keepdims = 0>(x)", 2),
+    ("a = ArgMax<axis = 2>(x) y = GatherElements<axis = 2>(x, a)", 3),
+    ("r = Relu(x) a = ArgMin<axis = 1, select_last_index = 1>(r) y = CastLike(a, x)", 3),
+    ("r = Relu(x) v, i = TopK<largest = 0>(r, two) f = Cast<to = 1>(i) y = Add(v, f)", 3),
+    ("a = ArgMax<axis = 1, keepdims = 1>(k) y = GatherND<batch_dims = 1>(x, a)", 2),
+    ("a = Log(x) n = IsNaN(a) d = Less(x, high) c = Xor(n, d) y = Cast<to = 1>(c)", 3),
+    ("n = Neg(k) m = Mod(n, seven) f = Cast<to = 1>(m) y = Mod<fmod = 1>(f, high)", 2),
+    ("y = CumSum<exclusive = 1, reverse = 1>(x, axis)", 3),
+    ("y = OneHot<axis = 1>(k, twenty, levels)", 3),
+    ("q = QuantizeLinear(x, step) y = DequantizeLinear(q, step)", 3),
+    ("q = QuantizeLinear(x, three, zeros) y = DequantizeLinear(q, three, zeros)", 3),
+    ("u = Transpose(w) m = MatMul(x, w) y = MatMul(m, u)", 3),
+    ("y = Tile(x, repeats)", 3),
+    ("y = PRelu(x, six)", 3),
+    ('y = Gelu<approximate = "tanh">(x)', 3),
+    ("y = LayerNormalization(x, six, six)", 3),
+    ('y = Einsum<equation = "bld,bmd->blm">(x, x)', 3),
+    ("y = Conv<pads = [2, 0], strides = [2]>(x, kernel)", 3),
+    ('y = Conv<auto_pad = "SAME_LOWER">(x, kernel)', 3),
+    ("y = MaxPool<kernel_shape = [3], pads = [1, 0], strides = [2]>(x)", 3),
+    ("y = Pad(x, pads, high)", 3),
+    *((f'y = Pad<mode = "{mode}">(x, pads)', 3) for mode in ["edge", "reflect"]),
+    ("y = Gather<axis = 2>(x, axis)", 2),
+    # The next two depend on the batch's size or its values, so they are never padded or captured.
+    ("n = Size(k) r = Range(axis, n, axis) s = Cast<to = 1>(r) m = ReduceSum(s) y = Mul(x, m)", 3),
+    ("n = ReduceMax<keepdims = 0>(k) r = Range(axis, n, axis) y = Cast<to = 1>(r)", 1),
 ]
 
 
@@ -82,7 +128,12 @@ def build(folder, body, rank):
     outputs = f"float[{shape}] y, float[N, 3, 6] x"
     text = f"(int64[N, 3] k) => ({outputs}) {{ x = Gather(t, k) {body} }}"
     used = set(re.findall(r"\w+", text))
-    source = save_model(folder, text, **{n: c for n, c in CONSTANTS.items() if n in used})
+    source = save_model(
+        folder,
+        text,
+        20 if "Gelu" in body else 17,
+        **{n: c for n, c in CONSTANTS.items() if n in used},
+    )
     return source, Bundle.open(to_bundle(source)[0])
 
 
@@ -96,11 +147,24 @@ def test_operator(tmp_path, device, body, rank):
 
 
 def test_every_operator_has_a_case():
-    assert [
-        op for op in OPERATORS if not any(f"= {op}{c}" in body for body, _ in CASES for c in "(<")
-    ] == []
+    tested = {op for body, _ in CASES for op in re.findall(r"= (\w+)[(<]", body)}
+    assert set(OPERATORS) - tested == {SELECT}
 
 
 def test_an_operator_that_is_lacking_is_named_at_load(tmp_path):
-    with pytest.raises(hotrow.HotrowError, match="has no operator Sin"):
-        TorchRuntime(build(tmp_path, "y = Sin(x)", 3)[1], None, "fp32")
+    with pytest.raises(hotrow.HotrowError, match="has no operator Sinh"):
+        TorchRuntime(build(tmp_path, "y = Sinh(x)", 3)[1], None, "fp32")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("z, mean = LayerNormalization(x, s) y = Add(z, mean)", "only the first output of Layer"),
+        ("words = Cast<to = 8>(x) y = Cast<to = 1>(words)", "no Cast to strings"),
+    ],
+)
+def test_so_is_a_lacking_part_of_one(tmp_path, body, cause):
+    text = f"(int64[N] k) => (float[N, 4] y) {{ x = Gather(t, k) {body} }}"
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4), s=weights(4)))
+    with pytest.raises(hotrow.HotrowError, match=cause):
+        hotrow.load(bundle, "torch")

@@ -10,11 +10,12 @@ from hotrow.common.metrics import auc
 from hotrow.hps_config.bundle import Bundle
 from hotrow.plugin import _native
 from hotrow.plugin.table import open_tables
+from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
 from hotrow.serving.runtimes.torch import TorchRuntime
 from hotrow.serving.verify import draw_inputs
-from hotrow.training.dataset import Dataset
 from support.graphs import assert_close, save_model, to_bundle, weights
+from support.logs import criteo_test_rows
 
 
 def first(inputs, rows):
@@ -43,7 +44,7 @@ def test_auto_says_what_it_took_and_why(bundle, capfd, no_gpu):
         {"runtime": "tensorrt"},
         {"runtime": "tvm"},
         {"device": 0},
-        {"runtime": "torch", "precision": "fp16"},
+        {"runtime": "onnxruntime", "precision": "fp16"},
     ],
 )
 def test_what_was_asked_for_never_falls_back(bundle, choice, no_gpu):
@@ -67,10 +68,11 @@ def test_a_converted_models_counters_leave_out_the_padding(tmp_path, length):
 
 @pytest.mark.gpu
 def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real_data):
-    bundle, test = criteo_demo / "dlrm", Dataset.read(real_data / "criteo" / "train_10k.tsv").test
-    expected = hotrow.load(bundle, "onnxruntime").predict(test.inputs)
+    bundle = criteo_demo / "dlrm"
+    inputs, labels = criteo_test_rows(bundle, real_data)
+    expected = hotrow.load(bundle, "onnxruntime").predict(inputs)
     runtime = hotrow.load(bundle, "torch", device=0)
-    found = runtime.predict(test.inputs)
+    found = runtime.predict(inputs)
     assert_close(found, expected, 1e-4)
     for table in open_tables(Bundle.open(bundle)):
         counters = table.cache(0).counters()
@@ -78,13 +80,11 @@ def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real
         assert counters.hits + counters.misses + counters.absent == 2000 * 26
         assert min(counters.hits, counters.misses, counters.absent) > 0
 
-    halves = hotrow.load(bundle, "torch", precision="fp16").predict(test.inputs)["output_1"]
+    halves = hotrow.load(bundle, "torch", precision="fp16").predict(inputs)["output_1"]
     test_auc = json.loads((bundle / "metrics.json").read_text())["test_auc"]
     gap = np.abs(found["output_1"] - expected["output_1"]).max()
-    print(
-        f"within {gap:.1e} of the CPU; AUC {test_auc:.5f}, in FP16 {auc(test.labels, halves):.5f}"
-    )
-    assert auc(test.labels, halves) == pytest.approx(test_auc, abs=0.001)
+    print(f"within {gap:.1e} of the CPU; AUC {test_auc:.5f}, in FP16 {auc(labels, halves):.5f}")
+    assert auc(labels, halves) == pytest.approx(test_auc, abs=0.001)
 
 
 @pytest.mark.gpu
@@ -100,7 +100,7 @@ def test_the_tensorrt_runtimes_own_part_against_a_stand_in_engine(tmp_path, monk
         _native.lookup_async(
             cache, addresses["k"], True, shapes["k"][0], addresses["y"], False, stream
         )
-        return shapes["k"] != (13,)
+        return shapes["k"] != (13,) and shapes["k"] >= (4,)
 
     context = types.SimpleNamespace(
         set_input_shape=lambda name, shape: shapes.update({name: shape}) or True,
@@ -113,9 +113,14 @@ def test_the_tensorrt_runtimes_own_part_against_a_stand_in_engine(tmp_path, monk
         ILogger=type("ILogger", (), {}),
         Runtime=lambda _: types.SimpleNamespace(deserialize_cuda_engine=lambda _: engine),
     )
-    record = types.SimpleNamespace(flavour="tensorrt", max_batch=16)
+    record = types.SimpleNamespace(
+        flavour="tensorrt",
+        max_batch=16,
+        precision="fp32",
+        shapes={"k": Shapes(min=[4], opt=[8], max=[16])},
+    )
     monkeypatch.setattr(tensorrt_runtime, "import_tensorrt", lambda _: module)
-    monkeypatch.setattr(tensorrt_runtime, "read_engine_record", lambda _: record)
+    monkeypatch.setattr(tensorrt_runtime, "read_trusted_engine", lambda _: record)
     monkeypatch.setenv("HOTROW_BUNDLES", "")
     runtime = hotrow.load(bundle.folder, "tensorrt")
     assert_close(runtime.predict({"k": np.arange(50)}), {"y": table})

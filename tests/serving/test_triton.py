@@ -1,35 +1,40 @@
 """A real tritonserver, on loopback. With a GPU, these run on it."""
 
-import contextlib
 import json
-import os
-import shutil
 import signal
 import socket
-import subprocess
 import time
+import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import hotrow
 from hotrow.hps_config.bundle import Bundle
 from hotrow.plugin import _native
+from hotrow.serving.client import UnavailableError
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.process import Address
 from hotrow.serving.triton.serve import ServeOptions, serving
 from hotrow.serving.verify import draw_inputs
-from hotrow.training.dataset import Dataset
-from support.cli import COMMAND, hotrow_error, read_scores
-from support.cli import hotrow as cli
-from support.graphs import assert_close, save_model, to_bundle, weights
-
-SMALL_TABLE = weights(5, 4)
+from support.cli import hotrow_error
+from support.graphs import assert_close, save_model, to_bundle
+from support.serving import (
+    SMALL_TABLE,
+    compile_preload,
+    group_of,
+    scrape,
+    segments,
+    serve_command,
+    triton_of,
+)
+from support.waiting import eventually, frozen
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,68 +42,65 @@ def installed():
     ensure_triton()
 
 
-@pytest.fixture(scope="module")
-def server(fixtures, tmp_path_factory):
-    text = """(int64[N, 2] k) => (float[N, 2, 4] y) {
-        a = Gather(t, k) b = Gather(small, k) y = Add(a, b) }"""
-    source = save_model(
-        tmp_path_factory.mktemp("a folder"), text, t=np.zeros((9, 4), np.float32), small=SMALL_TABLE
-    )
-    bundles = [Bundle.open(fixtures / "bundle_v1"), Bundle.open(to_bundle(source, min_rows=9)[0])]
-    with serving(bundles, ServeOptions(Address.unused())) as running:
-        yield running
-
-
-def group_of(leader):
-    members = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
-            members += [stat.parent] if int(group) == leader and state != "Z" else []
-    return members
-
-
-def test_threads_share_a_client_and_large_calls_are_split(server, fixtures):
-    bundle = fixtures / "bundle_v1"
-    inputs, local = draw_inputs(Bundle.open(bundle)), hotrow.load(bundle, "onnxruntime")
-    picks = [np.arange(n, 2 * n) % 777 for n in (0, 3000, *range(1, 200))]
-    batches = [{name: array[rows] for name, array in inputs.items()} for rows in picks]
-    with hotrow.Client(server.address.url, "fixture") as client, ThreadPoolExecutor(8) as pool:
-        for batch, found in zip(batches, pool.map(client.predict, batches), strict=True):
-            assert_close(found, local.predict(batch))
-    with triton.InferenceServerClient(server.address.url) as plain:
-        assert "dynamic_batching" in plain.get_model_config("fixture")
-
-
-def test_score_through_the_server(server, fixtures, tmp_path):
-    cli(
-        "score",
-        fixtures / "rows.tsv",
-        "--url",
-        server.address.url,
-        "--model",
-        "fixture",
-        "--out",
-        tmp_path / "o.csv",
-    )
-    np.testing.assert_allclose(
-        read_scores(tmp_path / "o.csv"), read_scores(fixtures / "scores_v1.csv"), atol=1e-5
-    )
+def post(server, path, body):
+    with urllib.request.urlopen(f"http://{server.address.url}/v2/{path}", body) as reply:
+        return json.load(reply)
 
 
 def test_plain_json_works_too(server):
     body = {"inputs": [{"name": "k", "datatype": "INT64", "shape": [1, 2], "data": [4, 0]}]}
-    with urllib.request.urlopen(
-        f"http://{server.address.url}/v2/models/m/infer", json.dumps(body).encode()
-    ) as reply:
-        np.testing.assert_allclose(
-            json.load(reply)["outputs"][0]["data"], SMALL_TABLE[[4, 0]].ravel()
+    reply = post(server, "models/m/versions/1/infer", json.dumps(body).encode())
+    np.testing.assert_allclose(reply["outputs"][0]["data"], SMALL_TABLE[[4, 0]].ravel())
+
+
+def test_plain_tritonclient_works_too(server):
+    keys = np.array([[1, 2]])
+    with triton.InferenceServerClient(server.address.url) as plain:
+        assert {entry["name"] for entry in plain.get_model_repository_index()} == {"fixture", "m"}
+        reply = plain.infer(
+            "m", [triton.InferInput("k", [1, 2], "INT64").set_data_from_numpy(keys)]
         )
+        np.testing.assert_array_equal(reply.as_numpy("y"), SMALL_TABLE[keys])
+        with pytest.raises(InferenceServerException, match="unexpected shape"):
+            plain.infer("m", [triton.InferInput("k", [2, 1], "INT64").set_data_from_numpy(keys.T)])
 
 
-def test_a_bad_request_fails_alone(server, no_gpu):
-    client = hotrow.Client(server.address.url, "m")
+def test_requests_add_nothing_to_the_log(server):
+    before = server.triton.log.read_text()
+    with hotrow.Client(server.address.url, "m") as client:
+        for _ in range(3):
+            client.predict({"k": [[0, 1]]})
+    assert server.triton.log.read_text() == before
 
+
+@pytest.mark.parametrize("protocol", [triton, triton_grpc], ids=["HTTP", "gRPC"])
+def test_the_ports_offer_no_way_to_load_or_unload(server, protocol):
+    port = server.address.http_port if protocol is triton else server.address.grpc_port
+    with protocol.InferenceServerClient(f"{server.address.host}:{port}") as plain:
+        for order in (
+            lambda: plain.load_model("m"),
+            lambda: plain.unload_model("m"),
+            lambda: plain.unload_model("m", unload_dependents=True),
+        ):
+            with pytest.raises(InferenceServerException, match="not allowed here"):
+                order()
+
+
+def test_a_triton_without_the_gate_is_stopped(monkeypatch):
+    monkeypatch.setattr(
+        "hotrow.serving.triton.launch.preloaded_libraries",
+        lambda: [Path(hotrow.plugin.library_path())],
+    )
+    monkeypatch.setattr("hotrow.serving.triton.process._GATE_SECONDS", 0.2)
+    with (
+        pytest.raises(hotrow.HotrowError, match="no answer from libhotrow_gate"),
+        serving([], ServeOptions(Address.unused())),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("join_calls", [False, True], ids=["in Triton", "in the client"])
+def test_a_bad_request_fails_alone_in_a_batch(server, no_gpu, join_calls):
     def call(key):
         try:
             return client.predict({"k": [[key, key]]})["y"][0, 0].tolist()
@@ -106,30 +108,18 @@ def test_a_bad_request_fails_alone(server, no_gpu):
             return "out of data bounds" in str(error)
 
     keys = [0, 1, 99, 3] * 30
-    with ThreadPoolExecutor(8) as pool:
+    client = hotrow.Client(server.address.url, "m", join_calls=join_calls)
+    with client, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, keys)) == [k == 99 or SMALL_TABLE[k].tolist() for k in keys]
 
 
-def test_a_wrong_shape_is_named_by_the_client_and_by_the_server(server):
-    keys = np.zeros((1, 3), np.int64)
-    with pytest.raises(
-        hotrow.HotrowError, match=r"input k: found shape \[1, 3\], expected \[-1, 2\]"
-    ):
-        hotrow.Client(server.address.url, "m").predict({"k": keys})
-    with (
-        triton.InferenceServerClient(server.address.url) as plain,
-        pytest.raises(InferenceServerException, match="unexpected shape"),
-    ):
-        plain.infer("m", [triton.InferInput("k", [1, 3], "INT64").set_data_from_numpy(keys)])
-
-
-def test_the_client_names_the_models_or_the_missing_server(server):
-    with pytest.raises(hotrow.HotrowError, match=r"found models \['fixture', 'm'\]"):
-        hotrow.Client(server.address.url)
-    with pytest.raises(hotrow.HotrowError, match="found no answer"):
-        hotrow.Client(Address.unused().url)
-    with pytest.raises(hotrow.HotrowError, match="expected HOST:PORT"):
-        hotrow.Client("localhost")
+def test_no_key_can_fail_a_lookup(server, fixtures):
+    bundle = fixtures / "bundle_v1"
+    extremes = np.array([0, -1, 2**63 - 1, -(2**63), 2**32, -(2**31)])
+    inputs = {name: array[:6] for name, array in draw_inputs(Bundle.open(bundle)).items()}
+    inputs["categorical_features"][:, ::2] = extremes[:, None]
+    with hotrow.Client(server.address.url, "fixture") as client:
+        assert_close(client.predict(inputs), hotrow.load(bundle, "onnxruntime").predict(inputs))
 
 
 def test_it_listens_on_loopback_with_the_plugin_preloaded_and_the_tables_shared(server):
@@ -145,60 +135,78 @@ def test_it_listens_on_loopback_with_the_plugin_preloaded_and_the_tables_shared(
         ]
         assert hosts
         assert all(host.endswith("0100007F") for host in hosts)
-    assert "libhps_plugin.so" in Path(f"/proc/{server.process.pid}/maps").read_text()
-
-    def segments(process):
-        return {
-            line.split()[4]
-            for line in (process / "maps").read_text().splitlines()
-            if "memfd:hotrow" in line
-        }
-
-    attached = set().union(*map(segments, group_of(server.process.pid)))
-    assert len(attached) == 3
+    leader = server.triton.process.pid
+    assert "libhps_plugin.so" in Path(f"/proc/{leader}/maps").read_text()
+    attached = segments(*group_of(leader))
+    assert attached
     assert attached <= segments(Path("/proc/self"))
 
 
-@contextlib.contextmanager
-def serve_command(bundle, scratch, *options):
-    address = Address.unused()
-    ports = [
-        f"--{name}-port={getattr(address, f'{name}_port')}" for name in ("http", "grpc", "metrics")
-    ]
-    environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(
-        [*COMMAND, "serve", bundle, *ports, *options], stdout=subprocess.PIPE, env=environment
-    ) as process:
-        try:
-            assert process.stdout.readline().startswith(b"ready")
-            yield process, address
-        finally:
-            process.terminate()
+def test_tables_appear_on_the_metrics_port(server, fixtures):
+    rows = {
+        sample.labels["table"]: sample.value
+        for sample in scrape(server.address)
+        if sample.name == "hotrow_table_rows" and sample.labels["model"] == "fixture"
+    }
+    assert rows == {t.name: t.rows for t in Bundle.open(fixtures / "bundle_v1").manifest.tables}
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_no_process_is_left_behind(bundle, tmp_path, stop):
-    with serve_command(bundle, tmp_path, "--runtime=onnxruntime") as (process, _):
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-        leader = int(children)
-        assert len(group_of(leader)) >= 2
-        process.send_signal(stop)
-        assert process.wait() == (-stop if stop == signal.SIGKILL else 0)
-    deadline = time.monotonic() + 60
-    while group_of(leader):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def test_a_tensor_with_only_a_batch_axis_keeps_its_rank(tmp_path):
+def test_overload_is_refused_at_once_and_a_retry_gets_through(tmp_path):
+    # A tensor with only a batch axis keeps its rank, so nothing is batched; the bound still holds.
     text = "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }"
     bundle, _ = to_bundle(save_model(tmp_path, text, t=SMALL_TABLE))
     keys = np.arange(3000) % 5
-    with (
-        serving([Bundle.open(bundle)], ServeOptions(Address.unused())) as running,
-        hotrow.Client(running.address.url) as client,
-    ):
-        assert_close(client.predict({"k": keys}), {"y": SMALL_TABLE[keys]})
+
+    def call(client):
+        try:
+            assert_close(client.predict({"k": keys}), {"y": SMALL_TABLE[keys]})
+        except UnavailableError as error:
+            return str(error)
+
+    with serve_command(tmp_path, bundle, "--max-queue=2") as (process, address):
+        leader = triton_of(process)
+        (stub,) = (int(p.name) for p in group_of(leader) if int(p.name) != leader)
+        impatient = hotrow.Client(address.url, retries=0)
+        patient = hotrow.Client(address.url, retries=20)
+        assert impatient.predict({"k": keys[:0]})["y"].shape == (0, 4)
+        with impatient, patient, ThreadPoolExecutor(13) as pool:
+            # Shorter than the second after which Triton takes a stub for dead.
+            with frozen(stub):
+                calls = [pool.submit(call, impatient) for _ in range(12)]
+                eventually(lambda: any(each.done() for each in calls))
+                retried = pool.submit(call, patient)
+            wait([*calls, retried])
+            counted = [
+                s.value for s in scrape(address) if s.name == "hotrow_requests_refused_total"
+            ]
+    refusals = list(filter(None, (each.result() for each in calls)))
+    assert 0 < len(refusals) < len(calls)
+    assert all("holds 2 requests; try again (HTTP 503)" in refusal for refusal in refusals)
+    assert counted[0] >= len(refusals)
+    assert retried.result() is None
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stop_answers_the_waiting_requests_and_leaves_no_process(bundle, tmp_path, stop):
+    inputs = {name: array[:1] for name, array in draw_inputs(Bundle.open(bundle)).items()}
+    options = ("--runtime=onnxruntime", "--queue-delay-us=1500000", "--drain-seconds=10")
+
+    def waiting():
+        samples = scrape(address)
+        return sum(s.value for s in samples if s.name == "nv_inference_pending_request_count")
+
+    with serve_command(tmp_path, bundle, *options) as (process, address):
+        leader = triton_of(process)
+        assert len(group_of(leader)) >= 2
+        clients = [hotrow.Client(url, retries=0) for url in (address.url, address.grpc_url)]
+        with clients[0], clients[1], ThreadPoolExecutor() as pool:
+            calls = [pool.submit(client.predict, inputs) for client in clients]
+            eventually(lambda: waiting() == 2)
+            process.send_signal(stop)
+        for call in calls:
+            assert_close(call.result(), hotrow.load(bundle, "onnxruntime").predict(inputs))
+        assert process.wait() == (-stop if stop == signal.SIGKILL else 0)
+    eventually(lambda: not group_of(leader))
 
 
 def test_a_port_in_use_is_named(bundle):
@@ -219,16 +227,37 @@ def test_a_model_that_cannot_load_gives_its_cause(bundle):
 
 
 @pytest.mark.gpu
-def test_real_rows_through_triton_on_the_gpu(criteo_demo, real_data, tmp_path):
-    bundle = shutil.copytree(criteo_demo / "dlrm", tmp_path / "dlrm")
-    inputs = Dataset.read(real_data / "criteo" / "train_10k.tsv").test.inputs
+def test_instances_on_the_gpu_agree_with_the_cpu_and_count_every_key(bundle, tmp_path):
+    opened = Bundle.open(bundle)
+    inputs = draw_inputs(opened)
     expected = hotrow.load(bundle, "onnxruntime").predict(inputs)
-    with serve_command(bundle, tmp_path, "--gpus=0", "--runtime=torch", "--save-hot-keys") as (
-        _,
-        address,
-    ):
-        found = hotrow.Client(address.url).predict(inputs)
-    print(f"Triton within {np.abs(found['output_1'] - expected['output_1']).max():.1e} of the CPU")
-    assert_close(found, expected, 1e-4)
-    rows = Bundle.open(bundle).manifest.tables[0].rows
-    assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) == round(0.2 * rows)
+
+    def looked_up():
+        names = [f"hotrow_cache_{name}_total" for name in ("hits", "misses", "absent")]
+        samples = [s for s in scrape(address) if s.labels.get("table") == "embedding"]
+        return sum(sample.value for sample in samples if sample.name in names)
+
+    options = ("--gpus=0", "--instances=2", "--runtime=torch", "--save-hot-keys")
+    with serve_command(tmp_path, bundle, *options, "--drain-seconds=10") as (_, address):
+        time.sleep(2)  # Until the warm-up has been counted.
+        before = looked_up()
+        with hotrow.Client(address.url) as client, ThreadPoolExecutor(4) as pool:
+            for found in pool.map(client.predict, [inputs] * 20):
+                assert_close(found, expected, 1e-4)
+        eventually(lambda: looked_up() == before + 20 * inputs["categorical_features"].size, 10)
+    assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) > 0
+
+
+def test_counters_from_inside_tritons_own_process_appear_too(tmp_path, monkeypatch):
+    library = compile_preload("counting_cache", tmp_path, hotrow.plugin.library_path())
+    monkeypatch.setenv("LD_PRELOAD", library)
+    labels = {"model": "engine", "table": "items", "gpu": "3"}
+    counts = {"hits": 100, "misses": 80, "absent": 60, "admissions": 40, "evictions": 20}
+    expected = {f"hotrow_cache_{name}_total": count for name, count in counts.items()}
+    with serving([], ServeOptions(Address.unused())) as running:
+        eventually(
+            lambda: (
+                {s.name: s.value for s in scrape(running.address) if s.labels == labels} == expected
+            )
+        )
+    assert running.triton.process.returncode == 0

@@ -9,18 +9,14 @@ from hotrow.graph_surgery.nodes import (
     PADDING_COLUMN,
     add_node,
     constant_value,
+    only_consumer,
     producer,
 )
-from hotrow.serving.runtimes.lowering.step import Step, Target, Values, Workspace
+from hotrow.serving.runtimes.lowering.step import Step, Values, Workspace, torch_dtype
 
 LINEAR = "Linear"
 # cuBLAS has its fast kernels only for rows whose length is a multiple of this.
 _ALIGNMENT = 8
-
-
-def _only_consumer(graph: gs.Graph, tensor: gs.Tensor, op: str) -> gs.Node | None:
-    is_private = len(tensor.outputs) == 1 and all(tensor is not out for out in graph.outputs)
-    return tensor.outputs[0] if is_private and tensor.outputs[0].op == op else None
 
 
 def _as_bias(tensor: gs.Tensor, size: int) -> np.ndarray | None:
@@ -40,18 +36,19 @@ def _fuse(graph: gs.Graph, node: gs.Node) -> None:
         if (given := _as_bias(node.inputs[2], size)) is None:
             return
         bias = given * node.attrs.get("beta", 1.0)
-    if add := _only_consumer(graph, output, "Add"):
+    if add := only_consumer(graph, output, "Add"):
         other = add.inputs[1] if add.inputs[0] is output else add.inputs[0]
         if (added := _as_bias(other, size)) is not None:
             bias, output = bias + added, add.outputs[0]
-    if relu := _only_consumer(graph, output, "Relu"):
+    if relu := only_consumer(graph, output, "Relu"):
         output = relu.outputs[0]
 
     padding = -len(weight) % _ALIGNMENT
-    if (interaction := producer(x, INTERACTION)) and _only_consumer(graph, x, node.op):
+    if (interaction := producer(x, INTERACTION)) and only_consumer(graph, x, node.op):
         # The interaction writes the padding itself, which saves a copy.
         interaction.attrs["columns"] = [*interaction.attrs["columns"], *[PADDING_COLUMN] * padding]
     weight = np.pad(weight, ((0, padding), (0, 0)))
+    output.dtype = weight.dtype
     add_node(graph, LINEAR, [x], output, weight=weight, bias=bias, relu=relu is not None)
 
 
@@ -62,15 +59,16 @@ def fuse_linear_layers(graph: gs.Graph) -> None:
     graph.cleanup().toposort()
 
 
-def linear_step(node: gs.Node, target: Target) -> Step:
+def linear_step(node: gs.Node, device: torch.device) -> Step:
     source, result = node.inputs[0].name, node.outputs[0].name
+    dtype = torch_dtype(node.outputs[0].dtype)
     # Without the extra columns, a narrow last layer would add its bias in a kernel of its own.
     size = len(node.attrs["bias"])
     extra = (0, -size % _ALIGNMENT)
-    bias = torch.tensor(np.pad(node.attrs["bias"], extra)).to(target.device, target.dtype)
+    bias = torch.tensor(np.pad(node.attrs["bias"], extra)).to(device, dtype)
     # Stored as [out, in], the layout that cuBLAS is fastest with.
     transposed = torch.tensor(np.pad(node.attrs["weight"].T, (extra, (0, 0))))
-    weight = transposed.to(target.device, target.dtype).contiguous().T
+    weight = transposed.to(device, dtype).contiguous().T
     product = torch._addmm_activation if node.attrs["relu"] else torch.addmm
 
     def step(values: Values, workspace: Workspace) -> None:
@@ -82,7 +80,7 @@ def linear_step(node: gs.Node, target: Target) -> Step:
             padded = workspace.kept[result]
             padded[:, : rows.shape[1]] = rows
             rows = padded
-        out = product(bias, rows.to(target.dtype), weight)
+        out = product(bias, rows.to(dtype), weight)
         values[result] = out[:, :size].reshape(*x.shape[:-1], size)
 
     return step

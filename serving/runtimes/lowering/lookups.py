@@ -1,77 +1,99 @@
 """The native lookups as steps, on PyTorch's current stream."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_graphsurgeon as gs
 import torch
+from torch import Tensor
 
-from hotrow.hps_config.table import as_keys
+from hotrow.graph_surgery.lookup_nodes import Lookup
+from hotrow.graph_surgery.stages import look_up
 from hotrow.plugin import _native
 from hotrow.plugin.table import Table
-from hotrow.serving.runtimes.lowering.step import Step, Target, Values, Workspace
-
-# What conversion puts in front of a table to give negative indices their ONNX meaning.
-_ELEMENTWISE = ("Add", "Cast", "Less", "Where")
+from hotrow.serving.runtimes.lowering.step import Step, Values, Workspace, torch_dtype
 
 
-def _follows_the_batch(keys: gs.Tensor) -> bool:
-    """Whether row i is known to come from row i of an input, so that padding can be skipped."""
-    if not keys.inputs:
-        return not isinstance(keys, gs.Constant)
-    node = keys.inputs[0]
-    operands = [t for t in node.inputs if not (isinstance(t, gs.Constant) and not t.shape)]
-    return node.op in _ELEMENTWISE and bool(operands) and all(map(_follows_the_batch, operands))
-
-
-def _live_rows(follows_the_batch: bool, workspace: Workspace) -> int:
+def _live_rows(keys: gs.Tensor, by_row: Collection[str], workspace: Workspace) -> int:
     live = workspace.live_rows
-    return live.data_ptr() if follows_the_batch and live is not None else 0
+    return live.data_ptr() if live is not None and keys.name in by_row else 0
 
 
-def lookup_step(nodes: Sequence[gs.Node], tables: Sequence[Table], target: Target) -> Step:
-    """On a GPU, all of `nodes` share one launch."""
-    jobs = [(n.inputs[0], tables[n.attrs["table_id"]], n.outputs[0].name) for n in nodes]
-    by_row = {keys.name: _follows_the_batch(keys) for keys, _, _ in jobs}
+def _request(
+    lookup: Lookup, table: Table, values: Values, live_rows: int, held: list[Tensor]
+) -> "_native.LookupRequest":
+    """Adds the output to `values`, and to `held` any copy that must outlive the launch."""
+    keys = values[lookup.keys.name]
+    flat, shape, pooling = keys.reshape(-1), keys.shape, _native.Pooling()
+    held.append(flat)
+    if lookup.combiner != "none":
+        offsets, weights = (
+            None if tensor is None else values[tensor.name].contiguous()
+            for tensor in (lookup.offsets, lookup.weights)
+        )
+        if weights is not None and weights.numel() != len(flat):
+            raise ValueError(f"found {weights.numel()} weights, expected {len(flat)} as of keys")
+        held += [tensor for tensor in (offsets, weights) if tensor is not None]
+        shape = keys.shape[:-1] if offsets is None else torch.Size([max(len(offsets) - 1, 0)])
+        pooling = _native.Pooling(
+            _native.Combiner.__members__[lookup.combiner],
+            shape.numel(),
+            0 if offsets is None else offsets.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            None,
+        )
+    dtype = torch_dtype(lookup.rows.dtype)
+    out = values[lookup.rows.name] = keys.new_empty((*shape, lookup.width), dtype=dtype)
+    return _native.LookupRequest(
+        table.cache(keys.device.index),
+        flat.data_ptr(),
+        keys.dtype == torch.int64,
+        len(flat),
+        out.data_ptr(),
+        dtype == torch.float16,
+        pooling,
+        live_rows if lookup.offsets is None else 0,
+        keys.shape[1:].numel(),
+        flat.stride(0),
+        lookup.negative_offset,
+    )
+
+
+def lookup_step(
+    lookups: Sequence[Lookup],
+    tables: Sequence[Table],
+    device: torch.device,
+    by_row: Collection[str],
+) -> Step:
+    """On a GPU, all share one launch. Keys named in `by_row` skip the batch's padding."""
 
     def on_host(values: Values, _: Workspace) -> None:
-        for keys, table, result in jobs:
-            values[result] = torch.from_numpy(table.lookup(as_keys(values[keys.name].numpy())))
+        for lookup in lookups:
+            arrays = {tensor.name: values[tensor.name].numpy() for tensor in lookup.inputs}
+            rows = look_up(
+                lookup, arrays, lambda x, k, bags: tables[x.table_id].lookup(k, None, bags)
+            )
+            values[lookup.rows.name] = torch.from_numpy(rows).to(torch_dtype(lookup.rows.dtype))
 
     def on_gpu(values: Values, workspace: Workspace) -> None:
-        requests = []
-        for source, table, result in jobs:
-            # Kept in the values, so that a copy outlives the launch.
-            keys = values[source.name] = values[source.name].contiguous()
-            out = values[result] = keys.new_empty(
-                (*keys.shape, table.config.width), dtype=target.dtype
-            )
-            requests.append(
-                _native.LookupRequest(
-                    table.cache(target.device.index),
-                    keys.data_ptr(),
-                    keys.dtype == torch.int64,
-                    keys.numel(),
-                    out.data_ptr(),
-                    target.dtype == torch.float16,
-                    _native.Pooling(),
-                    _live_rows(by_row[source.name], workspace),
-                    keys.shape[1:].numel(),
-                )
-            )
-        _native.lookup_many_async(requests, torch.cuda.current_stream(target.device).cuda_stream)
+        held: list[Tensor] = []
+        requests = [
+            _request(x, tables[x.table_id], values, _live_rows(x.keys, by_row, workspace), held)
+            for x in lookups
+        ]
+        _native.lookup_many_async(requests, torch.cuda.current_stream(device).cuda_stream)
 
-    return on_gpu if target.is_gpu else on_host
+    return on_gpu if device.type == "cuda" else on_host
 
 
-def interaction_step(node: gs.Node, tables: Sequence[Table], target: Target) -> Step:
+def interaction_step(
+    node: gs.Node, tables: Sequence[Table], device: torch.device, by_row: Collection[str]
+) -> Step:
     (key_source, dense_source), columns = node.inputs, node.attrs["columns"]
-    cache = tables[node.attrs["table_id"]].cache(target.device.index)
+    cache = tables[node.attrs["table_id"]].cache(device.index)
     kernel = _native.Interaction(cache, key_source.shape[1], columns, False)
-    by_row = _follows_the_batch(key_source)
 
     def step(values: Values, workspace: Workspace) -> None:
-        keys = values[key_source.name].contiguous()
-        dense = values[dense_source.name].to(target.dtype).contiguous()
+        keys, dense = values[key_source.name].contiguous(), values[dense_source.name].contiguous()
         if len(dense) != len(keys):
             raise ValueError(f"found {len(dense)} dense rows, expected {len(keys)} as of the keys")
         out = values[node.outputs[0].name] = dense.new_empty((len(keys), len(columns)))
@@ -80,10 +102,10 @@ def interaction_step(node: gs.Node, tables: Sequence[Table], target: Target) -> 
             keys.dtype == torch.int64,
             dense.data_ptr(),
             out.data_ptr(),
-            target.dtype == torch.float16,
+            dense.dtype == torch.float16,
             len(keys),
-            _live_rows(by_row, workspace),
-            torch.cuda.current_stream(target.device).cuda_stream,
+            _live_rows(key_source, by_row, workspace),
+            torch.cuda.current_stream(device).cuda_stream,
         )
 
     return step

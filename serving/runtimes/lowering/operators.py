@@ -1,50 +1,67 @@
-"""ONNX's standard operators in PyTorch.
+"""ONNX's standard operators in PyTorch: the arithmetic ones, and the table of them all.
 
-Each takes the node's attributes and then its inputs, with None for an omitted one. Inputs that
-give shapes or axes arrive as lists, so no operator waits for the GPU and all can be captured.
+Inputs that give shapes or axes arrive as lists. Where those follow from shapes alone, no operator
+waits for the GPU and all can be captured.
 """
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-import onnx
 import torch
 from torch import Tensor
 
-Attributes = Mapping[str, Any]
-Operator = Callable[..., Tensor | Sequence[Tensor]]
+from hotrow.serving.runtimes.lowering.layers import LAYERS
+from hotrow.serving.runtimes.lowering.shaping import SHAPING
+from hotrow.serving.runtimes.lowering.step import Attributes, Operator, torch_dtype
 
-LIST_INPUTS: dict[str, tuple[int, ...]] = {
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "ReduceMax": (1,),
-    "ReduceMean": (1,),
-    "ReduceSum": (1,),
-    "Reshape": (1,),
-    "Slice": (1, 2, 3, 4),
-    "Split": (1,),
-    "Squeeze": (1,),
-    "Unsqueeze": (1,),
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    **{
+        name: getattr(torch, name.lower())
+        for name in (
+            *("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "IsNaN", "Less"),
+            *("Log", "Mul", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin"),
+            *("Sqrt", "Sub", "Tanh", "Where"),
+        )
+    },
+    "And": torch.logical_and,
+    "CastLike": lambda x, like: x.to(like.dtype),
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Equal": torch.eq,
+    "GreaterOrEqual": torch.ge,
+    "LessOrEqual": torch.le,
+    "Max": lambda *inputs: functools.reduce(torch.maximum, inputs),
+    "Mean": lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs),
+    "Min": lambda *inputs: functools.reduce(torch.minimum, inputs),
+    "Not": torch.logical_not,
+    "Or": torch.logical_or,
+    "Pow": lambda base, power: torch.pow(base, power).to(base.dtype),
+    "Sum": lambda *inputs: functools.reduce(torch.add, inputs),
+    "Xor": torch.logical_xor,
 }
-"""The positions of the inputs that arrive as lists."""
 
 
-def torch_dtype(dtype: Any) -> torch.dtype:
-    """From a NumPy type or ONNX's number for one."""
-    if isinstance(dtype, int):
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(dtype)
-    return torch.from_numpy(np.empty(0, dtype)).dtype
+def _product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    for axis in axes:
+        x = x.prod(axis, keepdim=True)
+    return x if keepdim else x.squeeze(axes)
+
+
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": lambda x, axes, keepdim: x.abs().sum(axes, keepdim),
+    "ReduceL2": lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim),
+    "ReduceLogSumExp": torch.logsumexp,
+    "ReduceMax": torch.amax,
+    "ReduceMean": torch.mean,
+    "ReduceMin": torch.amin,
+    "ReduceProd": _product,
+    "ReduceSum": torch.sum,
+    "ReduceSumSquare": lambda x, axes, keepdim: x.square().sum(axes, keepdim),
+}
 
 
 def _plain(function: Callable[..., Tensor]) -> Operator:
     return lambda _, *inputs: function(*inputs)
-
-
-def _folding(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
-    return lambda _, *inputs: functools.reduce(function, inputs)
 
 
 def _reducing(function: Callable[..., Tensor]) -> Operator:
@@ -58,21 +75,27 @@ def _reducing(function: Callable[..., Tensor]) -> Operator:
     return reduce
 
 
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+def _position_of(extreme: Callable[..., Tensor]) -> Operator:
+    def find(attributes: Attributes, x: Tensor) -> Tensor:
+        axis, keeps = attributes.get("axis", 0), bool(attributes.get("keepdims", 1))
+        if attributes.get("select_last_index"):
+            return x.shape[axis] - 1 - extreme(x.flip(axis), axis, keeps)
+        return extreme(x, axis, keeps)
+
+    return find
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    # Under FP16, values that came straight from an input are still float32.
-    return a @ b if a.dtype == b.dtype else a.half() @ b.half()
+def _top_k(attributes: Attributes, x: Tensor, k: list[int] | None = None) -> Sequence[Tensor]:
+    axis, count = attributes.get("axis", -1), k[0] if k else attributes["k"]
+    # ONNX breaks ties by position, which torch.topk does not promise.
+    ordered = x.sort(dim=axis, descending=bool(attributes.get("largest", 1)), stable=True)
+    return [part.narrow(axis, 0, count) for part in ordered]
 
 
-def _gemm(attributes: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    product = _matmul(
-        a.T if attributes.get("transA") else a, b.T if attributes.get("transB") else b
-    )
-    scaled: Tensor = product * attributes.get("alpha", 1.0)
-    return scaled if c is None else scaled + c * attributes.get("beta", 1.0)
+def _cumulative_sum(attributes: Attributes, x: Tensor, axis: list[int]) -> Tensor:
+    backwards = axis if attributes.get("reverse") else []
+    sums = x.flip(backwards).cumsum(axis[0], dtype=x.dtype).flip(backwards)
+    return sums - x if attributes.get("exclusive") else sums
 
 
 def _clip(attributes: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
@@ -81,127 +104,26 @@ def _clip(attributes: Attributes, x: Tensor, low: Any = None, high: Any = None) 
     return x if high is None else x.clamp(max=high)
 
 
-def _softmax(attributes: Attributes, x: Tensor) -> Tensor:
-    if attributes["opset"] >= 13:
-        return x.softmax(attributes.get("axis", -1))
-    return x.flatten(attributes.get("axis", 1)).softmax(-1).reshape(x.shape)
-
-
-def _batch_norm(attributes: Attributes, x: Tensor, *statistics: Tensor) -> Tensor:
-    scale, bias, mean, variance = (s.reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
-    normalised: Tensor = (x - mean) * (variance + attributes.get("epsilon", 1e-5)).rsqrt()
-    return normalised * scale + bias
-
-
-def _reshape(attributes: Attributes, x: Tensor, shape: list[int]) -> Tensor:
-    copies = not attributes.get("allowzero")
-    return x.reshape([x.shape[i] if n == 0 and copies else n for i, n in enumerate(shape)])
-
-
-def _flatten(attributes: Attributes, x: Tensor) -> Tensor:
-    axis = attributes.get("axis", 1)
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-
-
-def _squeeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
-    axes = axes or attributes.get("axes")
-    return x.squeeze(tuple(axes)) if axes else x.squeeze()
-
-
-def _unsqueeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
-    axes = axes or attributes["axes"]
-    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
-        x = x.unsqueeze(axis)
-    return x
-
-
-def _split(attributes: Attributes, x: Tensor, sizes: list[int] | None = None) -> Sequence[Tensor]:
-    axis, sizes = attributes.get("axis", 0), sizes or attributes.get("split")
-    return torch.split(x, sizes or -(-x.shape[axis] // attributes["output_count"]), axis)
-
-
-def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tensor:
-    given = dict(zip(("starts", "ends", "axes", "steps"), lists, strict=False)) | dict(attributes)
-    count = len(given["starts"] or [])
-    axes, steps = given.get("axes") or range(count), given.get("steps") or [1] * count
-    for start, end, axis, step in zip(
-        given["starts"] or [], given["ends"] or [], axes, steps, strict=True
-    ):
-        size, axis = x.shape[axis], axis % x.ndim
-        start, end, step = slice(max(start, -size), end, step).indices(size)
-        if step < 0:
-            x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
-        x = x[(slice(None),) * axis + (slice(start, end, step),)]
-    return x
-
-
-def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
-    axis = attributes.get("axis", 0) % x.ndim
-    # On a GPU an index out of range would end the process, so there it wraps around instead.
-    flat = indices.reshape(-1)
-    flat = flat % x.shape[axis] if x.is_cuda else flat + (flat < 0) * x.shape[axis]
-    return x.index_select(axis, flat).reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-
-
-def _constant_of_shape(attributes: Attributes, shape: list[int]) -> Tensor:
-    value = attributes["value"].values if "value" in attributes else np.zeros(1, np.float32)
-    return torch.full(shape, value.item(), dtype=torch_dtype(value.dtype))
-
-
 OPERATORS: dict[str, Operator] = {
-    "Abs": _plain(torch.abs),
-    "Add": _plain(torch.add),
-    "And": _plain(torch.logical_and),
-    "BatchNormalization": _batch_norm,
+    **LAYERS,
+    **SHAPING,
+    **{name: _plain(function) for name, function in _ELEMENTWISE.items()},
+    **{name: _reducing(function) for name, function in _REDUCTIONS.items()},
+    "ArgMax": _position_of(torch.argmax),
+    "ArgMin": _position_of(torch.argmin),
     "Cast": lambda attributes, x: x.to(torch_dtype(attributes["to"])),
     "Clip": _clip,
-    "Concat": lambda attributes, *parts: torch.cat(parts, attributes["axis"]),
-    "ConstantOfShape": _constant_of_shape,
-    "Div": _plain(_divide),
-    "Dropout": lambda _, x, *__: x,
-    "Equal": _plain(torch.eq),
-    "Erf": _plain(torch.erf),
-    "Exp": _plain(torch.exp),
-    "Expand": lambda _, x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
-    "Flatten": _flatten,
-    "Gather": _gather,
-    "Gemm": _gemm,
-    "Greater": _plain(torch.gt),
-    "GreaterOrEqual": _plain(torch.ge),
-    "Identity": lambda _, x: x,
-    "LeakyRelu": lambda attributes, x: torch.nn.functional.leaky_relu(
-        x, attributes.get("alpha", 0.01)
-    ),
-    "Less": _plain(torch.lt),
-    "LessOrEqual": _plain(torch.le),
-    "Log": _plain(torch.log),
-    "MatMul": _plain(_matmul),
-    "Max": _folding(torch.maximum),
-    "Min": _folding(torch.minimum),
-    "Mul": _plain(torch.mul),
-    "Neg": _plain(torch.neg),
-    "Not": _plain(torch.logical_not),
-    "Or": _plain(torch.logical_or),
-    "Pow": _plain(torch.pow),
-    "Reciprocal": _plain(torch.reciprocal),
-    "ReduceMax": _reducing(torch.amax),
-    "ReduceMean": _reducing(torch.mean),
-    "ReduceSum": _reducing(torch.sum),
-    "Relu": _plain(torch.relu),
-    "Reshape": _reshape,
-    "Shape": lambda attributes, x: torch.tensor(
-        x.shape[attributes.get("start", 0) : attributes.get("end")], dtype=torch.int64
-    ),
-    "Sigmoid": _plain(torch.sigmoid),
-    "Slice": _slice,
-    "Softmax": _softmax,
-    "Split": _split,
-    "Sqrt": _plain(torch.sqrt),
-    "Squeeze": _squeeze,
-    "Sub": _plain(torch.sub),
-    "Sum": _folding(torch.add),
-    "Tanh": _plain(torch.tanh),
-    "Transpose": lambda attributes, x: x.permute(list(attributes.get("perm", range(x.ndim)[::-1]))),
-    "Unsqueeze": _unsqueeze,
-    "Where": _plain(torch.where),
+    "CumSum": _cumulative_sum,
+    "Mod": lambda attributes, a, b: torch.fmod(a, b) if attributes.get("fmod") else a % b,
+    "TopK": _top_k,
 }
+
+LIST_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(_REDUCTIONS, (1,)),
+    **dict.fromkeys(("CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze"), (1,)),
+    **dict.fromkeys(("Tile", "TopK", "Trilu", "Unsqueeze"), (1,)),
+    "ConstantOfShape": (0,),
+    "Pad": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+"""The positions of the inputs that arrive as lists."""

@@ -1,0 +1,1 @@
+"""Writes what Docker, Kubernetes and SageMaker need to serve a bundle."""

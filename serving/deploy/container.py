@@ -1,0 +1,104 @@
+"""An image on NVIDIA's Triton, and the files that run it under Compose or Kubernetes."""
+
+import importlib.metadata
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.bundle import TEXT, Bundle
+from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment
+from hotrow.serving.settings import ServingSettings
+
+_IMAGE_FILES = ["Dockerfile", "entrypoint.sh", DASHBOARD]
+_TEXT_NEEDS = " tokenizers \\\n    && python3 -m hotrow.serving.triton.strings_environment"
+_SOURCE = "hotrow"
+_PACKAGE = Path("src", "hotrow")
+# Triton, the CUDA runtime and an engine's build, beside the tables.
+_SPARE_GIBIBYTES = 8
+
+
+@dataclass(frozen=True)
+class Container:
+    bundle: Bundle
+    gpus: list[int]
+    triton_image: str
+    source: Path
+    """hotrow's own, from which the image builds the plugin."""
+
+    @property
+    def name(self) -> str:
+        """Fit for an image, a Compose project and a Kubernetes object."""
+        model = ServingSettings.of(self.bundle).name or self.bundle.manifest.model
+        return "-".join(["hotrow", *re.findall("[a-z0-9]+", model.lower()[:50])])
+
+
+def find_source(given: Path | None) -> Path:
+    """The tree that this hotrow runs from, or else the one that pip installed it from."""
+    places = [given] if given else [Path(__file__).resolve().parents[2]]
+    for installed in () if given else importlib.metadata.distributions(name="hotrow"):
+        origin = urlsplit(json.loads(installed.read_text("direct_url.json") or "{}").get("url", ""))
+        places += [Path(unquote(origin.path))] if origin.scheme == "file" else []
+    for place in places:
+        if (place / "CMakeLists.txt").is_file() and (place / _PACKAGE).is_dir():
+            return place
+    raise HotrowError(
+        f"found no source of hotrow in {', '.join(map(str, places))}; give its folder as --source"
+    )
+
+
+def _copy_source(source: Path, target: Path) -> None:
+    linked = [Path(entry.name) for entry in (source / _PACKAGE).iterdir() if entry.is_symlink()]
+    built = shutil.ignore_patterns("__pycache__", "*.so")
+    for folder in (_PACKAGE, *linked):
+        shutil.copytree(source / folder, target / folder, symlinks=True, ignore=built)
+    for name in ("CMakeLists.txt", "LICENSE", "pyproject.toml", "README.md"):
+        shutil.copy(source / name, target)
+
+
+def _write(container: Container, out: Path, names: list[str], values: dict[str, object]) -> None:
+    settings = ServingSettings.of(container.bundle)
+    engine_flags = [f"--precision={settings.precision}"] if settings.precision else []
+    engine_flags += [f"--max-batch={settings.max_batch}"] if settings.max_batch else []
+    # A container numbers the GPUs that it is given from 0.
+    inside = ",".join(map(str, range(len(container.gpus))))
+    values = values | {
+        # The entry point makes the links and the engine itself.
+        "trust": "links,engine" + ",stores" * bool(container.bundle.stores),
+        "name": container.name,
+        "triton_image": container.triton_image,
+        "text_needs": _TEXT_NEEDS if (container.bundle.folder / TEXT).exists() else "",
+        "engine_flags": " ".join(engine_flags),
+        "serve_flags": json.dumps([f"--gpus={inside}"]),
+    }
+    with writing_deployment(out, [*_IMAGE_FILES, *names, _SOURCE]) as draft:
+        fill(draft, [*_IMAGE_FILES, *names], values)
+        _copy_source(container.source, draft / _SOURCE)
+
+
+def write_docker(container: Container, out: Path) -> None:
+    values: dict[str, object] = {
+        # Compose would take a lone dollar for a variable.
+        "bundle": json.dumps(str(container.bundle.folder).replace("$", "$$")),
+        "gpus": json.dumps(list(map(str, container.gpus))),
+    }
+    _write(container, out, ["compose.yaml"], values)
+
+
+def write_kubernetes(
+    container: Container, out: Path, image: str | None, max_replicas: int, queue_ms: float
+) -> None:
+    tables = container.bundle.manifest.tables
+    # The spare rows and the index come to less than a quarter more, and 32 bytes a key.
+    table_bytes = sum(table.rows * (table.width * 5 + 32) for table in tables)
+    values: dict[str, object] = {
+        "image": json.dumps(image or f"{container.name}:latest"),
+        "gpu_count": len(container.gpus),
+        "gibibytes": _SPARE_GIBIBYTES + -(-table_bytes // 2**30),
+        "max_replicas": max_replicas,
+        "queue_microseconds": round(queue_ms * 1000),
+    }
+    _write(container, out, ["kubernetes.yaml", "prometheus-adapter.yaml"], values)

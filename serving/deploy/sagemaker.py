@@ -1,0 +1,149 @@
+"""A model.tar.gz for SageMaker's Triton image, and a script that runs an endpoint on it."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from hotrow.common.errors import HotrowError, require, warn
+from hotrow.common.progress import progress, remark
+from hotrow.hps_config.bundle import CONFIG, REPORT, TRAINING, Bundle
+from hotrow.plugin import _native
+from hotrow.serving.client.transports.base import TRITON_TYPES
+from hotrow.serving.deploy.files import fill, writing_deployment
+from hotrow.serving.deploy.packing import (
+    BACKEND_NEEDS,
+    package_files,
+)
+from hotrow.serving.environment import BUNDLES_VARIABLE
+from hotrow.serving.text.description import Description
+from hotrow.serving.text.samples import sample_inputs
+from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
+from hotrow.serving.triton.deployment import Deployment, Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.ensemble import STRINGS_ENVIRONMENT, front_config
+from hotrow.serving.triton.launch import preloaded_libraries
+from hotrow.serving.triton.repository import MODEL_CONFIG, write_models
+from hotrow.serving.triton.strings_environment import ensure_numpy_1, write_strings_environment
+from hotrow.serving.verify import draw_inputs
+
+ARCHIVE, SCRIPT, REQUEST = "model.tar.gz", "endpoint.py", "request.json"
+_UNPACKED_AT = Path("/opt/ml/model")
+_VIEW, _ENVIRONMENT = Path("bundle"), Path("environment")
+_IMAGES_PYTHON = "3.12"
+
+
+def _why_no_gpu() -> str:
+    return "" if _native.cuda_version() else "this hotrow was built without CUDA"
+
+
+def _why_torch_has_no_gpu() -> str:
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed"
+    return _why_no_gpu() if require("torch", "torch").version.cuda else "this PyTorch has no CUDA"
+
+
+def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Path]]:
+    """Each file, and its place in the model repository. `scratch` takes those made here."""
+    version, own, needs = deployment.settings.version, Path(deployment.name), []
+    # An ensemble's steps lie beside its folder, so paths go by way of the repository.
+    beside, parameters = ".." / own, {}
+    deployment.served_config().write(scratch / own / _VIEW / CONFIG)
+    if deployment.executor != "tensorrt_plan":
+        write_activation(scratch / own / _ENVIRONMENT)
+        parameters["EXECUTION_ENV_PATH"] = f"$$TRITON_MODEL_DIRECTORY/{beside / _ENVIRONMENT}"
+        needs = [*BACKEND_NEEDS, *(["torch"] if deployment.executor == "torch" else [])]
+    write_models(deployment, version, scratch, beside / _VIEW, **parameters)
+    text = front_config(deployment, version, beside / _VIEW, **parameters)
+    (scratch / own / MODEL_CONFIG).write_text(text, encoding="utf-8")
+    if deployment.text:
+        strings = scratch / own / str(version) / STRINGS_ENVIRONMENT
+        others = os.path.relpath(
+            scratch / own / _ENVIRONMENT / SITE_PACKAGES, strings / SITE_PACKAGES
+        )
+        write_strings_environment(strings, [others])
+        shutil.copytree(ensure_numpy_1(), strings / SITE_PACKAGES, dirs_exist_ok=True)
+        needs += ["pydantic", "rich", "tokenizers"]
+    yield from ((path, path.relative_to(scratch)) for path in scratch.rglob("*") if path.is_file())
+    yield from ((path, own / _ENVIRONMENT / place) for path, place in package_files(needs))
+    for folder, _, names in os.walk(deployment.source, followlinks=True):
+        for path in (Path(folder, name) for name in names):
+            if str(place := path.relative_to(deployment.source)) not in (CONFIG, REPORT, TRAINING):
+                yield path, own / _VIEW / place
+
+
+def _write_archive(deployment: Deployment, path: Path) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="hotrow-") as scratch,
+        # Tables hardly compress, so more effort would only take longer.
+        tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive,
+        progress(f"pack {ARCHIVE}") as report,
+    ):
+        contents = list(_contents(deployment, Path(scratch)))
+        total = sum(source.stat().st_size for source, _ in contents)
+        for source, place in contents:
+            archive.add(source, place)
+            report(min(archive.offset, total), total)
+
+
+def _variables(deployment: Deployment) -> dict[str, str]:
+    model = _UNPACKED_AT / deployment.name
+    plugin = model / _ENVIRONMENT / SITE_PACKAGES / "hotrow" / "plugin"
+    return {
+        "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": deployment.name,
+        "SAGEMAKER_TRITON_LOG_VERBOSE": "false",
+        "SAGEMAKER_TRITON_ADDITIONAL_ARGS": "--disable-auto-complete-config",
+        "LD_PRELOAD": ":".join(str(plugin / library.name) for library in preloaded_libraries()),
+        BUNDLES_VARIABLE: str(model / _VIEW),
+    }
+
+
+def _sample_request(bundle: Bundle) -> str:
+    text = Description.of(bundle.folder)
+    inputs = (
+        {n: a[:1] for n, a in sample_inputs(text).items()} if text else draw_inputs(bundle, rows=1)
+    )
+    tensors = [
+        {
+            "name": name,
+            "datatype": TRITON_TYPES[array.dtype],
+            "shape": list(array.shape) or [1],
+            "data": array.ravel().tolist(),
+        }
+        for name, array in inputs.items()
+    ]
+    return json.dumps({"inputs": tensors}) + "\n"
+
+
+def write_sagemaker(bundle: Bundle, wishes: Wishes, out: Path) -> None:
+    """Packs what is installed here, so that decides whether the endpoint can use a GPU."""
+    deployment = deploy_bundle(bundle, wishes, Machine(_why_no_gpu, _why_torch_has_no_gpu))
+    if deployment.executor == "tensorrt":
+        raise HotrowError(f"cannot pack the tensorrt runtime ({'; '.join(deployment.reasons)})")
+    if bundle.stores:
+        raise HotrowError(
+            f"{bundle.folder / CONFIG}: found an outside store, expected none, since SageMaker's "
+            "image cannot run `hotrow store`; use `hotrow deploy kubernetes`"
+        )
+    remark(deployment.explain())
+    python = sysconfig.get_python_version()
+    if (deployment.text or deployment.executor != "tensorrt_plan") and python != _IMAGES_PYTHON:
+        warn(
+            f"the packed environment needs an image with Python {python}, and Triton's have had "
+            f"{_IMAGES_PYTHON} since 24.11; for those, run this under Python {_IMAGES_PYTHON}"
+        )
+    values = {
+        "name": "-".join(["hotrow", *re.findall("[a-zA-Z0-9]+", deployment.name[:50])]),
+        "instance_type": "ml.g5.xlarge" if deployment.gpus else "ml.c6i.xlarge",
+        "variables": json.dumps(_variables(deployment), indent=4),
+        "python": python,
+    }
+    with writing_deployment(out, [ARCHIVE, SCRIPT, REQUEST]) as draft:
+        fill(draft, [SCRIPT], values)
+        (draft / REQUEST).write_text(_sample_request(bundle))
+        _write_archive(deployment, draft / ARCHIVE)

@@ -1,0 +1,179 @@
+"""Checks a machine's driver, CUDA, TensorRT and Triton, and a bundle, against each other."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.bundle import PLAN, Bundle
+from hotrow.serving.engine.record import EngineRecord, read_engine_record
+from hotrow.serving.gpus import Gpu
+from hotrow.serving.machine import Machine
+
+_RTX_CAPABILITIES, _FIRST_OPEN_RTX_MAJOR = ("8.0", "8.6", "8.9"), 12
+_REINSTALL = "in hotrow's folder, run `pip install --force-reinstall --no-deps .`"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Literal["ok", "note", "problem"]
+    part: str
+    found: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        remedy = f"\n{'':<19}{self.remedy}" if self.remedy else ""
+        return f"{self.verdict:<9}{self.part:<10}{self.found}{remedy}"
+
+
+def _cuda(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """Major, minor and patch, which TensorRT requires a plan to match."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def _has_code_for(architectures: list[str], gpu: Gpu) -> bool:
+    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+    wanted = int(gpu.compute_capability.replace(".", ""))
+    for architecture in architectures:
+        if not (digits := re.match(r"\d+", architecture)):
+            return True  # "all" or "native", which only the compiler could resolve.
+        built, has_ptx = int(digits[0]), not architecture.endswith("-real")
+        if built <= wanted and (has_ptx or built // 10 == wanted // 10):
+            return True
+    return False
+
+
+def _driver_and_cuda(machine: Machine) -> Iterator[Diagnosis]:
+    driver, built = machine.driver, machine.cuda_version
+    if driver is None:
+        yield Diagnosis("note", "driver", "found no NVIDIA driver, so hotrow runs on the CPU")
+    else:
+        gpus = ", ".join(map(str, driver.gpus)) or "no visible GPU"
+        verdict: Literal["ok", "note"] = "ok" if driver.gpus else "note"
+        yield Diagnosis(verdict, "driver", f"runs up to {_cuda(driver.cuda_version)}; {gpus}")
+    unserved = [gpu for gpu in machine.gpus if not _has_code_for(machine.architectures, gpu)]
+    if not built:
+        remedy = f"put nvcc on the PATH and, {_REINSTALL}"
+        yield Diagnosis("problem" if machine.gpus else "note", "CUDA", "built host-only", remedy)
+    elif driver and driver.cuda_version // 1000 < built // 1000:
+        found = f"built with {_cuda(built)}, but the driver runs up to {_cuda(driver.cuda_version)}"
+        remedy = f"upgrade the driver; or put that CUDA's nvcc on the PATH and, {_REINSTALL}"
+        yield Diagnosis("problem", "CUDA", found, remedy)
+    elif unserved:
+        found = f"built for {', '.join(machine.architectures)}, but found {unserved[0]}"
+        wanted = unserved[0].compute_capability.replace(".", "")
+        yield Diagnosis("problem", "CUDA", found, f"set CUDAARCHS={wanted} and, {_REINSTALL}")
+    else:
+        targets = ", ".join(machine.architectures)
+        yield Diagnosis("ok", "CUDA", f"built with {_cuda(built)} for {targets}")
+
+
+def _torch(machine: Machine) -> Diagnosis:
+    torch, driver = machine.torch, machine.driver
+    if torch is None:
+        return Diagnosis("note", "PyTorch", "not installed, so there is no torch runtime")
+    if torch.failure:
+        return Diagnosis("problem", "PyTorch", f"cannot be loaded: {torch.failure}", "reinstall it")
+    found = f"{torch.version}, {f'with CUDA {torch.cuda}' if torch.cuda else 'without CUDA'}"
+    if machine.gpus and not torch.cuda:
+        return Diagnosis("note", "PyTorch", found, "for the GPU, install a build with CUDA")
+    if driver and torch.cuda and _release(torch.cuda)[0] > driver.cuda_version // 1000:
+        found += f", but the driver runs up to {_cuda(driver.cuda_version)}"
+        return Diagnosis("problem", "PyTorch", found, "upgrade the driver, or install that build")
+    return Diagnosis("ok", "PyTorch", found)
+
+
+def _runs_rtx(gpu: Gpu) -> bool:
+    capability = gpu.compute_capability
+    return capability in _RTX_CAPABILITIES or _release(capability)[0] >= _FIRST_OPEN_RTX_MAJOR
+
+
+def _tensorrt(machine: Machine) -> Diagnosis:
+    tensorrt = machine.tensorrt
+    if tensorrt is None:
+        return Diagnosis("note", "TensorRT", "not installed", "for engines: pip install tensorrt")
+    found = f"{tensorrt.flavour} {tensorrt.version}"
+    if tensorrt.failure:
+        remedy = "install TensorRT 10 or 11, or TensorRT-RTX 1.7 or later"
+        return Diagnosis("problem", "TensorRT", f"{found}: {tensorrt.failure}", remedy)
+    if tensorrt.flavour == "tensorrt-rtx" and (
+        others := [g for g in machine.gpus if not _runs_rtx(g)]
+    ):
+        found += f" builds engines, but cannot run them on {others[0]}"
+        return Diagnosis("note", "TensorRT", found, "to run them here: pip install tensorrt")
+    return Diagnosis("ok", "TensorRT", f"{found}; the plugin registers")
+
+
+def _triton(machine: Machine) -> Diagnosis:
+    triton, tensorrt = machine.triton, machine.tensorrt
+    if triton is None:
+        remedy = "to serve, run: python -m hotrow.serving.triton.installation"
+        return Diagnosis("note", "Triton", "not found", remedy)
+    found = f"{triton.program}, with backends {', '.join(triton.backends)}"
+    if "tensorrt" not in triton.backends:
+        return Diagnosis("ok", "Triton", found)
+    if triton.tensorrt_version is None:
+        remedy = "add the folder of libnvinfer to LD_LIBRARY_PATH"
+        return Diagnosis("problem", "Triton", f"{found}, cannot load its TensorRT", remedy)
+    found += f", has TensorRT {triton.tensorrt_version}"
+    theirs = _release(triton.tensorrt_version)
+    if tensorrt and (tensorrt.flavour != "tensorrt" or _release(tensorrt.version) != theirs):
+        found += f", but `hotrow engine` builds with {tensorrt.flavour} {tensorrt.version}"
+        remedy = f"pip install 'tensorrt=={triton.tensorrt_version}.*'"
+        return Diagnosis("problem", "Triton", found, remedy)
+    return Diagnosis("ok", "Triton", found)
+
+
+def _engine(record: EngineRecord, machine: Machine) -> Iterator[Diagnosis]:
+    built = f"built with {record.flavour} {record.version} in {record.precision}"
+    tensorrt, served = machine.tensorrt, machine.triton and machine.triton.tensorrt_version
+    mismatches = []
+    if tensorrt and (
+        tensorrt.flavour != record.flavour or _release(tensorrt.version) != _release(record.version)
+    ):
+        mismatches.append(f"found {tensorrt.flavour} {tensorrt.version}")
+    if served and record.flavour == "tensorrt" and _release(served) != _release(record.version):
+        mismatches.append(f"Triton has TensorRT {served}")
+    if record.gpu:
+        capability = record.gpu.compute_capability
+        others = [gpu for gpu in machine.gpus if gpu.compute_capability != capability]
+        mismatches += [f"for {record.gpu}, not for {gpu}" for gpu in others[:1]]
+    for mismatch in mismatches:
+        yield Diagnosis("problem", "engine", f"{built}, but {mismatch}", "run `hotrow engine` here")
+    if not mismatches:
+        yield Diagnosis("ok", "engine", f"{built}, for {record.target}")
+    if record.flavour == "tensorrt-rtx":
+        found = "Triton's TensorRT backend cannot load it, so `hotrow serve` takes another runtime"
+        yield Diagnosis("note", "engine", found, "for tensorrt_plan, rebuild with TensorRT")
+
+
+def _bundle(bundle: Bundle, machine: Machine) -> Iterator[Diagnosis]:
+    manifest, devices = bundle.manifest, bundle.config.deployed_device_list
+    if machine.gpus and max(devices) >= len(machine.gpus):
+        found = f"deployed_device_list is {devices}, but found {len(machine.gpus)} GPU(s)"
+        yield Diagnosis("problem", "bundle", found, "edit hps.json, or serve with --gpus")
+    else:
+        found = (
+            f"{manifest.model}, format {manifest.format_version}, {len(manifest.tables)} table(s)"
+        )
+        yield Diagnosis("ok", "bundle", found)
+    if not (bundle.folder / PLAN).exists():
+        yield Diagnosis("note", "engine", "not built", "for TensorRT, run `hotrow engine`")
+        return
+    try:
+        yield from _engine(read_engine_record(bundle), machine)
+    except HotrowError as error:
+        yield Diagnosis("problem", "engine", str(error))
+
+
+def diagnose(machine: Machine, bundle: Bundle | None) -> Iterator[Diagnosis]:
+    """A missing part is a note. A problem is two parts that are there and do not fit."""
+    yield from _driver_and_cuda(machine)
+    yield from (_torch(machine), _tensorrt(machine), _triton(machine))
+    if bundle:
+        yield from _bundle(bundle, machine)

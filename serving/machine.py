@@ -1,0 +1,109 @@
+"""What is installed here. Libraries are asked in child processes, since a broken one may crash."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hotrow.common.errors import HotrowError
+from hotrow.plugin import _native
+from hotrow.serving.engine.library import Flavour, installed_flavour
+from hotrow.serving.gpus import Driver, Gpu, find_driver
+from hotrow.serving.triton.installation import find_triton
+
+
+@dataclass(frozen=True)
+class Torch:
+    version: str
+    cuda: str | None
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class TensorRt:
+    flavour: Flavour
+    version: str
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Triton:
+    program: Path
+    backends: list[str]
+    tensorrt_version: str | None = None
+
+
+def _ask(script: str, *arguments: object) -> tuple[list[str], str]:
+    """The words that a script prints, and its last complaint if it fails."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    complaint = (done.stderr.strip() or f"it ended with status {done.returncode}").splitlines()[-1]
+    return done.stdout.split(), complaint if done.returncode else ""
+
+
+def _find_torch() -> Torch | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    words, failure = _ask("import torch; print(torch.__version__, torch.version.cuda or '')")
+    return Torch("", None, failure) if failure else Torch(words[0], words[1] if words[1:] else None)
+
+
+def _find_tensorrt() -> TensorRt | None:
+    try:
+        flavour = installed_flavour()
+    except HotrowError:
+        return None
+    script = (
+        "import sys; from hotrow.serving.engine.library import import_tensorrt;"
+        "print(import_tensorrt(sys.argv[1]).__version__)"
+    )
+    words, failure = _ask(script, flavour)
+    return TensorRt(flavour, "" if failure else words[-1], failure)
+
+
+def _tensorrt_behind(backend: Path) -> str | None:
+    """The version of the libnvinfer that the dynamic loader would give Triton's backend."""
+    needs = subprocess.run(["ldd", backend], capture_output=True, text=True).stdout
+    if not (library := re.search(r"libnvinfer\.so\S* => (/.*) \(", needs)):
+        return None
+    script = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).getInferLibVersion())"
+    words, failure = _ask(script, library[1])
+    if failure:
+        return None
+    version = int(words[-1])
+    # From version 10 each part has two digits, and before it the minor had one.
+    major, rest = divmod(version, 10000 if version >= 100000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def _find_triton() -> Triton | None:
+    try:
+        triton = find_triton()
+    except HotrowError:
+        return None
+    backend = triton.backends / "tensorrt" / "libtriton_tensorrt.so"
+    backends = sorted(path.name for path in triton.backends.glob("*"))
+    return Triton(triton.program, backends, _tensorrt_behind(backend) if backend.exists() else None)
+
+
+@dataclass(frozen=True)
+class Machine:
+    driver: Driver | None
+    cuda_version: int
+    """That libhps_plugin.so was built with, or 0."""
+    architectures: list[str]
+    torch: Torch | None
+    tensorrt: TensorRt | None
+    triton: Triton | None
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return self.driver.gpus if self.driver else []
+
+    @classmethod
+    def examine(cls) -> Self:
+        build = _native.cuda_version(), _native.cuda_architectures().split()
+        return cls(find_driver(), *build, _find_torch(), _find_tensorrt(), _find_triton())

@@ -1,0 +1,146 @@
+"""A model in a Triton repository that was made for HPS, and what its bundle must keep of it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import triton_to_np_dtype
+
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.bundle import CONFIG, Bundle
+from hotrow.hps_config.config import HpsConfig
+from hotrow.hps_config.signature import DYNAMIC, TensorSpec
+from hotrow.serving.runtimes.base import Precision
+from hotrow.serving.settings import ServingSettings
+
+_TRITON_CONFIG = "config.pbtxt"
+_CARRIED = {
+    *("name", "platform", "backend", "default_model_filename", "version_policy"),
+    *("input", "output", "max_batch_size", "instance_group", "dynamic_batching"),
+}
+_CARRIED_BATCHING = {"preferred_batch_size", "max_queue_delay_microseconds", "default_queue_policy"}
+
+
+@dataclass(frozen=True)
+class OldModel:
+    folder: Path
+    config: Any
+
+    @classmethod
+    def all_in(cls, repository: Path) -> list[Self]:
+        paths = sorted(repository.glob(f"*/{_TRITON_CONFIG}"))
+        if not paths:
+            raise HotrowError(
+                f"{repository}: found no MODEL/{_TRITON_CONFIG}, expected a Triton model repository"
+            )
+        models = []
+        for path in paths:
+            try:
+                config = text_format.Parse(
+                    path.read_text("utf-8-sig"), model_config_pb2.ModelConfig()
+                )
+            except (text_format.ParseError, UnicodeDecodeError) as error:
+                raise HotrowError(f"{path}: {error}") from None
+            models.append(cls(path.parent, config))
+        return models
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def kind(self) -> str:
+        """Its backend or platform. With neither, Triton goes by the model's file."""
+        kind: str = self.config.backend or self.config.platform
+        has_a_plan = any(self.folder.glob("*/model.plan"))
+        return "tensorrt" if kind == "tensorrt_plan" or (not kind and has_a_plan) else kind
+
+    @property
+    def version(self) -> int:
+        """The newest that was served."""
+        present = [int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()]
+        return max([*self.config.version_policy.specific.versions] or present, default=1) or 1
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted({gpu for group in self.config.instance_group for gpu in group.gpus})
+
+    def graph(self) -> Path:
+        """A plan cannot be turned back into a graph, so the graph must have been kept."""
+        for folder in (self.folder / str(self.version), self.folder):
+            if len(found := sorted(folder.glob("*.onnx"))) == 1:
+                return found[0]
+        raise HotrowError(
+            f"{self.folder}: found no single .onnx file, expected the graph that its plan was "
+            f"built from; give --onnx {self.name}=FILE"
+        )
+
+    def settings(self, precision: Precision) -> ServingSettings:
+        config, batching = self.config, self.config.dynamic_batching
+        groups = config.instance_group
+        counts = [
+            sum(group.count or 1 for group in groups if gpu in group.gpus or not group.gpus)
+            for gpu in self.gpus or [0]
+        ]
+        values = {
+            "format_version": 1,
+            "name": self.name,
+            "version": self.version,
+            "precision": precision,
+            "instances": max(*counts, 1),
+            "max_batch": config.max_batch_size,
+            "dynamic_batching": config.HasField("dynamic_batching"),
+            "queue_delay_us": batching.max_queue_delay_microseconds,
+            "preferred_batch_sizes": list(batching.preferred_batch_size),
+            "max_queue": batching.default_queue_policy.max_queue_size or None,
+        }
+        return ServingSettings.parse(json.dumps(values), self.folder / _TRITON_CONFIG)
+
+    def not_carried(self) -> Iterator[str]:
+        batching = self.config.dynamic_batching
+        for prefix, section, carried in (
+            ("", self.config, _CARRIED),
+            ("dynamic_batching.", batching, _CARRIED_BATCHING),
+            ("default_queue_policy.", batching.default_queue_policy, {"max_queue_size"}),
+        ):
+            yield from (prefix + f.name for f, _ in section.ListFields() if f.name not in carried)
+
+    def check_interface(self, bundle: Bundle) -> None:
+        """Callers must find the names, types and shapes that they were sending."""
+        manifest, path = bundle.manifest, self.folder / _TRITON_CONFIG
+        if self.config.max_batch_size and not manifest.is_batched:
+            raise HotrowError(f"{path}: found a max_batch_size, but the graph has no batch axis")
+        leading = [DYNAMIC] if self.config.max_batch_size else []
+        for declared, specs in (
+            (self.config.input, manifest.inputs),
+            (self.config.output, manifest.outputs),
+        ):
+            for tensor in declared:
+                kind = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_")
+                dtype, shape = (
+                    np.dtype(triton_to_np_dtype(kind) or object).name,
+                    [*leading, *tensor.dims],
+                )
+                if not any(_takes(spec, tensor.name, dtype, shape) for spec in specs):
+                    listed = ", ".join(f"{spec.name} {spec.dtype} {spec.shape}" for spec in specs)
+                    raise HotrowError(
+                        f"{path}: found {tensor.name} {dtype} {shape}, "
+                        f"expected one of the graph's: {listed}"
+                    )
+
+    def keep_gpus(self, folder: Path) -> None:
+        if self.gpus:
+            config = HpsConfig.read(folder / CONFIG)
+            entry = config.models[0].model_copy(update={"deployed_device_list": self.gpus})
+            config.model_copy(update={"models": [entry]}).write(folder / CONFIG)
+
+
+def _takes(spec: TensorSpec, name: str, dtype: str, shape: list[int]) -> bool:
+    return (spec.name, spec.dtype, len(spec.shape)) == (name, dtype, len(shape)) and all(
+        ours in (DYNAMIC, theirs) for ours, theirs in zip(spec.shape, shape, strict=True)
+    )

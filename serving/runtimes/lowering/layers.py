@@ -1,0 +1,124 @@
+"""The standard operators that are a network's layers: products, normalisations, activations."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotrow.serving.runtimes.lowering.step import Attributes, Operator
+
+
+def _gemm(attributes: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    product = (a.T if attributes.get("transA") else a) @ (b.T if attributes.get("transB") else b)
+    scaled: Tensor = product * attributes.get("alpha", 1.0)
+    return scaled if c is None else scaled + c * attributes.get("beta", 1.0)
+
+
+def _padded(attributes: Attributes, x: Tensor, kernel: list[int], fill: float) -> Tensor:
+    """ONNX may pad the two ends of an axis differently, which PyTorch's windows cannot."""
+    rank, rule = len(kernel), attributes.get("auto_pad", "NOTSET")
+    pads = list(attributes.get("pads", [0] * 2 * rank))
+    if rule.startswith("SAME"):
+        for axis, size in enumerate(x.shape[2:]):
+            stride, dilation = (
+                attributes.get(k, [1] * rank)[axis] for k in ("strides", "dilations")
+            )
+            reach = (-(-size // stride) - 1) * stride + (kernel[axis] - 1) * dilation + 1
+            total = max(reach - size, 0)
+            pads[axis] = total // 2 if rule == "SAME_UPPER" else total - total // 2
+            pads[axis + rank] = total - pads[axis]
+    last_first = [pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)]
+    return functional.pad(x, last_first, value=fill) if any(pads) else x
+
+
+def _conv(attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    convolve: Callable[..., Tensor] = getattr(functional, f"conv{x.ndim - 2}d")
+    x = _padded(attributes, x, list(weight.shape[2:]), 0)
+    strides, dilations = attributes.get("strides", 1), attributes.get("dilations", 1)
+    # cuDNN would round FP32 to TF32.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return convolve(x, weight, bias, strides, 0, dilations, attributes.get("group", 1))
+
+
+def _max_pool(attributes: Attributes, x: Tensor) -> Tensor:
+    pool: Callable[..., Tensor] = getattr(functional, f"max_pool{x.ndim - 2}d")
+    kernel, strides = attributes["kernel_shape"], attributes.get("strides", 1)
+    x, dilations = _padded(attributes, x, kernel, -torch.inf), attributes.get("dilations", 1)
+    return pool(x, kernel, strides, 0, dilations, bool(attributes.get("ceil_mode")))
+
+
+def _batch_norm(attributes: Attributes, x: Tensor, *statistics: Tensor) -> Tensor:
+    scale, bias, mean, variance = (s.reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
+    normalised: Tensor = (x - mean) * (variance + attributes.get("epsilon", 1e-5)).rsqrt()
+    return normalised * scale + bias
+
+
+def _layer_norm(
+    attributes: Attributes, x: Tensor, scale: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    shape, epsilon = x.shape[attributes.get("axis", -1) :], attributes.get("epsilon", 1e-5)
+    shift = None if bias is None else bias.expand(shape)
+    return functional.layer_norm(x, shape, scale.expand(shape), shift, epsilon)
+
+
+def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Operator:
+    def apply(attributes: Attributes, x: Tensor) -> Tensor:
+        if attributes["opset"] >= 13:
+            return function(x, attributes.get("axis", -1))
+        return function(x.flatten(attributes.get("axis", 1)), -1).reshape(x.shape)
+
+    return apply
+
+
+def _selu(attributes: Attributes, x: Tensor) -> Tensor:
+    gamma: float = attributes.get("gamma", 1.05070102)
+    return functional.elu(x, attributes.get("alpha", 1.67326319)) * gamma
+
+
+def _per_channel(attributes: Attributes, x: Tensor, factor: Tensor | None) -> Tensor | int:
+    if factor is None:
+        return 0
+    trailing = x.ndim - 1 - attributes.get("axis", 1) % x.ndim
+    return factor.float().reshape(-1, *[1] * trailing) if factor.ndim else factor.float()
+
+
+def _quantise(
+    attributes: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> Tensor:
+    limits = torch.iinfo(dtype := torch.uint8 if zero is None else zero.dtype)
+    steps = (x / _per_channel(attributes, x, scale)).round() + _per_channel(attributes, x, zero)
+    return steps.clamp(limits.min, limits.max).to(dtype)
+
+
+def _dequantise(
+    attributes: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> Tensor:
+    return (x.float() - _per_channel(attributes, x, zero)) * _per_channel(attributes, x, scale)
+
+
+LAYERS: dict[str, Operator] = {
+    "BatchNormalization": _batch_norm,
+    "Conv": _conv,
+    "DequantizeLinear": _dequantise,
+    "Einsum": lambda a, *operands: torch.einsum(a["equation"], *operands),
+    "Elu": lambda a, x: functional.elu(x, a.get("alpha", 1.0)),
+    "Gelu": lambda a, x: functional.gelu(x, approximate=a.get("approximate", "none")),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda _, x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "GlobalMaxPool": lambda _, x: x.amax(list(range(2, x.ndim)), keepdim=True),
+    "HardSigmoid": lambda a, x: (x * a.get("alpha", 0.2) + a.get("beta", 0.5)).clamp(0, 1),
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
+    "LogSoftmax": _over_an_axis(torch.log_softmax),
+    "LpNormalization": lambda a, x: functional.normalize(
+        x, a.get("p", 2), a.get("axis", -1), 1e-38
+    ),
+    "MatMul": lambda _, a, b: a @ b,
+    "MaxPool": _max_pool,
+    "PRelu": lambda _, x, slope: torch.where(x < 0, x * slope, x),
+    "QuantizeLinear": _quantise,
+    "Selu": _selu,
+    "Softmax": _over_an_axis(torch.softmax),
+    "Softplus": lambda _, x: functional.softplus(x),
+}

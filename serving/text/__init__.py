@@ -1,0 +1,1 @@
+"""Hugging Face text models as bundles: strings in, a tokeniser, the graph, and then answers."""

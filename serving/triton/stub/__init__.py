@@ -1,0 +1,1 @@
+"""What runs inside the processes of Triton's Python backend."""

@@ -1,0 +1,162 @@
+"""Keeps a fixed number of requests under way, as that many separate clients would.
+
+`hotrow.Client` would join small requests and so spare the server the work that is being measured.
+Here each travels alone, from processes that do little else.
+"""
+
+import functools
+import itertools
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httptools
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.signature import Arrays
+from hotrow.serving.client.transports.base import Endpoint
+from hotrow.serving.client.transports.http import Response, infer_message
+from hotrow.serving.tuning.workload import count_rows
+
+# A sender manages some 40,000 requests a second, and Triton needs about four times its share.
+_CORES_A_SENDER = 4
+_SETTLE_SECONDS = 0.15
+_PATIENCE_SECONDS = 60
+_CHECK_ONE_IN = 64
+
+
+@dataclass(frozen=True)
+class Point:
+    concurrency: int
+    rows_per_second: float
+    p50_ms: float
+    p99_ms: float
+
+
+@dataclass
+class _Tally:
+    latencies: list[float] = field(default_factory=list)
+    samples: list[tuple[int, Arrays]] = field(default_factory=list)
+    """Some requests' numbers, with their answers."""
+
+
+class _Caller:
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, number: int, message: bytes) -> None:
+        self.number, self.response = number, Response()
+        self.parser = httptools.HttpResponseParser(self.response)
+        self.sent = time.monotonic()
+        self.channel.sendall(message)
+
+    def receive(self) -> bool:
+        """Whether the answer is now complete."""
+        if not (data := self.channel.recv(1 << 16)):
+            raise HotrowError("Triton closed a connection under load")
+        self.parser.feed_data(data)
+        if self.response.is_complete and self.parser.get_status_code() != 200:
+            raise HotrowError(f"a request failed under load: {self.response.complaint()}")
+        return self.response.is_complete
+
+
+def _send_load(
+    endpoint: Endpoint,
+    file: Path,
+    bounds: NDArray[np.int64],
+    first: int,
+    callers: int,
+    begin: float,
+    end: float,
+) -> _Tally:
+    """`file` holds whole requests, between `bounds`. Counts the answers from `begin` to `end`."""
+    messages, tally, waiting = np.memmap(file, np.uint8, "r").data, _Tally(), {}
+    numbers = (n % (len(bounds) - 1) for n in itertools.count(first))
+
+    def send(caller: _Caller) -> None:
+        caller.send(number := next(numbers), bytes(messages[bounds[number] : bounds[number + 1]]))
+
+    with ExitStack() as stack:
+        poll = stack.enter_context(select.epoll())
+        for _ in range(callers):
+            channel = stack.enter_context(socket.create_connection((endpoint.host, endpoint.port)))
+            poll.register(channel, select.EPOLLIN)
+            waiting[channel.fileno()] = caller = _Caller(channel)
+            send(caller)
+        while waiting:
+            if not (events := poll.poll(_PATIENCE_SECONDS)):
+                raise HotrowError("Triton stopped answering under load")
+            for descriptor, _ in events:
+                if not (caller := waiting[descriptor]).receive():
+                    continue
+                if begin <= (now := time.monotonic()) < end:
+                    if len(tally.latencies) % _CHECK_ONE_IN == 0:
+                        tally.samples.append((caller.number, caller.response.tensors()[0]))
+                    tally.latencies.append(now - caller.sent)
+                if now < end:
+                    send(caller)
+                else:
+                    poll.unregister(descriptor)
+                    del waiting[descriptor]
+    return tally
+
+
+class Load:
+    """Sends `inputs` in requests of `rows` rows, going round them."""
+
+    def __init__(self, url: str, model: str, inputs: Arrays, rows: int, scratch: Path) -> None:
+        self._endpoint, self.rows, self._file = Endpoint.parse(url), rows, scratch / "requests"
+        self._count = count_rows(inputs) // rows
+        if not self._count:
+            raise HotrowError(f"found {count_rows(inputs)} rows, expected {rows} for a request")
+        sizes = [0]
+        with self._file.open("wb") as file:
+            for first in range(0, self._count * rows, rows):
+                request = {name: array[first : first + rows] for name, array in inputs.items()}
+                sizes.append(file.write(b"".join(infer_message(self._endpoint, model, request))))
+        self._bounds = np.cumsum(sizes)
+        self._senders = max(1, len(os.sched_getaffinity(0)) // _CORES_A_SENDER)
+        # Ctrl-C reaches the senders too, and is for this process alone to answer.
+        self._pool = ProcessPoolExecutor(
+            self._senders,
+            multiprocessing.get_context("spawn"),
+            initializer=signal.signal,
+            initargs=(signal.SIGINT, signal.SIG_IGN),
+        )
+        self._random = np.random.default_rng(0)
+        # Every sender must have started, and imported this module, before the clock does.
+        list(self._pool.map(_linger, range(self._senders)))
+
+    def measure(self, concurrency: int, seconds: float) -> tuple[Point, list[tuple[int, Arrays]]]:
+        """Also a sample of the answers, each with the number of its first row."""
+        begin = time.monotonic() + _SETTLE_SECONDS
+        shares = np.array_split(range(concurrency), min(concurrency, self._senders))
+        send = functools.partial(_send_load, self._endpoint, self._file, self._bounds)
+        firsts = self._random.integers(self._count, size=len(shares)).tolist()
+        jobs = [
+            self._pool.submit(send, first, len(share), begin, begin + seconds)
+            for first, share in zip(firsts, shares, strict=True)
+        ]
+        tallies = [job.result() for job in jobs]
+        latencies = np.concatenate([tally.latencies for tally in tallies])
+        p50, p99 = np.percentile(latencies, [50, 99]) * 1000 if len(latencies) else [np.inf] * 2
+        point = Point(concurrency, len(latencies) * self.rows / seconds, float(p50), float(p99))
+        return point, [(n * self.rows, out) for tally in tallies for n, out in tally.samples]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _linger(_: int) -> None:
+    """Long enough that each sender gets one such call."""
+    time.sleep(0.3)

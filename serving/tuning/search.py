@@ -1,0 +1,136 @@
+"""Tries one setting at a time on a live server, and keeps each change that pays."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hotrow.common.errors import HotrowError
+from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.deployment import Deployment
+from hotrow.serving.tuning.load import Point
+
+Measure = Callable[[int, float], Point]
+"""Takes the concurrency and the seconds."""
+Serve = Callable[[ServingSettings], Measure]
+"""Makes the server use these settings. Both fail with a HotrowError where they do not work."""
+
+UNTUNED: dict[str, Any] = {"dynamic_batching": False, "instances": 1}
+# A smaller gain may be noise, and would not be worth a change.
+_GAIN = 1.05
+_MOST_CONCURRENCY = 512
+_CONFIRMING_FACTOR = 3
+
+
+@dataclass
+class Trial:
+    label: str
+    settings: ServingSettings
+    curve: list[Point] = field(default_factory=list)
+    best: Point | None = None
+    """The fastest within the budget."""
+    failure: str = ""
+
+    @property
+    def rate(self) -> float:
+        return self.best.rows_per_second if self.best else 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    p99_ms: float
+    seconds: float
+    """For each measurement."""
+
+
+def _ramp(measure: Measure, budget: Budget, start: int, most: int) -> list[Point]:
+    """Doubles the concurrency up to the budget or a plateau, and then closes in on the budget."""
+    curve = [measure(min(start, most), budget.seconds)]
+    while curve[0].p99_ms > budget.p99_ms and curve[0].concurrency > 1:
+        curve.insert(0, measure(curve[0].concurrency // 2, budget.seconds))
+    while (last := curve[-1]).p99_ms <= budget.p99_ms and last.concurrency < most:
+        if len(curve) > 2 and last.rows_per_second < _GAIN * curve[-3].rows_per_second:
+            return curve
+        curve.append(measure(min(2 * last.concurrency, most), budget.seconds))
+    if len(curve) > 1 and curve[-1].p99_ms > budget.p99_ms:
+        over = next(i for i, point in enumerate(curve) if point.p99_ms > budget.p99_ms)
+        low, high = curve[max(0, over - 1)].concurrency, curve[over].concurrency
+        if high - low > 1:
+            curve.insert(over, measure((low + high) // 2, budget.seconds))
+    return curve
+
+
+def _within(curve: Sequence[Point], budget: Budget) -> list[Point]:
+    fitting = (point for point in curve if point.p99_ms <= budget.p99_ms)
+    return sorted(fitting, key=lambda point: -point.rows_per_second)
+
+
+def ladders(first: Deployment, rows: int, budget: Budget) -> Iterator[tuple[str, Sequence[Any]]]:
+    """A setting, and values to try for as long as each is better than the last."""
+    if first.max_batch:
+        yield "dynamic_batching", [True]
+    cores = len(os.sched_getaffinity(0)) // max(1, len(first.gpus))
+    yield "instances", [count for count in (2, 4, 8, 12, 16) if count <= cores]
+    if first.max_batch:
+        yield "queue_delay_us", [round(budget.p99_ms * share) for share in (20, 100, 250)]
+        limit = first.max_batch
+        yield "max_batch", [size for size in (128 * rows, 32 * rows) if size < limit]
+        # Only then could the callers fill a larger batch.
+        if first.executor != "tensorrt_plan" and limit < rows * _MOST_CONCURRENCY:
+            yield "max_batch", [4 * limit, 16 * limit]
+    if first.gpus and first.executor == "torch":
+        yield "precision", ["fp16"]
+    model = first.served_config().models[0]
+    if first.gpus and not model.gpucache_bytes_per_table:  # A budget in bytes is a limit.
+        share = model.gpucacheper
+        larger = {min(1.0, max(share, 0.01) * factor) for factor in (2, 4, 8)}
+        yield "cache_fraction", sorted(larger - {share})
+
+
+class Search:
+    def __init__(self, serve: Serve, budget: Budget, report: Callable[[Trial], None]) -> None:
+        self._serve, self._budget, self._report = serve, budget, report
+        self.trials: list[Trial] = []
+
+    def run(
+        self, untuned: ServingSettings, steps: Iterator[tuple[str, Sequence[Any]]]
+    ) -> tuple[Trial, Trial]:
+        """The untuned trial and the winning one, both measured again at length."""
+        baseline = leader = self._try("untuned", untuned, 1)
+        if baseline.failure:
+            raise HotrowError(baseline.failure)
+        self._confirm(baseline)
+        for key, values in steps:
+            for value in values:
+                start = max(1, leader.best.concurrency if leader.best else 1)
+                trial = self._try(f"{key} {value}", leader.settings.changed(**{key: value}), start)
+                # Batching costs a lone request nothing, and the later steps build on it.
+                needed = 1 / _GAIN if key == "dynamic_batching" else _GAIN
+                if trial.failure or trial.rate <= needed * leader.rate:
+                    break
+                leader = trial
+        if leader is not baseline:
+            self._confirm(leader)
+        return baseline, leader if leader.rate >= baseline.rate else baseline
+
+    def _try(self, label: str, settings: ServingSettings, start: int) -> Trial:
+        trial = Trial(label, settings)
+        try:
+            most = min(_MOST_CONCURRENCY, max(1, settings.max_queue // 2))
+            trial.curve = _ramp(self._serve(settings), self._budget, start, most)
+            trial.best = next(iter(_within(trial.curve, self._budget)), None)
+        except HotrowError as error:
+            trial.failure = str(error)
+        self.trials.append(trial)
+        self._report(trial)
+        return trial
+
+    def _confirm(self, trial: Trial) -> None:
+        """The best of many short measurements flatters, so the one that counts is taken afresh."""
+        if trial.best is None:
+            return
+        measure, seconds = self._serve(trial.settings), self._budget.seconds * _CONFIRMING_FACTOR
+        concurrency, trial.best = trial.best.concurrency, None
+        while concurrency and trial.best is None:
+            trial.best = next(iter(_within([measure(concurrency, seconds)], self._budget)), None)
+            concurrency = concurrency * 3 // 4

@@ -1,0 +1,17 @@
+// Preloaded into Triton, this stands in for an engine's cache, whose counts grow twice.
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "triton/metrics.h"
+
+__attribute__((constructor)) static void publish_a_cache() {
+  if (std::strcmp(program_invocation_short_name, "tritonserver") != 0) return;
+  static const auto readings = std::make_shared<uint64_t>(0);
+  for (int instance = 0; instance < 2; ++instance) {
+    hotrow::triton::publish({readings, "engine", "items", 3, [] {
+                               const uint64_t n = std::min<uint64_t>(++*readings, 2);
+                               return std::array{50 * n, 40 * n, 30 * n, 20 * n, 10 * n};
+                             }});
+  }
+}

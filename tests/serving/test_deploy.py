@@ -1,0 +1,154 @@
+"""What `hotrow deploy` writes for containers, checked by each format's own schema or tool."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import dockerfile
+import kubernetes_validate
+import promql_parser
+import pytest
+import yaml
+
+import hotrow
+from hotrow.hps_config.bundle import Bundle
+from hotrow.serving.triton.installation import ensure_triton
+from hotrow.serving.triton.process import Address
+from hotrow.serving.verify import draw_inputs
+from support.cli import hotrow as cli
+from support.cli import hotrow_error
+from support.graphs import assert_close
+from support.serving import answers, port_flags, scrape
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def mounted(fixtures, tmp_path_factory):
+    folder = shutil.copytree(fixtures / "bundle_v1", tmp_path_factory.mktemp("b") / "a $bundle: 1")
+    (folder / "serving.json").write_text(
+        '{"format_version": 1, "name": "My_Model", "max_batch": 64}'
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def docker(mounted, tmp_path_factory):
+    out = tmp_path_factory.mktemp("docker")
+    cli("deploy", "docker", mounted, "--gpus=2,5", "--out", out)
+    return out
+
+
+def test_the_dockerfile_parses_and_its_context_holds_the_whole_source(docker):
+    steps = dockerfile.parse_file(str(docker / "Dockerfile"))
+    assert (steps[0].cmd, steps[0].value[0].split(":")[0]) == (
+        "FROM",
+        "nvcr.io/nvidia/tritonserver",
+    )
+    assert all((docker / step.value[0]).exists() for step in steps if step.cmd == "COPY")
+    (pinned,) = (step.value[0] for step in steps if "TRT_VERSION" in step.original)
+    image = {"CUDA_VERSION": "13.0.1.012", "TRT_VERSION": "10.13.3.9-1+cuda13.0"}
+    expanded = subprocess.check_output(["sh", "-c", f"echo {pinned}"], env=image, text=True)
+    assert expanded.endswith(" tensorrt-cu13==10.13.3.9.*\n")
+    package = docker / "hotrow" / "src" / "hotrow"
+    assert (package / "plugin").is_symlink()
+    for source in (ROOT / "plugin").rglob("*.c[pu]*"):
+        assert source.suffix in (".so", ".pyc") or (package / source.relative_to(ROOT)).is_file()
+    assert not list(docker.rglob("*.so"))
+
+
+def test_compose_has_the_gpus_memory_and_ports(docker):
+    (service,) = yaml.safe_load((docker / "compose.yaml").read_text())["services"].values()
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["2", "5"]
+    assert (service["command"], service["ulimits"]) == (["--gpus=0,1"], {"memlock": -1})
+    assert [port.rpartition(":")[2] for port in service["ports"]] == ["8000", "8001", "8002"]
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+def test_compose_itself_accepts_the_file(docker, mounted):
+    resolved = subprocess.check_output(["docker-compose", "config"], cwd=docker)
+    (volume,) = yaml.safe_load(resolved)["services"]["hotrow"]["volumes"]
+    assert volume["source"].replace("$$", "$") == str(mounted)
+
+
+def test_the_entrypoint_builds_an_engine_and_serves_without_touching_the_bundle(
+    docker, mounted, tmp_path, no_gpu
+):
+    pytest.importorskip("tensorrt_rtx_bindings")
+    ensure_triton()
+    address, before = Address.unused(), sorted(mounted.iterdir())
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with subprocess.Popen(
+        [docker / "entrypoint.sh", *port_flags(address), "--host=127.0.0.1"],
+        env=os.environ | {"BUNDLE": str(mounted), "TMPDIR": str(tmp_path), "PATH": path},
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            assert any(line.startswith(b"ready: My_Model") for line in process.stdout)
+            inputs = draw_inputs(Bundle.open(mounted))
+            with hotrow.Client(address.url) as client:
+                assert_close(
+                    client.predict(inputs), hotrow.load(mounted, "onnxruntime").predict(inputs)
+                )
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+    (record,) = tmp_path.glob("*/engine.json")
+    assert json.loads(record.read_text())["max_batch"] == 64
+    assert sorted(mounted.iterdir()) == before
+
+
+def published(server):
+    """The names on a real server's port, and those that only a GPU or an overload adds."""
+    sources = ("serving/triton/stub/metrics.py", "plugin/triton/gate/queue.cpp")
+    text = "".join((ROOT / source).read_text() for source in sources)
+    counted = {f"hotrow_cache_{name}_total" for name in re.findall(r'"(\w+)": "', text)}
+    live = {sample.name.removesuffix("_total") for sample in scrape(server.address)}
+    return live | counted | set(re.findall(r'"(hotrow_\w+)"', text))
+
+
+def check_query(query, server):
+    promql_parser.parse(query)
+    assert set(re.findall(r"\b(?:nv|hotrow)_\w+", query)) <= published(server)
+
+
+def test_the_dashboard_asks_valid_questions_of_metrics_that_exist(docker, server):
+    panels = json.loads((docker / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    assert any("hotrow_cache_hits_total" in query for query in queries)
+    for query in queries:
+        check_query(query.replace("$__rate_interval", "1m"), server)
+
+
+def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tmp_path):
+    cli("deploy", "kubernetes", mounted, "--gpus=0,1,2,3", "--queue-ms=1.5", "--out", tmp_path)
+    objects = list(yaml.safe_load_all((tmp_path / "kubernetes.yaml").read_text()))
+    for each in objects:
+        kubernetes_validate.validate(each, "1.32", strict=True)
+    deployment, service, autoscaler = objects
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert answers(f"http://{server.address.url}{container[probe]['httpGet']['path']}")
+    assert service["spec"]["selector"] == pod["metadata"]["labels"] == {"app": "hotrow-my-model"}
+    assert autoscaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    wanted = autoscaler["spec"]["metrics"][0]["pods"]
+    (rule,) = yaml.safe_load((tmp_path / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    assert (wanted["metric"]["name"], wanted["target"]["averageValue"]) == (
+        rule["name"]["as"],
+        "1500",
+    )
+    query = rule["metricsQuery"].replace("<<.GroupBy>>", "pod")
+    check_query(query.replace("<<.LabelMatchers>>", 'pod="a"'), server)
+
+
+def test_only_a_folder_of_its_own_is_replaced(docker, mounted, tmp_path):
+    cli("deploy", "docker", mounted, "--gpus=2,5", "--out", docker)
+    (tmp_path / "Dockerfile").write_text("FROM mine")
+    assert "will not replace" in hotrow_error("deploy", "docker", mounted, "--out", tmp_path)
+    assert (tmp_path / "Dockerfile").read_text() == "FROM mine"
