@@ -1,6 +1,7 @@
 """Exact, fast serving of recommenders whose embedding tables outgrow GPU memory.
 
-The names in `__all__` are the public API. Everything else may change between releases.
+The public API is the names in `__all__`, and in the `__all__` of `hotrow.inference`,
+`hotrow.keras`, `hotrow.plugin` and `hotrow.torch`. Everything else may change between releases.
 """
 
 import importlib
@@ -8,25 +9,64 @@ from typing import TYPE_CHECKING, Any
 
 from hotrow import plugin
 from hotrow.common.errors import HotrowError
+from hotrow.hps_config.parameters import (
+    DatabaseOverflowPolicy_t,
+    DatabaseType_t,
+    EmbeddingCacheType_t,
+    InferenceParams,
+    ParameterServerConfig,
+    PersistentDatabaseParams,
+    UpdateSourceParams,
+    UpdateSourceType_t,
+    VolatileDatabaseParams,
+)
 
 if TYPE_CHECKING:
+    from hotrow import inference
+    from hotrow.graph_surgery.checkpoints import export_table
+    from hotrow.hps_config.delta import write_delta
     from hotrow.hps_config.table import write_table
     from hotrow.plugin.hps import HPS
-    from hotrow.serving.client.http import Client
+    from hotrow.serving.client import Client, UnavailableError
     from hotrow.serving.runtimes.choice import load
 
-__all__ = ["HPS", "Client", "HotrowError", "load", "plugin", "write_table"]
+__all__ = [
+    "HPS",
+    "Client",
+    "DatabaseOverflowPolicy_t",
+    "DatabaseType_t",
+    "EmbeddingCacheType_t",
+    "HotrowError",
+    "InferenceParams",
+    "ParameterServerConfig",
+    "PersistentDatabaseParams",
+    "UnavailableError",
+    "UpdateSourceParams",
+    "UpdateSourceType_t",
+    "VolatileDatabaseParams",
+    "export_table",
+    "inference",
+    "load",
+    "plugin",
+    "write_delta",
+    "write_table",
+]
 
 # Imported on first use, so that a client never loads CUDA and the CLI starts quickly.
 _HOMES = {
-    "Client": "hotrow.serving.client.http",
+    "Client": "hotrow.serving.client",
     "HPS": "hotrow.plugin.hps",
+    "UnavailableError": "hotrow.serving.client",
+    "export_table": "hotrow.graph_surgery.checkpoints",
     "load": "hotrow.serving.runtimes.choice",
+    "write_delta": "hotrow.hps_config.delta",
     "write_table": "hotrow.hps_config.table",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "inference":
+        return importlib.import_module("hotrow.inference")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotrow' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,11 +1,13 @@
 """The `hotrow` command. Each subcommand imports its heavy dependencies only when it runs."""
 
+import importlib
+import pkgutil
 import sys
 import warnings
 
 import typer
 
-from hotrow.commands import bench, config, convert, demo, engine, score, serve, train, verify
+from hotrow import commands
 from hotrow.common.errors import HotrowError
 
 app = typer.Typer(
@@ -15,18 +17,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    demo.demo,
-    train.train,
-    convert.convert,
-    engine.engine,
-    verify.verify,
-    serve.serve,
-    score.score,
-    bench.bench,
-):
-    app.command()(command)
-app.add_typer(config.app, name="config")
+# A module holds a command of its own name, or an `app` with several.
+for found in pkgutil.iter_modules(commands.__path__):
+    module = importlib.import_module(f"{commands.__name__}.{found.name}")
+    if hasattr(module, "app"):
+        app.add_typer(module.app, name=found.name)
+    elif hasattr(module, found.name):
+        app.command()(getattr(module, found.name))
 
 
 def main() -> None:

@@ -5,11 +5,27 @@ from typing import Annotated, Literal
 
 import typer
 
-from hotrow.common.errors import HotrowError, require
+from hotrow.common.errors import require
+
+Suite = Literal[
+    "all",
+    "lookup",
+    "dlrm",
+    "host",
+    "convert",
+    "memory",
+    "updates",
+    "stores",
+    "soak",
+    "training",
+    "quality",
+    "serving",
+    "text",
+]
 
 
 def bench(
-    suite: Annotated[Literal["all", "lookup", "dlrm", "host"], typer.Argument()] = "all",
+    suite: Annotated[Suite, typer.Argument()] = "all",
     out: Annotated[Path, typer.Option(help="The folder for bench.json and bench.png.")] = Path(
         "build/bench"
     ),
@@ -18,22 +34,24 @@ def bench(
     ] = 2**25,
     bundle: Annotated[Path | None, typer.Option(help="Measure this bundle instead.")] = None,
     data: Annotated[
-        Path | None, typer.Option(help="With --bundle: a click log, or an .npz of its inputs.")
+        Path | None, typer.Option(help="Rows for --bundle, or the folder of logs for quality.")
     ] = None,
+    seconds: Annotated[float, typer.Option(min=1, max=1e6, help="How long soak runs.")] = 600,
 ) -> None:
     """Measure hotrow beside its baselines, checking every answer."""
-    if (data and not bundle) or (bundle and suite != "all"):
-        raise HotrowError("expected either a suite, or --bundle with an optional --data")
     require("torch", "bench")
     require("matplotlib", "bench")
-    from hotrow.benchmarks.own_bundle import own_bundle
     from hotrow.benchmarks.report import print_table, write_json, write_plot
-    from hotrow.benchmarks.suites import describe_hardware, run_suite
-    from hotrow.hps_config.bundle import Bundle
+    from hotrow.benchmarks.suites import describe_hardware, run_on_inputs, run_suite
 
     hardware, results = describe_hardware(), []
+    takes_inputs = bundle or data or suite in ("quality", "serving", "text")
     try:
-        for result in own_bundle(Bundle.open(bundle), data) if bundle else run_suite(suite, rows):
+        for result in (
+            run_on_inputs(suite, bundle, data, rows)
+            if takes_inputs
+            else run_suite(suite, rows, seconds)
+        ):
             results.append(result)
     finally:
         if results:  # An interrupted run still shows what it measured.

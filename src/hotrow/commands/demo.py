@@ -7,12 +7,12 @@ import typer
 
 from hotrow.commands.engine import engine
 from hotrow.commands.serve import stop_on_termination
-from hotrow.commands.train import train_bundle
+from hotrow.commands.training import train_bundle
 from hotrow.training.settings import PRESETS
 
 if TYPE_CHECKING:
     from hotrow.hps_config.signature import Arrays
-    from hotrow.serving.client.http import Client
+    from hotrow.serving.client import Client
 
 _TIMED_REQUESTS = 200
 
@@ -45,7 +45,7 @@ def demo(
     from hotrow.features.synthetic import write_synthetic_log
     from hotrow.hps_config.bundle import Bundle
     from hotrow.plugin.table import why_no_gpu
-    from hotrow.serving.client.http import Client
+    from hotrow.serving.client import Client
     from hotrow.serving.scoring import score_file
     from hotrow.serving.triton.installation import ensure_triton
     from hotrow.serving.triton.process import Address

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from hotrow.common.errors import HotrowError
+
 BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")]
 BundleOut = Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle's folder, to write.")]
 CacheFraction = Annotated[
@@ -16,4 +18,26 @@ Runtime = Annotated[
     Literal["auto", "tensorrt", "torch", "onnxruntime"],
     typer.Option(help="auto takes the first that works, and says which and why."),
 ]
-Precision = Annotated[Literal["fp32", "fp16"], typer.Option(help="fp16 needs torch on a GPU.")]
+TrustEngine = Annotated[
+    bool, typer.Option("--trust-engine", help="Run an engine that was built elsewhere. It is code.")
+]
+TrustStores = Annotated[
+    bool,
+    typer.Option("--trust-stores", help="Use the Redis, RocksDB or Kafka that a bundle names."),
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that a text model brings.")
+]
+Precision = Annotated[
+    Literal["fp32", "fp16", "bf16"], typer.Option(help="Of the matrix products and looked-up rows.")
+]
+
+
+def named_paths(option: str, values: list[str]) -> dict[str, Path]:
+    paths = {}
+    for value in values:
+        name, _, path = value.partition("=")
+        if not name or not path or name in paths:
+            raise HotrowError(f"{option}: found {value!r}, expected NAME=PATH, once for each NAME")
+        paths[name] = Path(path)
+    return paths

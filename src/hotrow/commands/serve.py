@@ -7,17 +7,23 @@ from typing import Annotated
 
 import typer
 
-from hotrow.commands.options import Precision, Runtime
+from hotrow.commands.options import Runtime, TrustEngine, TrustStores
+from hotrow.commands.serve_options import (
+    BatchLimit,
+    CacheShare,
+    FreezeSparse,
+    Gpus,
+    Instances,
+    MaxQueue,
+    Placement,
+    QueueDelay,
+    ServedPrecision,
+    parse_gpus,
+)
 from hotrow.common.errors import HotrowError
+from hotrow.hps_config.trust import granted
 
 Port = Annotated[int, typer.Option(min=1, max=65535)]
-
-
-def _parse_gpus(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() for part in parts) or len(set(map(int, parts))) < len(parts):
-        raise HotrowError(f"--gpus: found {text!r}, expected distinct numbers such as 0,1,2,3")
-    return [int(part) for part in parts]
 
 
 def stop_on_termination() -> None:
@@ -29,41 +35,90 @@ def stop_on_termination() -> None:
 
 
 def serve(
-    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...")],
-    gpus: Annotated[
-        str | None, typer.Option(metavar="0,1,2,3", help="By default, deployed_device_list.")
+    bundles: Annotated[list[Path] | None, typer.Argument(metavar="BUNDLE...")] = None,
+    hps_config: Annotated[
+        Path | None,
+        typer.Option(metavar="HPS.json", help="Serve its tables bare, as HPS's backend did."),
     ] = None,
+    gpus: Gpus = None,
+    instances: Instances = None,
     host: Annotated[str, typer.Option(help="The IPv4 address to listen on.")] = "127.0.0.1",
     http_port: Port = 8000,
     grpc_port: Port = 8001,
     metrics_port: Port = 8002,
     runtime: Runtime = "auto",
-    precision: Precision = "fp32",
+    precision: ServedPrecision = None,
+    max_batch: BatchLimit = None,
+    queue_delay_us: QueueDelay = None,
+    max_queue: MaxQueue = None,
+    cache_fraction: CacheShare = None,
+    placement: Placement = None,
+    freeze_sparse: FreezeSparse = None,
     save_hot_keys: Annotated[
         bool,
         typer.Option("--save-hot-keys", help="Record what the caches hold, for the next start."),
     ] = False,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, max=3600, help="How long a stop waits for connected clients.")
+    ] = 10,
+    triton_flag: Annotated[
+        list[str] | None, typer.Option(metavar="--FLAG=VALUE", help="Passed on to tritonserver.")
+    ] = None,
+    write_only: Annotated[
+        bool,
+        typer.Option("--write-only", help="Leave a repository, and print the line that serves it."),
+    ] = False,
+    repository: Annotated[
+        Path | None, typer.Option(help="Where --write-only leaves it; build/repository by default.")
+    ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's log.")] = False,
+    trust_engine: TrustEngine = False,
+    trust_stores: TrustStores = False,
 ) -> None:
-    """Serve bundles with Triton, until Ctrl-C or SIGTERM."""
+    """Serve bundles with Triton, until Ctrl-C or SIGTERM. Options override serving.json."""
+    if not bundles and not hps_config:
+        raise HotrowError("expected a BUNDLE to serve, or --hps-config HPS.json")
+    if repository and not write_only:
+        raise HotrowError("--repository goes with --write-only")
+    if not bundles and (runtime != "auto" or precision):
+        raise HotrowError("--runtime and --precision go with a BUNDLE; bare tables have no model")
     from hotrow.hps_config.bundle import Bundle
+    from hotrow.serving.triton.control import Listener
+    from hotrow.serving.triton.deployment import Wishes
     from hotrow.serving.triton.process import Address
-    from hotrow.serving.triton.serve import ServeOptions, serving
+    from hotrow.serving.triton.serve import ServeOptions, Source, serving, write_repository
+    from hotrow.serving.triton.supervisor import Supervisor
 
-    options = ServeOptions(
-        Address(host, http_port, grpc_port, metrics_port),
-        runtime,
-        precision,
-        None if gpus is None else _parse_gpus(gpus),
-        save_hot_keys,
-        verbose,
+    wishes = Wishes(runtime, parse_gpus(gpus)).with_settings(
+        instances=instances,
+        precision=precision,
+        max_batch=max_batch,
+        queue_delay_us=queue_delay_us,
+        max_queue=max_queue,
+        cache_fraction=cache_fraction,
+        placement=placement,
+        freeze_sparse=freeze_sparse,
     )
-    opened = [Bundle.open(folder) for folder in bundles]
+    address = Address(host, http_port, grpc_port, metrics_port)
+    options = ServeOptions(
+        address, wishes, save_hot_keys, verbose, drain_seconds, triton_flag or []
+    )
+    trust = granted(engine=trust_engine, stores=trust_stores)
+    sources: list[Source] = [Bundle.open(folder, trust) for folder in bundles or []]
+    sources += [hps_config] if hps_config else []
+    if write_only:
+        print(write_repository(sources, options, repository or Path("build/repository")))
+        return
+    address.check_free()
     stop_on_termination()
-    with contextlib.suppress(KeyboardInterrupt), serving(opened, options) as server:
-        names = ", ".join(bundle.manifest.model for bundle in opened)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Listener(host, http_port) as listener,
+        serving(sources, options) as server,
+    ):
+        names = ", ".join(server.models.deployments)
         print(
             f"ready: {names} on {host}, HTTP {http_port}, gRPC {grpc_port}, metrics {metrics_port}",
             flush=True,
         )
-        server.wait()
+        Supervisor(server).run(listener)

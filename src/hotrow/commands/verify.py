@@ -1,47 +1,83 @@
 """`hotrow verify`."""
 
+import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from hotrow.commands.options import BundleArgument
+from hotrow.commands.options import BundleArgument, TrustEngine, TrustRemoteCode, TrustStores
 from hotrow.common.errors import HotrowError
+from hotrow.hps_config.trust import granted
 
 
 def verify(
     bundle: BundleArgument,
     against: Annotated[
-        Path | None, typer.Option(metavar="MODEL.onnx", help="The model before conversion.")
+        str | None, typer.Option(metavar="MODEL", help="The model before conversion or export.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A running Triton to compare with.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="With --url: the model's name there, if not the bundle's.")
     ] = None,
     data: Annotated[
         Path | None,
         typer.Option(help="A click log or .npz to score; by default keys drawn from the tables."),
     ] = None,
-    tolerance: Annotated[
-        float | None, typer.Option(min=1e-12, help="By default 1e-5 on the CPU and 1e-4 on a GPU.")
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None,
+        typer.Option(help="A precision that must pass, beside those that the bundle uses."),
     ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=1e-12, help="By default 1e-5; 1e-4 on a GPU; 0.01 in fp16; 0.08 in bf16."),
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
+    trust_engine: TrustEngine = False,
+    trust_stores: TrustStores = False,
 ) -> None:
     """Check a bundle's checksums, and that every runtime gives the same scores."""
     from hotrow.features.encoding import encoding_of
-    from hotrow.hps_config.bundle import PLAN, Bundle
+    from hotrow.hps_config.bundle import PLAN, TEXT, Bundle
     from hotrow.hps_config.signature import join_batches
     from hotrow.serving.engine.record import read_engine_record
+    from hotrow.serving.references import served_model, source_model
     from hotrow.serving.scoring import read_inputs
-    from hotrow.serving.verify import check_parity, draw_inputs, run_source_model
+    from hotrow.serving.settings import ServingSettings
+    from hotrow.serving.verify import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
 
-    opened = Bundle.open(bundle)
-    files = opened.verify_checksums()
+    if model and not url:
+        raise HotrowError("found --model, expected it only with --url")
+    opened = Bundle.open(bundle, granted(engine=trust_engine, stores=trust_stores))
+    files, settings = opened.verify_checksums(), ServingSettings.of(opened)
+    in_use = {settings.precision or "fp32", precision or "fp32"}
     if (bundle / PLAN).exists():
-        read_engine_record(opened)
+        in_use.add(read_engine_record(opened).precision)
         files += 1
     print(f"checksums: {files} files match")
-    if data is None:
-        inputs = draw_inputs(opened)
-    elif batches := [batch for batch, _ in read_inputs(data, encoding_of(opened))]:
+    served = (url, model or settings.name or opened.manifest.model) if url else None
+    if (bundle / TEXT).exists():
+        from hotrow.serving.text.quality import verify_text
+
+        for loss in verify_text(
+            opened, against, trust_remote_code, data, served, in_use, tolerance
+        ):
+            print(loss)
+        return
+    inputs = None
+    if data is not None:
+        if not (batches := [batch for batch, _ in read_inputs(data, encoding_of(opened))]):
+            raise HotrowError(f"{data}: found no rows, expected some to score")
         inputs = join_batches(batches)
-    else:
-        raise HotrowError(f"{data}: found no rows, expected some to score")
-    references = {str(against): run_source_model(against, opened, inputs)} if against else {}
-    for finding in check_parity(opened, inputs, references, tolerance):
-        print(finding)
+    with contextlib.ExitStack() as stack:
+        references = []
+        if against:
+            references.append(
+                (stack.enter_context(source_model(Path(against), opened)), CPU_TOLERANCE)
+            )
+        if served:
+            references.append((stack.enter_context(served_model(*served)), GPU_TOLERANCE))
+        for finding in verify_scores(opened, inputs, references, in_use, tolerance):
+            print(finding)

@@ -1,0 +1,51 @@
+"""Options that `serve`, `models`, `tune` and `deploy` share. Each overrides serving.json."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from hotrow.common.errors import HotrowError
+
+_MOST = 2**31 - 1
+
+Gpus = Annotated[
+    str | None, typer.Option(metavar="0,1,2,3", help="By default, deployed_device_list.")
+]
+Instances = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="Copies of the model on each GPU; 1 by default.")
+]
+ServedPrecision = Annotated[
+    Literal["fp32", "fp16", "bf16"] | None,
+    typer.Option(help="By default an engine's own, and otherwise fp32."),
+]
+BatchLimit = Annotated[
+    int | None, typer.Option(min=1, max=2**24, help="The most rows in one batch.")
+]
+QueueDelay = Annotated[
+    int | None,
+    typer.Option(min=0, max=_MOST, help="Microseconds that a request may wait for others."),
+]
+MaxQueue = Annotated[
+    int | None,
+    typer.Option(min=1, max=_MOST, help="Requests a model holds; more get 503. 1024 by default."),
+]
+CacheShare = Annotated[
+    float | None, typer.Option(min=0, max=1, help="The share of each table that a GPU caches.")
+]
+Placement = Annotated[
+    Literal["replicated", "partitioned"] | None,
+    typer.Option(help="Whether GPUs each cache the same rows, or split the warm ones."),
+]
+FreezeSparse = Annotated[
+    bool | None, typer.Option(help="New versions keep the tables that are being served.")
+]
+
+
+def parse_gpus(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    are_numbers = all(part.isdecimal() and int(part) <= _MOST for part in parts)
+    if not are_numbers or len(set(map(int, parts))) < len(parts):
+        raise HotrowError(f"--gpus: found {text!r}, expected distinct numbers such as 0,1,2,3")
+    return [int(part) for part in parts]

@@ -1,0 +1,21 @@
+"""In place of HPS's `hugectr.inference`."""
+
+from hotrow.hps_config.parameters import (
+    EmbeddingCacheType_t,
+    InferenceParams,
+    ParameterServerConfig,
+    PersistentDatabaseParams,
+    UpdateSourceParams,
+    VolatileDatabaseParams,
+)
+from hotrow.plugin.hps import HPS
+
+__all__ = [
+    "HPS",
+    "EmbeddingCacheType_t",
+    "InferenceParams",
+    "ParameterServerConfig",
+    "PersistentDatabaseParams",
+    "UpdateSourceParams",
+    "VolatileDatabaseParams",
+]
