@@ -1,14 +1,13 @@
 """The host side: loading a table, and looking keys up on the CPU."""
 
-import multiprocessing
 import os
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from hotrow.benchmarks.process import apart
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import WIDTH, keys_of, open_table, write_benchmark_table
 from hotrow.benchmarks.timing import time_calls
@@ -64,7 +63,6 @@ def _measure_load(folder: Path) -> tuple[float, int]:
 def table_load(folder: Path) -> Iterator[Result]:
     """The files must be in the page cache, as they are when just written."""
     size = sum((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE)) / 1e9
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        seconds, peak = fresh.submit(_measure_load, folder).result()
+    seconds, peak = apart(_measure_load, folder)
     yield Result(f"load {size:.1f} GB", size / seconds, "GB/s", at_least=2)
     yield Result("peak host memory of the load", peak / 1e9, "GB", size, "files", 1.15)

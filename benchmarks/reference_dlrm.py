@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hotrow.benchmarks.tables import WIDTH, keys_of
 from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT
 from hotrow.graph_surgery.convert import convert
-from hotrow.graph_surgery.export import OPSET, save_with_tables
+from hotrow.graph_surgery.export import OPSET, save_whole
 from hotrow.hps_config.bundle import writing_bundle
 from hotrow.training.settings import PRESETS
 
@@ -65,12 +65,8 @@ def write_reference_bundle(
             dynamo=False,
         )
     source, keys = folder.with_name("source.onnx"), keys_of(np.arange(len(table)))
-    save_with_tables(
-        onnx.load_from_string(traced.getvalue()),
-        source,
-        {"embedding": padded.numpy()},
-        KEY_INPUT,
-        keys,
+    save_whole(
+        onnx.load_from_string(traced.getvalue()), source, {"embedding": (keys, table.numpy())}
     )
     with writing_bundle(folder) as draft:
         convert(source, draft, name="reference", cache_fraction=1.0, max_batch=max_batch)

@@ -33,8 +33,8 @@ class Traffic:
         self._cumulative = weights.cumsum(0) / weights.sum()
 
     def replace_hot_set(self) -> None:
-        """The rows that were in the middle of the ranking become the hottest."""
-        self._shift += self.rows // 2
+        """The rows a third of the way down the ranking become the hottest."""
+        self._shift += self.rows // 3
 
     def draw_ranks(self, calls: int, count: int) -> torch.Tensor:
         draws = torch.rand(calls, count, dtype=torch.float64, device="cuda")
@@ -46,9 +46,13 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Run:
-    timing: Timing
+    times: list[int]
     hit_rate: float
     admissions: int
+
+    @property
+    def timing(self) -> Timing:
+        return summarise(self.times)
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Driver:
             ):
                 check_rows(part, expected, self.stored_as)
         hit_rate = meter.read() if self.oracle_rows is None else 100 * oracle_hits / (calls * count)
-        return Run(summarise(times), hit_rate, self.cache.counters().admissions - admitted)
+        return Run(times, hit_rate, self.cache.counters().admissions - admitted)
 
     def as_oracle(self) -> "Driver":
         """The oracle with as many rows as the cache has, in the same format."""

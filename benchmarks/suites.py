@@ -9,15 +9,23 @@ from pathlib import Path
 
 import torch
 
+from hotrow.benchmarks.conversion import conversion_memory, merged_columns
 from hotrow.benchmarks.dlrm import dlrm
 from hotrow.benchmarks.host import host_lookup, table_load
+from hotrow.benchmarks.memory import memory
+from hotrow.benchmarks.own_bundle import own_bundle
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.scene_a import scene_a
 from hotrow.benchmarks.scene_b import scene_b
 from hotrow.benchmarks.tables import WIDTH, write_benchmark_table
+from hotrow.benchmarks.updates import live_updates
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import remark
+from hotrow.hps_config.bundle import Bundle
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
+
+_USUAL = ("lookup", "dlrm", "host", "convert", "memory", "updates")
+_WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak")
 
 
 def describe_hardware() -> str:
@@ -36,14 +44,14 @@ def _write_large_table(scratch: Path, rows: int) -> Path:
     return scratch / "scene_b"
 
 
-def run_suite(suite: str, rows: int) -> Iterator[Result]:
+def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
     """`rows` is the size of scene B's table, which the load benchmark uses too."""
-    suites = {"lookup", "dlrm", "host"} if suite == "all" else {suite}
-    if (why := why_torch_has_no_gpu()) and suite != "host":
+    suites = set(_USUAL) if suite == "all" else {suite}
+    if (why := why_torch_has_no_gpu()) and suite not in _WITHOUT_A_GPU:
         if suite != "all":
             raise HotrowError(f"`hotrow bench {suite}` needs a GPU, but {why}")
-        remark(f"running the host benchmarks only, as {why}")
-        suites = {"host"}
+        remark(f"running the host and convert benchmarks only, as {why}")
+        suites &= set(_WITHOUT_A_GPU)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as folder:
         scratch = Path(folder)
@@ -51,11 +59,55 @@ def run_suite(suite: str, rows: int) -> Iterator[Result]:
             yield from scene_a(scratch)
         if "dlrm" in suites:
             yield from dlrm(scratch)
+            yield from merged_columns(scratch)
+        if "convert" in suites:
+            with tempfile.TemporaryDirectory(dir=scratch) as own:
+                yield from conversion_memory(Path(own), rows)
         if "host" in suites:
             yield from host_lookup(scratch)
-        if suites & {"lookup", "host"}:
+        if "memory" in suites:
+            yield from memory(scratch)
+        if "training" in suites:
+            from hotrow.benchmarks.training import training
+
+            yield from training(scratch)
+        if "soak" in suites:
+            from hotrow.benchmarks.soak import soak
+
+            yield soak(scratch, soak_seconds)
+        if "stores" in suites:
+            from hotrow.benchmarks.stores import store_reads
+
+            yield from store_reads(scratch)
+        if suites & {"lookup", "host", "updates"}:
             large_table = _write_large_table(scratch, rows)
             if "lookup" in suites:
                 yield from scene_b(large_table, rows)
             if "host" in suites:
                 yield from table_load(large_table)
+            if "updates" in suites:
+                yield from live_updates(large_table, rows)
+
+
+def run_on_inputs(
+    suite: str, bundle: Path | None, data: Path | None, rows: int
+) -> Iterator[Result]:
+    """The suites that measure the user's bundle or data."""
+    from hotrow.benchmarks.serving import serving_suite, tuning_gain
+
+    with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as scratch:
+        if suite == "all" and bundle:
+            yield from own_bundle(Bundle.open(bundle), data)
+        elif suite == "serving" and bundle and data:
+            yield from serving_suite(Bundle.open(bundle), data, rows)
+        elif suite == "text" and bundle:
+            yield tuning_gain(Bundle.open(bundle), Path(scratch), data)
+        elif suite == "quality" and data and not bundle:
+            from hotrow.benchmarks.quality import quality
+
+            yield from quality(Path(scratch), data)
+        else:
+            raise HotrowError(
+                "expected either a suite, or --bundle with an optional --data; serving takes both, "
+                "text takes --bundle, and quality takes --data"
+            )

@@ -66,17 +66,26 @@ def write_benchmark_table(folder: Path, rows: int) -> None:
             report(first, rows)
 
 
-def open_table(folder: Path, width: int = WIDTH, **settings: Any) -> Table:
-    """`settings` are keys of a model in the HPS configuration."""
+def write_config(
+    path: Path,
+    folder: Path,
+    stores: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Path:
+    """`settings` are keys of a model in the HPS configuration, and `stores` keys of its top."""
     model = {
         "model": MODEL,
         "sparse_files": [str(folder.absolute())],
-        "embedding_vecsize_per_table": [width],
+        "embedding_vecsize_per_table": [WIDTH],
         "maxnum_catfeature_query_per_table_per_sample": [26],
         "default_value_for_each_table": [-1.0],
         "deployed_device_list": [0],
     }
-    config = HpsConfig.model_validate({"supportlonglong": True, "models": [model | settings]})
+    top = {"supportlonglong": True, "models": [model | settings]} | (stores or {})
+    HpsConfig.model_validate(top).write(path)
+    return path
+
+
+def open_table(folder: Path, **settings: Any) -> Table:
     with tempfile.TemporaryDirectory() as scratch:
-        config.write(Path(scratch, "hps.json"))
-        return Table.open(Path(scratch, "hps.json"), MODEL, 0)
+        return Table.open(write_config(Path(scratch, "hps.json"), folder, **settings), MODEL, 0)

@@ -1,0 +1,58 @@
+"""Memory: `hotrow config plan` against what is taken, and what reloads leave behind."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.tables import MODEL, keys_of, write_benchmark_table, write_config
+from hotrow.plugin.memory_plan import plan_memory
+from hotrow.plugin.table import Table
+
+_ROWS, _RELOADS = 2_000_000, 50
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "FP16, index on the host": {"embedding_storage_per_table": ["fp16"], "index_placement": "host"},
+    "four places": {"placement": "partitioned", "deployed_device_list": [0, 0, 0, 0]},
+}
+
+
+def _in_use() -> np.ndarray[Any, Any]:
+    """Megabytes of this process on the host, and of all processes on the GPU."""
+    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    resident = sum(int(fields[name].split()[0]) * 1024 for name in ("RssAnon", "RssShmem"))
+    free, total = torch.cuda.mem_get_info()
+    return np.array([resident / 1e6, (total - free) / 1e6])
+
+
+def _serve(config: Path) -> Table:
+    table = Table.open(config, MODEL, 0)
+    table.lookup(keys_of(np.arange(100)), 0)
+    return table
+
+
+def memory(scratch: Path) -> Iterator[Result]:
+    write_benchmark_table(scratch / "large", _ROWS)
+    write_benchmark_table(scratch / "small", _ROWS // 40)
+    small = write_config(scratch / "small.json", scratch / "small")
+    _serve(small)  # The first use of the GPU loads its code.
+    for name, settings in _SETTINGS.items():
+        config, before = (
+            write_config(scratch / "large.json", scratch / "large", **settings),
+            _in_use(),
+        )
+        (plan,), table = plan_memory(config, torch.cuda.mem_get_info()[0]), _serve(config)
+        taken, planned = _in_use() - before, (plan.host.bytes, plan.gpu_bytes[0])
+        for place, found, expected in zip(("host", "GPU"), taken, planned, strict=True):
+            yield Result(
+                f"memory on the {place}, {name}", found, "MB", expected / 1e6, "planned", 1.1
+            )
+        del table
+    before = _in_use()
+    for _ in range(_RELOADS):
+        _serve(small)
+    for place, grown in zip(("host", "GPU"), _in_use() - before, strict=True):
+        yield Result(f"left on the {place} by {_RELOADS} reloads", grown, "MB", at_most=10)

@@ -1,0 +1,93 @@
+"""Real Redis servers on the loopback, for the benchmarks and the tests."""
+
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from hotrow.common.errors import HotrowError, require
+
+HOST = "127.0.0.1"
+_SLOTS, _PATIENCE_SECONDS = 16384, 30
+
+
+def redis_program() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1]
+            for _ in range(count)
+        ]
+
+
+class RedisServer:
+    """`client` holds the library's options for reaching it, such as a password."""
+
+    def __init__(
+        self, folder: Path, in_cluster: bool, options: Sequence[object], client: dict[str, Any]
+    ) -> None:
+        self.port, bus_port = free_ports(2)
+        folder.mkdir(parents=True)
+        ports = (
+            ["--port", 0, "--tls-port", self.port] if client.get("ssl") else ["--port", self.port]
+        )
+        cluster = ["--cluster-enabled", "yes", "--cluster-port", bus_port] if in_cluster else []
+        command = [redis_program(), "--bind", HOST, *ports, "--dir", folder, "--save", ""]
+        self._command = [str(part) for part in (*command, *cluster, *options)]
+        self.bus_port = bus_port
+        self.client = require("redis", "stores").Redis(HOST, self.port, retry=None, **client)
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        self.wait_for("PING", True)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def wait_for(self, command: str, expected: object) -> None:
+        deadline, errors = (
+            time.monotonic() + _PATIENCE_SECONDS,
+            require("redis", "stores").exceptions,
+        )
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                if str(expected) in str(self.client.execute_command(command)):
+                    return
+            except errors.ConnectionError:
+                pass
+            time.sleep(0.02)
+        self.kill()
+        raise HotrowError(f"Redis did not become ready: {' '.join(self._command)}")
+
+
+def address_of(servers: Sequence[RedisServer]) -> str:
+    return ",".join(f"{HOST}:{server.port}" for server in servers)
+
+
+@contextmanager
+def running_redis(
+    folder: Path, nodes: int, *options: object, **client: Any
+) -> Iterator[list[RedisServer]]:
+    """More than one node make a Cluster."""
+    with ExitStack() as stack:
+        servers = []
+        for number in range(nodes):
+            servers.append(RedisServer(folder / f"redis{number}", nodes > 1, options, client))
+            stack.callback(servers[-1].kill)
+        for number, server in enumerate(servers if nodes > 1 else ()):
+            slots = range(number * _SLOTS // nodes, (number + 1) * _SLOTS // nodes)
+            server.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
+            for other in servers[:number]:
+                server.client.execute_command("CLUSTER", "MEET", HOST, other.port, other.bus_port)
+        for server in servers if nodes > 1 else ():
+            server.wait_for("CLUSTER INFO", "'ok'")
+        yield servers

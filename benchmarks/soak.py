@@ -1,0 +1,163 @@
+"""A real Triton under ten clients, bad requests, reloads and updates, with every reply checked."""
+
+import contextlib
+import http.client
+import json
+import statistics
+import threading
+import time
+from collections import Counter
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.serving_memory import host_bytes
+from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.convert import convert
+from hotrow.hps_config.bundle import CONFIG, Bundle, writing_bundle
+from hotrow.hps_config.delta import Delta
+from hotrow.hps_config.table import KEY_FILE
+from hotrow.plugin import _native
+from hotrow.plugin.updates.live import LiveTable
+from hotrow.serving.client import Client
+from hotrow.serving.triton.deployment import Wishes
+from hotrow.serving.triton.process import Address
+from hotrow.serving.triton.serve import ServeOptions, Server, serving
+
+_CLIENTS, _ROWS, _UPDATED_ROWS, _WIDTH, _SLOTS, _BATCH = 10, 200_000, 5000, 32, 8, 256
+_BAD_SHARE = 0.1
+_UPDATE_PAUSE, _RELOAD_PAUSE, _UPDATES_PER_COMPACTION = 0.25, 4.0, 20
+_GRAPH = f"""<ir_version: 8, opset_import: ["": 17]>
+    soak (int64[N, {_SLOTS}] keys) => (float[N, {_SLOTS}, {_WIDTH}] rows) {{
+        rows = Gather(table, keys) }}"""
+
+
+def _rows_of(keys: NDArray[np.int64], version: int) -> NDArray[np.float32]:
+    """The first column is the version. Every other depends on it and on the key."""
+    versions = np.where(keys < _UPDATED_ROWS, version, 0)[..., None]
+    rows = versions + keys[..., None] * np.arange(_WIDTH)
+    return np.asarray(np.where(keys[..., None] < _ROWS, rows, 0), np.float32)
+
+
+def _write_bundle(scratch: Path) -> Bundle:
+    model = onnx.parser.parse_model(_GRAPH)
+    table = onnx.numpy_helper.from_array(_rows_of(np.arange(_ROWS), 0), "table")
+    model.graph.initializer.append(table)
+    onnx.save(model, scratch / "soak.onnx")
+    with writing_bundle(scratch / "soak") as draft:
+        convert(scratch / "soak.onnx", draft, name="soak", max_batch=_BATCH)
+    return Bundle.open(scratch / "soak")
+
+
+def _bad_bodies() -> list[str]:
+    def body(**changes: Any) -> str:
+        sound = {"name": "keys", "datatype": "INT64", "shape": [1, _SLOTS], "data": [1] * _SLOTS}
+        return json.dumps({"inputs": [sound | changes]})
+
+    return [
+        body()[:-9],
+        body(name="other"),
+        body(datatype="FP32"),
+        body(data=[1]),
+        body(data=["one"] * _SLOTS),
+        body(shape=[_SLOTS, 1]),
+        body(shape=[_BATCH + 1, _SLOTS], data=[1] * (_BATCH + 1) * _SLOTS),
+    ]
+
+
+class _Soak:
+    """Each method is a thread's loop, and returns its counts."""
+
+    def __init__(self, server: Server, bundle: Bundle) -> None:
+        self._server, self._bundle = server, bundle
+        self.stopping = threading.Event()
+        self.megabytes: list[float] = []
+        self._served = self._offered = 0
+
+    def call(self, number: int) -> Counter[str]:
+        random, counts = np.random.default_rng(number), Counter[str]()
+        url = self._server.address.grpc_url if number % 2 else self._server.address.url
+        bad_bodies = _bad_bodies()
+        with Client(url, retries=0) as client:
+            while not self.stopping.is_set():
+                if random.random() < _BAD_SHARE:
+                    self._send_bad(bad_bodies[random.integers(len(bad_bodies))])
+                    counts["bad requests"] += 1
+                    continue
+                # A quarter of the keys are being updated, and some are absent.
+                ends = random.choice([_UPDATED_ROWS, *[_ROWS + 9999] * 3], _SLOTS)
+                keys = random.integers(ends, size=(random.integers(1, _BATCH // 4), _SLOTS))
+                keys[0, 0], oldest = 0, self._served
+                rows = client.predict({"keys": keys})["rows"]
+                version = int(rows[0, 0, 0])
+                if not oldest <= version <= self._offered:
+                    raise HotrowError(f"found version {version}, expected {oldest} or a later one")
+                if not np.array_equal(rows, _rows_of(keys, version)):
+                    raise HotrowError(f"found a reply that is not wholly of version {version}")
+                counts["requests"] += 1
+        return counts
+
+    def _send_bad(self, body: str) -> None:
+        address = self._server.address
+        connection = http.client.HTTPConnection(address.host, address.http_port, timeout=60)
+        with contextlib.closing(connection):
+            connection.request("POST", "/v2/models/soak/infer", body)
+            reply = connection.getresponse()
+            if reply.status < 400 or b'"error"' not in reply.read():
+                raise HotrowError(f"found status {reply.status}, expected an error: {body[:100]}")
+
+    def update(self) -> Counter[str]:
+        live = LiveTable(_native.find_table(str(self._bundle.folder / CONFIG), "soak", 0))
+        keys = np.arange(_UPDATED_ROWS)
+        while not self.stopping.wait(_UPDATE_PAUSE):
+            self._offered += 1
+            delta = Delta.of(keys, _rows_of(keys, self._offered))
+            live.wait_until_served(live.update(delta, "soak"))
+            self._served = self._offered
+            if self._served % _UPDATES_PER_COMPACTION == 0:
+                live.compact(keep=1)
+        return Counter(updates=self._served)
+
+    def reload(self) -> Counter[str]:
+        (deployment,) = self._server.models.deployments.values()
+        while not self.stopping.wait(_RELOAD_PAUSE):
+            if len(self.megabytes) % 2:  # Every other one cannot share the table, and loads it.
+                (self._bundle.table_folder(0) / KEY_FILE).touch()
+            self._server.models.load(deployment)
+            self.megabytes.append(host_bytes(self._server) / 1e6)
+        return Counter(reloads=len(self.megabytes))
+
+
+def soak(scratch: Path, seconds: float) -> Result:
+    """Any wrong or failed reply ends it. Memory is compared between the second and last fifths."""
+    bundle, wishes = _write_bundle(scratch), Wishes(settings={"instances": 2})
+    with (
+        serving([bundle], ServeOptions(Address.unused(), wishes, drain_seconds=0)) as server,
+        ThreadPoolExecutor(_CLIENTS + 2) as pool,
+    ):
+        run, started = _Soak(server, bundle), time.monotonic()
+        loops = [pool.submit(run.call, number) for number in range(_CLIENTS)]
+        loops += [pool.submit(run.update), pool.submit(run.reload)]
+        try:
+            wait(loops, seconds, FIRST_EXCEPTION)
+        finally:
+            run.stopping.set()
+        counts = sum((loop.result() for loop in loops), Counter[str]())
+    if not run.megabytes:
+        raise HotrowError(f"--seconds: found {seconds:g}, expected time for a reload")
+    fifth = len(run.megabytes) // 5
+    early, late = run.megabytes[fifth : 2 * fifth or 1], run.megabytes[-(fifth or 1) :]
+    return Result(
+        "host memory at the end of a soak",
+        statistics.median(late),
+        "MB",
+        statistics.median(early),
+        "MB early on",
+        at_most=1.05,
+        details={"seconds": time.monotonic() - started, **counts},
+    )

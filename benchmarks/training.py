@@ -1,0 +1,112 @@
+"""How reading and training scale with the log and with the table."""
+
+import os
+import resource
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from hotrow.benchmarks.process import apart
+from hotrow.benchmarks.quality import run_train
+from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.timing import summarise
+from hotrow.common.errors import HotrowError
+from hotrow.features.batches import read_batches
+from hotrow.features.encoding import KEY_INPUT, Encoding
+from hotrow.features.keys import keys_of
+from hotrow.features.log import Log
+from hotrow.features.roles import Choices, assign_roles
+from hotrow.features.synthetic import write_synthetic_log
+from hotrow.graph_surgery.tensorflow_source import import_tensorflow
+from hotrow.training.settings import PRESETS
+
+_LOG_ROWS, _READ_COPIES = 200_000, 20
+_TABLE_ROWS, _STEPS, _WARM_UP_STEPS = (260_000, 2_600_000), 40, 5
+
+
+def _repeat(source: Path, copies: int, path: Path) -> Path:
+    """More rows of the same ids, so that the tables keep their size."""
+    text = source.read_bytes()
+    with path.open("wb") as file:
+        file.writelines([text] * copies)
+    return path
+
+
+def _reading_rate(path: Path, encoding: Encoding) -> float:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    with path.open() as file:
+        ids = [file.readline().rstrip("\n").split("\t")[-1] for _ in range(1000)]
+    first = next(read_batches(Log.open(path), encoding)).inputs[KEY_INPUT]
+    started = time.perf_counter()
+    rows = sum(len(batch.inputs[KEY_INPUT]) for batch in read_batches(Log.open(path), encoding))
+    seconds = time.perf_counter() - started
+    if (
+        rows != _LOG_ROWS * _READ_COPIES
+        or (first[:1000, -1] != keys_of("C26", pa.array(ids))).any()
+    ):
+        raise HotrowError("the reader lost a row or gave a wrong key, so its time means nothing")
+    return rows / seconds
+
+
+def _step_times(encoding: Encoding) -> list[float]:
+    """The reference model's, in ms, from keys to updated rows. The two tables take turns."""
+    import_tensorflow()
+    from hotrow.training.cluster import Cluster
+    from hotrow.training.dlrm import Dlrm
+    from hotrow.training.learner import Learner
+    from hotrow.training.spool import record_type
+    from hotrow.training.tables import Tables
+    from hotrow.training.vocabulary import SHARED, Group, Vocabulary
+
+    settings, random = PRESETS["reference"], np.random.default_rng(0)
+    model, slots, batch = Dlrm(settings, encoding), len(encoding.id_columns), settings.batch_for(0)
+    cluster, learners = Cluster(model.parameters * batch), []
+    for rows in _TABLE_ROWS:
+        keys = random.integers(1, 2**63, rows)
+        vocabulary = Vocabulary([Group(SHARED, [*range(slots)], keys, np.full(rows, 10))])
+        tables = Tables.start(settings, vocabulary, np.arange(slots))
+        learners.append(
+            Learner(model, vocabulary, tables, model.initial_weights(0.5), cluster, rows)
+        )
+    times: list[list[int]] = [[] for _ in learners]
+    records = np.zeros(batch, record_type(slots, len(encoding.dense_columns)))
+    for step in range(_STEPS):
+        for learner, own in zip(learners, times, strict=True):
+            records["keys"] = random.choice(learner.vocabulary.groups[0].keys, (batch, slots))
+            records["label"] = random.integers(2, size=batch)
+            touched = learner.vocabulary.rows_of(records["keys"])
+            before, started = learner.tables.values[touched], time.perf_counter_ns()
+            learner.learn(*learner.prepare(records), step, 1.0)
+            own.append(time.perf_counter_ns() - started)
+            if (learner.tables.values[touched] == before).all(axis=2).any():
+                raise HotrowError("a step left a row of its batch as it was")
+    return [summarise(own[_WARM_UP_STEPS:]).p50 / 1000 for own in times]
+
+
+def _whole_run(log: Path, out: Path) -> tuple[float, float]:
+    """Seconds, and the peak GB of its largest process."""
+    started = time.perf_counter()
+    run_train(log, out, ["--epochs", 1, "--min-count", 1, "--batch-size", 1024])
+    return time.perf_counter() - started, resource.getrusage(
+        resource.RUSAGE_CHILDREN
+    ).ru_maxrss / 1e6
+
+
+def training(scratch: Path) -> Iterator[Result]:
+    write_synthetic_log(short := scratch / "short.tsv", _LOG_ROWS)
+    encoding = assign_roles(Log.open(short), Choices()).encoding
+    rate = apart(_reading_rate, _repeat(short, _READ_COPIES, scratch / "long.tsv"), encoding)
+    yield Result("read and encode Criteo rows on two cores", rate, "rows/s", at_least=500_000)
+
+    small, large = apart(_step_times, encoding)
+    work = f"a step of the reference model, {_TABLE_ROWS[1]:,} table rows"
+    yield Result(work, large, "ms", small, f"{_TABLE_ROWS[0]:,} rows", 1.15)
+
+    logs = (short, _repeat(short, 10, scratch / "long.tsv"))
+    (seconds, peak), (longer, higher) = (apart(_whole_run, log, scratch / "bundle") for log in logs)
+    tenth = f"{_LOG_ROWS:,} rows"
+    yield Result(f"train for an epoch on {10 * _LOG_ROWS:,} rows", longer, "s", seconds, tenth, 11)
+    yield Result("its peak memory", higher, "GB", peak, tenth, 1.15)
