@@ -1,6 +1,9 @@
 # make demo [DATA=file]                  the whole path
 # make train engine serve score          its steps, singly
 # make test, make lint, make bench
+# make sanitize                         the native host code under Address-, UB- and ThreadSanitizer
+# make test-long                        more faults and fuzzing, and every way of installing
+# make test-tensorrt                     engines and tensorrt_plan, on a GPU in Triton's image
 
 PYTHON ?= python3
 BUNDLE ?= build/dlrm
@@ -15,7 +18,7 @@ NATIVE := $(shell find plugin tests -name '*.cpp' -o -name '*.cu' -o -name '*.cu
 comma := ,
 DEMO_EXTRAS := demo$(if $(shell command -v nvidia-smi),$(comma)torch)
 
-.PHONY: demo train engine serve score test lint bench
+.PHONY: demo train engine serve score test test-long test-tensorrt lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/hotrow demo $(if $(DATA),"$(DATA)")
@@ -33,7 +36,14 @@ score: .venv/demo.installed $(if $(DATA),,$(SYNTHETIC))
 	$(BIN)/hotrow score "$(LOG)" --url "$(URL)" --out "$(OUT)"
 
 test: .venv/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-long: .venv/dev.installed
+	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 $(BIN)/pytest \
+		tests/faults tests/plugin/test_against_a_dictionary.py tests/test_install.py
+
+test-tensorrt: .venv/dev.installed
+	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -44,6 +54,8 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/hotrow bench
+
+include tests/faults/sanitizers.mk
 
 $(SYNTHETIC): | .venv/demo.installed
 	$(BIN)/python -m hotrow.features.synthetic $@
@@ -57,4 +69,5 @@ $(BIN)/pip:
 	$(BIN)/pip install --constraint constraints.txt --config-settings=build-dir=build/native \
 		--editable ".[$(if $(filter dev,$*),dev,$(DEMO_EXTRAS))]"
 	$(BIN)/python -m hotrow.serving.triton.installation
+	$(if $(filter dev,$*),$(BIN)/python -m hotrow.serving.triton.strings_environment)
 	touch $@ .venv/demo.installed

@@ -1,0 +1,63 @@
+"""Under `make sanitize`: the gate and the counters, sanitised, inside a real Triton under load."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hotrow
+from hotrow.hps_config.bundle import Bundle
+from hotrow.serving.triton.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.process import Address
+from hotrow.serving.triton.serve import ServeOptions, serving
+from support.graphs import weights
+from support.serving import lookup_bundle, scrape, traffic
+from support.waiting import eventually
+
+TABLE, KEYS = weights(50, 4), np.arange(80).reshape(40, 2) % 50
+
+
+@pytest.fixture
+def library(monkeypatch):
+    if not (paths := list(map(Path, os.environ.get("HOTROW_TEST_IN_TRITON", "").split()))):
+        pytest.skip("runs under `make sanitize`")
+    monkeypatch.setattr("hotrow.serving.triton.launch.preloaded_libraries", lambda: paths)
+    # Triton is not instrumented, so its own atomics would pass for races.
+    monkeypatch.setenv(
+        "TSAN_OPTIONS", f"{os.environ['TSAN_OPTIONS']}:ignore_noninstrumented_modules=1"
+    )
+    return paths[-1]
+
+
+def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path):
+    def call(client):
+        try:
+            np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], TABLE[KEYS])
+        except hotrow.UnavailableError:
+            return "refused"
+        return "answered"
+
+    def counted(name):
+        return sum(sample.value for sample in scrape(server.address) if sample.name == name)
+
+    bundle = Bundle.open(lookup_bundle(tmp_path, TABLE))
+    wishes = Wishes("onnxruntime").with_settings(max_queue=2)
+    options = ServeOptions(Address.unused(), wishes, verbose=True, drain_seconds=10)
+    with serving([bundle], options) as server:
+        assert str(library) in Path(f"/proc/{server.triton.process.pid}/maps").read_text()
+        http, grpc = (
+            hotrow.Client(url, retries=0, join_calls=False)
+            for url in (server.address.url, server.address.grpc_url)
+        )
+        with (
+            http,
+            grpc,
+            traffic(lambda: call(http), 6) as first,
+            traffic(lambda: call(grpc), 6) as second,
+        ):
+            server.models.load(deploy_bundle(bundle, wishes, server.machine))
+            eventually(lambda: set(first) == set(second) == {"answered", "refused"})
+            eventually(lambda: counted("hotrow_cache_hits_total") == 100)
+        assert counted("hotrow_requests_refused_total") > 0
+    assert server.triton.process.returncode == 0
