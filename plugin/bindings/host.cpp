@@ -1,6 +1,7 @@
 #include <pybind11/functional.h>
 
 #include "bindings/bindings.h"
+#include "core/available_memory.h"
 #include "core/cache_plan.h"
 #include "core/host_table.h"
 #include "core/hot_keys.h"
@@ -62,6 +63,7 @@ void bind_config(py::module_& module) {
       .def_readonly("spare_rows", &TableShape::spare_rows)
       .def_property_readonly("bytes", &TableShape::bytes);
   module.def("shape_table", &shape_table);
+  module.def("available_memory", &available_memory);
   module.def("count_table_rows", &count_table_rows, WithoutGil());
 }
 

@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 
+#include "core/available_memory.h"
 #include "core/parallel.h"
 #include "core/process.h"
 
@@ -41,13 +41,9 @@ void* map_aligned(int descriptor, uint64_t bytes) {
 
 // Linux grants any size and kills the process once memory runs out, so we have to ask first.
 void check_available(uint64_t bytes) {
-  std::ifstream fields("/proc/meminfo");
-  uint64_t available = 0, kibibytes;
-  for (std::string name, unit; fields >> name >> kibibytes && std::getline(fields, unit);) {
-    if (name == "MemAvailable:" || name == "SwapFree:") available += kibibytes * 1024;
+  if (const auto available = available_memory(); available && bytes > *available) {
+    fail_to_allocate(bytes, concat(*available, " are available to this process"));
   }
-  if (available > 0 && bytes > available)
-    fail_to_allocate(bytes, concat(available, " are available"));
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ THREADED_TESTS := tests/faults/test_sanitizers.py tests/plugin/test_lookup.py \
 	tests/plugin/stores/test_rocksdb.py
 TESTS_thread := $(THREADED_TESTS)
 TESTS_address := $(THREADED_TESTS) tests/faults/test_fuzzing.py tests/faults/test_limits.py \
-	tests/hps_config/test_config.py tests/plugin/test_cache_plan.py tests/plugin/test_update_log.py
+	tests/hps_config/test_config.py tests/plugin/test_cache_plan.py tests/plugin/test_update_log.py \
+	tests/plugin/test_available_memory.py
 
 CORE := $(wildcard plugin/core/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
