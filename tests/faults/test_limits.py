@@ -1,4 +1,4 @@
-"""Each limit of docs/safety.md is refused just past it, by every reader."""
+"""Limits of docs/safety.md on JSON, tables and batches are refused just past them."""
 
 import json
 import os

@@ -20,13 +20,9 @@ from hotrow.serving.runtimes import tensorrt
 from hotrow.serving.triton.model_config import quoted
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
+from support.tables import merge_json
 
 ROWS = {"categorical_features": np.ones((1, 26), int), "numerical_features": np.ones((1, 13))}
-
-
-def add_to_config(bundle, **sections):
-    path = bundle / "hps.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | sections))
 
 
 @pytest.mark.parametrize("name", ["tables/embedding/key", "tables", "model.onnx", "notes"])
@@ -74,8 +70,8 @@ def test_no_store_is_contacted_unasked(bundle, tmp_path, command):
     arguments = [tmp_path / "rows.npz", "--out", tmp_path / "o.csv", "--bundle"]
     with socket.create_server(("127.0.0.1", 0)) as store:
         address = f"127.0.0.1:{store.getsockname()[1]}"
-        add_to_config(
-            bundle,
+        merge_json(
+            bundle / "hps.json",
             volatile_db={"type": "redis_cluster", "address": address},
             update_source={"type": "kafka_message_queue", "brokers": address},
         )
@@ -89,7 +85,9 @@ def test_no_store_is_contacted_unasked(bundle, tmp_path, command):
 def test_a_store_is_used_when_asked(bundle, tmp_path):
     pytest.importorskip("rocksdict")
     expected = hotrow.load(bundle).predict(ROWS)
-    add_to_config(bundle, persistent_db={"type": "rocks_db", "path": str(tmp_path / "db")})
+    merge_json(
+        bundle / "hps.json", persistent_db={"type": "rocks_db", "path": str(tmp_path / "db")}
+    )
     with pytest.raises(HotrowError, match="outside store in persistent_db"):
         hotrow.load(bundle)
     assert not (tmp_path / "db").exists()

@@ -35,6 +35,7 @@ def test_a_byte_budget_is_kept_and_used(tmp_path, rows, width, storage, budget):
         embedding_storage_per_table=[storage],
     )
     assert found.total_bytes <= budget
+    # One more row may bring a staging row with it.
     assert found.capacity == rows or budget - found.total_bytes < 2 * found.row_bytes + 120
 
 

@@ -1,6 +1,5 @@
 """Updates and tiers under a real Triton, whose instances are processes of their own."""
 
-import json
 import os
 import shutil
 
@@ -12,6 +11,7 @@ from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import weights
 from support.serving import lookup_bundle, serve_command
+from support.tables import merge_json
 
 KEYS = np.arange(50).reshape(25, 2)
 IN_ROCKSDB = {
@@ -26,8 +26,7 @@ def test_an_update_reaches_every_instance(tmp_path, stores):
         pytest.importorskip("rocksdict")
     before, after = weights(50, 4), weights(50, 4, seed=1)
     bundle = lookup_bundle(tmp_path, before)
-    config = bundle / "hps.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | stores))
+    merge_json(bundle / "hps.json", **stores)
     hotrow.write_delta(tmp_path / "delta", np.arange(50), after)
     with (
         serve_command(tmp_path, bundle, "--instances=2", "--trust-stores") as (_, address),

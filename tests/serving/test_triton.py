@@ -138,7 +138,7 @@ def test_it_listens_on_loopback_with_the_plugin_preloaded_and_the_tables_shared(
     leader = server.triton.process.pid
     assert "libhps_plugin.so" in Path(f"/proc/{leader}/maps").read_text()
     attached = segments(*group_of(leader))
-    assert attached
+    assert len(attached) == 3
     assert attached <= segments(Path("/proc/self"))
 
 
@@ -186,7 +186,7 @@ def test_overload_is_refused_at_once_and_a_retry_gets_through(tmp_path):
     assert retried.result() is None
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_stop_answers_the_waiting_requests_and_leaves_no_process(bundle, tmp_path, stop):
     inputs = {name: array[:1] for name, array in draw_inputs(Bundle.open(bundle)).items()}
     options = ("--runtime=onnxruntime", "--queue-delay-us=1500000", "--drain-seconds=10")
@@ -246,6 +246,19 @@ def test_instances_on_the_gpu_agree_with_the_cpu_and_count_every_key(bundle, tmp
                 assert_close(found, expected, 1e-4)
         eventually(lambda: looked_up() == before + 20 * inputs["categorical_features"].size, 10)
     assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) > 0
+
+
+@pytest.mark.gpu
+def test_one_instance_saves_a_hot_key_for_each_cached_row(bundle, tmp_path):
+    opened = Bundle.open(bundle)
+    options = ("--gpus=0", "--runtime=torch", "--cache-fraction=0.2", "--save-hot-keys")
+    with (
+        serve_command(tmp_path, bundle, *options, "--drain-seconds=10") as (_, address),
+        hotrow.Client(address.url) as client,
+    ):
+        client.predict(draw_inputs(opened))
+    (rows,) = (table.rows for table in opened.manifest.tables if table.name == "embedding")
+    assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) == round(0.2 * rows)
 
 
 def test_counters_from_inside_tritons_own_process_appear_too(tmp_path, monkeypatch):

@@ -1,11 +1,10 @@
-import json
 import os
 from pathlib import Path
 
 import numpy as np
 
 from hotrow.plugin import _native
-from support.tables import make_case
+from support.tables import make_case, merge_json
 
 TAG = "hps_et.m.sparse_embedding0"
 # Host memory for a few hundred narrow rows.
@@ -13,7 +12,7 @@ SMALL_TIER = {"host_cache_bytes_per_table": [5 << 16]}
 
 
 def with_stores(case, **sections):
-    case.config.write_text(json.dumps(json.loads(case.config.read_text()) | sections))
+    merge_json(case.config, **sections)
     return case
 
 

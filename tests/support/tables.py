@@ -30,6 +30,10 @@ def write_config(path, *models, **top):
     return path
 
 
+def merge_json(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
 def as_stored(vectors, storage):
     """What a storage format makes of float32 rows."""
     if storage == "int8":

@@ -67,9 +67,9 @@ for line in sys.stdin:
 
 
 @contextmanager
-def other_processes(config, count=1, owner=None):
+def other_processes(config, count=1):
     """Each holds `table`, and has an `ask` that evaluates an expression there."""
-    environment = os.environ | {"HOTROW_TABLE_OWNER": str(owner or os.getpid())}
+    environment = os.environ | {"HOTROW_TABLE_OWNER": str(os.getpid())}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", _SERVER, config]
     children = [subprocess.Popen(command, env=environment, **pipes) for _ in range(count)]

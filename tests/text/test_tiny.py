@@ -1,6 +1,5 @@
 """Everything around the text models, on tiny ones."""
 
-import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +27,7 @@ from hotrow.serving.tuning.workload import workload
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, operators
+from support.tables import merge_json
 from support.text import export, tiny_model
 
 CLASSIFIER = "BertForSequenceClassification"
@@ -108,8 +108,10 @@ def test_int8_builds_and_verify_reports_its_loss_and_fails_past_the_limit(source
     assert "to embed in INT8" in said
     assert operators(tmp_path / "b").count("QuantizeLinear") >= 5
     bundle = Bundle.open(tmp_path / "b")
-    losses = verify_text(bundle, str(source), False, tmp_path / "texts.txt", None, [], None)
-    assert all(1e-7 < loss.mean < 0.03 and loss.texts == 3 for loss in list(losses)[:2])
+    first, second, *_ = verify_text(
+        bundle, str(source), False, tmp_path / "texts.txt", None, [], None
+    )
+    assert all(1e-7 < loss.mean < 0.03 and loss.texts == 3 for loss in (first, second))
     said = hotrow_error("verify", bundle.folder, "--tolerance", 1e-7)
     assert all(part in said for part in ("1 - cosine", "expected at most 1e-07", "The worst text"))
     pytest.importorskip("tensorrt_rtx_bindings")
@@ -129,10 +131,7 @@ def test_verify_fails_against_another_model_and_on_a_changed_tokeniser(classifie
 def test_models_that_cannot_be_used_get_a_cause_and_their_code_is_not_run(source, tmp_path):
     own = shutil.copytree(source, tmp_path / "own")
     (own / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    config = json.loads((own / "config.json").read_text())
-    (own / "config.json").write_text(
-        json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}})
-    )
+    merge_json(own / "config.json", model_type="own", auto_map={"AutoConfig": "code.Config"})
     modules = shutil.copytree(source, tmp_path / "modules")
     (modules / "modules.json").write_text(
         '[{"idx": 0, "name": "0", "path": "", "type": "code.Module"}]'
@@ -213,7 +212,7 @@ def test_tuning_sends_texts_and_checks_the_answers(classifier, tmp_path, monkeyp
 
 def test_a_tokeniser_that_cuts_the_start_of_a_long_text(source, tmp_path):
     settings = shutil.copytree(source, tmp_path / "source") / "tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"truncation_side": "left"}))
+    merge_json(settings, truncation_side="left")
     bundle, texts = export(settings.parent, tmp_path / "left"), {"text": ["a " * 120 + "z q " * 60]}
     found = hotrow.load(bundle, "onnxruntime").predict(texts)
     expected = SourceText.load(str(settings.parent)).predict(texts, Description.of(bundle))

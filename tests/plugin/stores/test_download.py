@@ -92,7 +92,7 @@ def test_a_table_is_downloaded_once_and_again_when_it_changes(tmp_path, objects,
     case = make_case(tmp_path, **url)
     assert "to be downloaded from" in hotrow("config", "check", case.config)
     with pytest.raises(HotrowError, match=r"has not been downloaded.*hotrow config fetch"):
-        _native.HostTable.open(_native.find_table(str(case.config), "m", 0), None)
+        _native.HostTable.open(table_config(case), None)
     assert objects.reads == 0
 
     assert_same_bits(case.open().lookup(case.keys), case.rows)

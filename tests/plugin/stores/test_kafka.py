@@ -170,7 +170,8 @@ def test_hps_messages_and_our_own_reach_lookups_and_a_restart_resumes(tmp_path, 
     )
     mirror.note(delta)
     eventually(lambda: is_served(mirror, table))
-    offsets = mirror.live.log.refresh() or mirror.live.log.offsets()
+    mirror.live.log.refresh()
+    offsets = mirror.live.log.offsets()
     mirror.live.compact(0)
     assert mirror.live.log.offsets() == offsets
     assert sum(offsets.values()) == 12

@@ -20,7 +20,7 @@ from hotrow.plugin.stores.rocksdb import RocksDb, RocksTier
 from hotrow.plugin.stores.tier import Layout
 from hotrow.plugin.stores.tiered_table import Bookmark
 from support.cli import COMMAND, hotrow_error
-from support.stores import TAG, hps_pairs, rocks_case, store_processes, with_stores
+from support.stores import TAG, hps_pairs, rocks_case, store_processes, table_config, with_stores
 from support.tables import assert_same_bits, make_case
 from support.updates import Mirror
 from support.waiting import eventually, freeze, frozen
@@ -203,7 +203,7 @@ def test_a_database_without_the_table_is_an_error(tmp_path):
 
 def test_the_command_serves_a_program_that_has_only_the_core(tmp_path):
     case = rocks_case(tmp_path)
-    config = _native.find_table(str(case.config), "m", 0)
+    config = table_config(case)
     host = _native.HostTable.open(config, None)
     with pytest.raises(HotrowError, match=f"`hotrow store {case.config}` is unavailable"):
         host.lookup(case.keys, 0, _native.Pooling())
