@@ -18,8 +18,6 @@ class CacheSettings:
     index: str
     processes: int
     devices: list[int]
-    placement: str
-    replicated_share: float
 
 class TableConfig:
     model: str
@@ -27,7 +25,6 @@ class TableConfig:
     path: str
     table_id: int
     url: str
-    frozen: bool
     is_tiered: bool
     needs_store: bool
     folder: str

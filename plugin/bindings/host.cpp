@@ -17,11 +17,6 @@ void bind_config(py::module_& module) {
       .def_readonly("start_warm", &CacheSettings::start_warm)
       .def_readonly("processes", &CacheSettings::processes)
       .def_readonly("devices", &CacheSettings::devices)
-      .def_readonly("replicated_share", &CacheSettings::replicated_share)
-      .def_property_readonly("placement",
-                             [](const CacheSettings& self) {
-                               return kPlacementNames[static_cast<int>(self.placement)];
-                             })
       .def_property_readonly("index", [](const CacheSettings& self) {
         return kIndexPlacementNames[static_cast<int>(self.index)];
       });
@@ -31,7 +26,6 @@ void bind_config(py::module_& module) {
       .def_readonly("path", &TableConfig::path)
       .def_readonly("table_id", &TableConfig::table_id)
       .def_readonly("url", &TableConfig::url)
-      .def_readonly("frozen", &TableConfig::frozen)
       .def_property_readonly("is_tiered", &TableConfig::is_tiered)
       .def_property_readonly("needs_store", &TableConfig::needs_store)
       .def_readonly("folder", &TableConfig::folder)

@@ -20,6 +20,11 @@ constexpr size_t kLongestPath = 4000;
 enum class CacheType { kDynamic, kStatic, kUvm, kStochastic };
 constexpr const char* kCacheTypeNames[] = {"dynamic", "static", "uvm", "stochastic"};
 
+CacheType read_cache_type(const Field& model) {
+  const auto named = model.choice_or("embedding_cache_type", CacheType::kDynamic, kCacheTypeNames);
+  return model.flag("use_static_table", false) ? CacheType::kStatic : named;
+}
+
 CacheSettings read_cache_settings(const Field& model) {
   CacheSettings cache;
   cache.fraction = model.number_or("gpucacheper", 0.2, 0, 1);
@@ -32,8 +37,7 @@ CacheSettings read_cache_settings(const Field& model) {
   for (const Field& device : model.required("deployed_device_list").items(1)) {
     cache.devices.push_back(device.integer(0, INT32_MAX));
   }
-  CacheType type = model.choice_or("embedding_cache_type", CacheType::kDynamic, kCacheTypeNames);
-  if (model.flag("use_static_table", false)) type = CacheType::kStatic;
+  const CacheType type = read_cache_type(model);
   const bool rows_stay_on_host = model.flag("enable_pagelock", false);
   if (type == CacheType::kStatic) cache.fraction = rows_stay_on_host ? 0 : 1;
   if (type == CacheType::kStatic || type == CacheType::kUvm) {
@@ -45,8 +49,7 @@ CacheSettings read_cache_settings(const Field& model) {
 
 // HPS quantises only static tables.
 Storage default_storage(const Field& model) {
-  const auto type = model.choice_or("embedding_cache_type", CacheType::kDynamic, kCacheTypeNames);
-  const bool is_static = model.flag("use_static_table", false) || type == CacheType::kStatic;
+  const bool is_static = read_cache_type(model) == CacheType::kStatic;
   return model.flag("fp8_quant", false) && is_static ? Storage::kInt8 : Storage::kFp32;
 }
 

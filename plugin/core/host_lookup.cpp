@@ -62,9 +62,7 @@ class HostTable::RowFinder {
   }
 
  private:
-  int64_t key_at(uint64_t i) const {
-    return table_.keys_are_32_bit() ? signed_key32(keys_[i]) : keys_[i];
-  }
+  int64_t key_at(uint64_t i) const { return index_key(keys_[i], table_.keys_are_32_bit()); }
 
   const std::byte* row_at(uint32_t row) const {
     return row == kNowhere ? nullptr : rows_ + row * row_bytes_;

@@ -210,7 +210,7 @@ void HostTier::apply(const Delta& delta, uint64_t version) {
   std::vector<int64_t> held;
   for (const std::vector<int64_t>* keys : {&delta.keys, &delta.deleted}) {
     for (const int64_t key : *keys) {
-      const IndexEntry* entry = find(config_.keys_are_32_bit ? signed_key32(key) : key);
+      const IndexEntry* entry = find(index_key(key, config_.keys_are_32_bit));
       if (entry) held.push_back(entry->key);
     }
   }

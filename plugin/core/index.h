@@ -38,6 +38,10 @@ HOTROW_HOST_DEVICE inline int64_t signed_key32(int64_t key) {
   return key >> 32 == 0 ? static_cast<int32_t>(key) : key;
 }
 
+inline int64_t index_key(int64_t key, bool keys_are_32_bit) {
+  return keys_are_32_bit ? signed_key32(key) : key;
+}
+
 // What an update does to one entry. A location of kNowhere makes it an insertion or a deletion.
 struct alignas(16) Change {
   uint64_t entry;

@@ -18,7 +18,7 @@ std::vector<RankedRow> rank_rows(const HostTable& table, const Snapshot& snapsho
   };
   for (uint64_t i = 0; i < preferred.size() && ranked.size() < count; ++i) {
     if (i + kPrefetchDistance < preferred.size()) index.prefetch(preferred[i + kPrefetchDistance]);
-    const int64_t key = table.keys_are_32_bit() ? signed_key32(preferred[i]) : preferred[i];
+    const int64_t key = index_key(preferred[i], table.keys_are_32_bit());
     const HostIndex::Found found = index.locate(key, snapshot.epoch());
     if (found.entry) choose(as_ranked(*found.entry, found.row));
   }

@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 namespace hotrow {
 
@@ -27,15 +26,6 @@ class SharedPool {
     std::shared_ptr<T> object = objects_[key].lock();
     if (!object || !usable(*object)) objects_[key] = object = make();
     return object;
-  }
-
-  std::vector<std::shared_ptr<T>> all() {
-    const std::lock_guard lock(mutex_);
-    std::vector<std::shared_ptr<T>> living;
-    for (const auto& [key, object] : objects_) {
-      if (auto held = object.lock()) living.push_back(std::move(held));
-    }
-    return living;
   }
 
  private:

@@ -60,8 +60,7 @@ class Replay {
 
  private:
   void add_changes(const std::vector<int64_t>& keys, bool upsert) {
-    for (const int64_t key : keys)
-      keys_.push_back(config_.keys_are_32_bit ? signed_key32(key) : key);
+    for (const int64_t key : keys) keys_.push_back(index_key(key, config_.keys_are_32_bit));
     is_upsert_.resize(keys_.size(), upsert);
   }
 

@@ -90,9 +90,7 @@ bool TableWriter::apply(const Delta& delta, uint64_t version) {
 
 bool TableWriter::claim(const Delta& delta, Plan& plan) {
   const auto key_at = [&](const std::vector<int64_t>& keys, uint64_t i) {
-    const auto spelled = [&](int64_t key) {
-      return config_.keys_are_32_bit ? signed_key32(key) : key;
-    };
+    const auto spelled = [&](int64_t key) { return index_key(key, config_.keys_are_32_bit); };
     if (i + kPrefetchDistance < keys.size()) index_.prefetch(spelled(keys[i + kPrefetchDistance]));
     return spelled(keys[i]);
   };

@@ -42,17 +42,11 @@ CachePlan plan_here(TableConfig config, const TableShape& shape, int device) {
   return plan;
 }
 
-SharedPool<Cache>& pool() {
-  static auto& instance = *new SharedPool<Cache>;
-  return instance;
-}
-
 }  // namespace
-
-std::vector<std::shared_ptr<Cache>> Cache::all() { return pool().all(); }
 
 std::shared_ptr<Cache> Cache::open(const TableConfig& config, std::shared_ptr<HostTable> table,
                                    int device, int place) {
+  static auto& pool = *new SharedPool<Cache>;
   current_device();  // Explains why, if there is no GPU at all.
   const BackgroundScope scope(device);
   if (!scope.ok()) {
@@ -70,7 +64,7 @@ std::shared_ptr<Cache> Cache::open(const TableConfig& config, std::shared_ptr<Ho
     for (const int peer : settings.devices)
       key += concat(' ', peer, ' ', settings.replicated_share);
   }
-  return pool().get(key, [&] {
+  return pool.get(key, [&] {
     return std::shared_ptr<Cache>(new Cache(config, std::move(table), device),
                                   [device](Cache* cache) {
                                     const BackgroundScope scope(device);

@@ -31,8 +31,6 @@ class HOTROW_API Cache {
   // deployed_device_list names a GPU more than once, `place` tells its caches apart.
   static std::shared_ptr<Cache> open(const TableConfig& config, std::shared_ptr<HostTable> table,
                                      int device, int place = 0);
-  // Every cache of this process.
-  static std::vector<std::shared_ptr<Cache>> all();
   ~Cache();
 
   int device() const { return device_; }

@@ -23,10 +23,15 @@ struct Server;
 
 // Every Triton 2.x has each function that is named in this folder.
 template <typename Result, typename... Arguments>
-Result call(const char* name, Arguments... arguments) {
+auto find_function(const char* name) {
   const auto function = reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_DEFAULT, name));
   if (!function) fail("this process has no ", name);
-  return function(arguments...);
+  return function;
+}
+
+template <typename Result, typename... Arguments>
+Result call(const char* name, Arguments... arguments) {
+  return find_function<Result, Arguments...>(name)(arguments...);
 }
 
 inline void check(Failure* failure) {
@@ -61,7 +66,12 @@ class Counter {
     for (Parameter* parameter : made) call<void>("TRITONSERVER_ParameterDelete", parameter);
   }
 
-  void add(double amount) const { call_checked("TRITONSERVER_MetricIncrement", series_, amount); }
+  // Found once: the gate counts refusals under its mutex, and dlsym takes the loader's lock.
+  void add(double amount) const {
+    static const auto increment =
+        find_function<Failure*, Series*, double>("TRITONSERVER_MetricIncrement");
+    check(increment(series_, amount));
+  }
 
  private:
   Series* series_ = nullptr;
