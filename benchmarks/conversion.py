@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.timing import time_calls
 from hotrow.common.errors import HotrowError
@@ -38,13 +39,11 @@ def _peak_anonymous_bytes(command: list[str]) -> int:
     peak = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
         while child.poll() is None:
-            lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
-            kilobytes = [int(line.split()[1]) for line in lines if line.startswith("RssAnon:")]
-            peak = max([peak, *kilobytes])
+            peak = max(peak, memory_bytes(Path(f"/proc/{child.pid}/status"), "RssAnon"))
             time.sleep(0.002)
         if child.returncode != 0:
             raise HotrowError(f"the conversion failed: {child.communicate()[1].decode()}")
-    return peak * 1024
+    return peak
 
 
 def conversion_memory(scratch: Path, rows: int) -> Iterator[Result]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.benchmarks.process import apart
+from hotrow.benchmarks.process import apart, memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import WIDTH, keys_of, open_table, write_benchmark_table
 from hotrow.benchmarks.timing import time_calls
@@ -46,18 +46,14 @@ def host_lookup(scratch: Path) -> Iterator[Result]:
     )
 
 
-def _memory(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
-
-
 def _measure_load(folder: Path) -> tuple[float, int]:
     """Runs in a fresh process, whose peak is then the load's."""
-    before, started = _memory("VmRSS"), time.perf_counter()
+    status = Path("/proc/self/status")
+    before, started = memory_bytes(status, "VmRSS"), time.perf_counter()
     table = open_table(folder)
     seconds = time.perf_counter() - started
     del table
-    return seconds, _memory("VmHWM") - before
+    return seconds, memory_bytes(status, "VmHWM") - before
 
 
 def table_load(folder: Path) -> Iterator[Result]:

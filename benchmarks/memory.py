@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import MODEL, keys_of, write_benchmark_table, write_config
 from hotrow.plugin.memory_plan import plan_memory
@@ -22,8 +23,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def _in_use() -> np.ndarray[Any, Any]:
     """Megabytes of this process on the host, and of all processes on the GPU."""
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    resident = sum(int(fields[name].split()[0]) * 1024 for name in ("RssAnon", "RssShmem"))
+    resident = memory_bytes(Path("/proc/self/status"), "RssAnon", "RssShmem")
     free, total = torch.cuda.mem_get_info()
     return np.array([resident / 1e6, (total - free) / 1e6])
 

@@ -13,10 +13,11 @@ from hotrow.features.encoding import encoding_of
 from hotrow.hps_config.bundle import Bundle
 from hotrow.hps_config.signature import Arrays, join_batches
 from hotrow.plugin.table import open_tables
+from hotrow.serving.comparison import compare
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime, why_torch_has_no_gpu
 from hotrow.serving.scoring import read_inputs
-from hotrow.serving.verify import GPU_TOLERANCE, compare, draw_inputs
+from hotrow.serving.verify import GPU_TOLERANCE, draw_inputs
 
 _CALLS = 200
 _MOST_ROWS = 2_000_000

@@ -22,6 +22,7 @@ from hotrow.common.progress import remark
 from hotrow.hps_config.bundle import TEXT, Bundle
 from hotrow.hps_config.signature import Arrays, join_batches
 from hotrow.serving.client import Client
+from hotrow.serving.comparison import compare
 from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.serving.triton.deployment import Wishes
 from hotrow.serving.triton.process import Address
@@ -34,7 +35,7 @@ from hotrow.serving.tuning.perf_analyzer import (
 from hotrow.serving.tuning.search import Budget
 from hotrow.serving.tuning.tune import Goal, tune
 from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer, workload
-from hotrow.serving.verify import GPU_TOLERANCE, compare
+from hotrow.serving.verify import GPU_TOLERANCE
 
 _SETTLE_SECONDS, _SECONDS = 0.3, 1.5
 _SCORED_BYTES = 8 << 30

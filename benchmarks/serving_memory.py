@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import keys_of
 from hotrow.hps_config.bundle import MANIFEST, Bundle
@@ -30,13 +31,10 @@ def host_bytes(server: Server) -> int:
     """Of this process and Triton's. A page that several share counts once, by its parts."""
     triton = Path("/proc", str(server.triton.process.pid))
     stubs = [pid for task in triton.glob("task/*/children") for pid in task.read_text().split()]
-    total = 0
-    for process in (Path("/proc/self"), triton, *(Path("/proc", pid) for pid in stubs)):
-        lines = ((process / "smaps_rollup").read_text() + (process / "status").read_text()).split(
-            "\n"
-        )
-        total += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss:", "VmPTE:")))
-    return total * 1024
+    return sum(
+        memory_bytes(process / "smaps_rollup", "Pss") + memory_bytes(process / "status", "VmPTE")
+        for process in (Path("/proc/self"), triton, *(Path("/proc", pid) for pid in stubs))
+    )
 
 
 def _gpu_bytes() -> int:

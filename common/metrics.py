@@ -64,10 +64,6 @@ class Tally:
         return int(self._counts.sum())
 
     @property
-    def click_rate(self) -> float:
-        return int(self._counts[1].sum()) / max(self.rows, 1)
-
-    @property
     def log_loss(self) -> float:
         return self._loss / max(self.rows, 1)
 

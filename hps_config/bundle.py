@@ -16,7 +16,14 @@ from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import Count, ModelConfig, Name, read_config
 from hotrow.hps_config.document import Document
 from hotrow.hps_config.signature import Signature
-from hotrow.hps_config.table import KEY_FILE, LOG_FILE, TABLE_FILES, VECTOR_FILE, count_rows
+from hotrow.hps_config.table import (
+    KEY_FILE,
+    LOG_DRAFT_FILE,
+    LOG_FILE,
+    TABLE_FILES,
+    VECTOR_FILE,
+    count_rows,
+)
 from hotrow.hps_config.trust import Trust, check_links, granted, how_to_grant
 
 MANIFEST, CONFIG, GRAPH, TABLES = "manifest.json", "hps.json", "model.onnx", "tables"
@@ -77,7 +84,7 @@ def check_bundle_target(folder: Path, elsewhere: Sequence[Path] = ()) -> None:
     check_replaceable(folder, _OWN_NAMES)
     check_replaceable(folder / TABLES, tables)
     for table in tables:
-        check_replaceable(folder / TABLES / table, (*TABLE_FILES, LOG_FILE, f".{LOG_FILE}.draft"))
+        check_replaceable(folder / TABLES / table, (*TABLE_FILES, LOG_FILE, LOG_DRAFT_FILE))
 
 
 def writing_bundle(folder: Path, elsewhere: Sequence[Path] = ()) -> AbstractContextManager[Path]:

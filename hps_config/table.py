@@ -14,6 +14,7 @@ from hotrow.common.errors import HotrowError
 MAX_WIDTH = 16384
 KEY_FILE, VECTOR_FILE = "key", "emb_vector"
 LOG_FILE, HOT_KEYS_FILE = "updates.log", "hot_keys"
+LOG_DRAFT_FILE = f".{LOG_FILE}.draft"
 TABLE_FILES = (KEY_FILE, VECTOR_FILE, HOT_KEYS_FILE, "meta", "slot_id")
 _KEY, _VALUE = np.dtype("<i8"), np.dtype("<f4")
 _CHUNK_BYTES = 64 << 20

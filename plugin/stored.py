@@ -25,11 +25,11 @@ def _width_of(folder: Path) -> int:
 class StoredTable:
     keys: Keys
     """Each once, in the file's order, and then those of the updates."""
-    repeats: int
     version: int
     """Of its update log, or 0."""
     _places: NDArray[np.intp]
     """Of each key's row: in the file, or past its end in the updates."""
+    _file_keys: Keys
     _file: Rows
     _updated: Rows
 
@@ -44,8 +44,7 @@ class StoredTable:
             everything, deleted = everything % 2**32, deleted % 2**32
         places = last_places(everything)
         places = places[~np.isin(everything[places], deleted)]
-        repeats = len(keys) - len(np.unique(keys))
-        return cls(everything[places], repeats, log.version, places, rows, updates.vectors)
+        return cls(everything[places], log.version, places, keys, rows, updates.vectors)
 
     @property
     def width(self) -> int:
@@ -74,7 +73,8 @@ class StoredTable:
             lines.append(f"keys from {self.keys.min()} to {self.keys.max()}")
             lines.append(f"values from {low:.7g} to {high:.7g}")
         lines += [f"{unusable:,} values are NaN or infinite"] * bool(unusable)
-        lines += [f"{self.repeats:,} keys repeat an earlier one"] * bool(self.repeats)
+        repeats = len(self._file_keys) - len(np.unique(self._file_keys))
+        lines += [f"{repeats:,} keys repeat an earlier one"] * bool(repeats)
         lines += [f"updated to version {self.version}"] * bool(self.version)
         return "\n  ".join(lines)
 

@@ -82,8 +82,12 @@ class Table:
         return out
 
 
+def open_model_tables(config_path: Path, model: str) -> list[Table]:
+    """By table id."""
+    return [Table(each) for each in _native.read_config(str(config_path)) if each.model == model]
+
+
 def open_tables(bundle: Bundle) -> list[Table]:
     """The bundle's tables, by table id."""
     bundle.check_stores_allowed()
-    configs = _native.read_config(str(bundle.folder / CONFIG))
-    return [Table(config) for config in configs if config.model == bundle.manifest.model]
+    return open_model_tables(bundle.folder / CONFIG, bundle.manifest.model)

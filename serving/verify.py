@@ -19,7 +19,6 @@ from hotrow.hps_config.bundle import GRAPH, Bundle
 from hotrow.hps_config.signature import Arrays
 from hotrow.hps_config.table import chunk_slices, map_table
 from hotrow.serving.comparison import Agreement, Scorer, hold_to
-from hotrow.serving.comparison import compare as compare
 from hotrow.serving.references import source_model
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,12 @@ class Dataset:
         """The last rows. Nothing that shapes the model may look at them."""
         return self.rows[len(self.known) :]
 
+    @cached_property
+    def click_rate(self) -> float:
+        """Of the training rows. It costs a pass over their file."""
+        clicks = sum(int(np.count_nonzero(records["label"])) for records in self.train.blocks())
+        return clicks / len(self.train)
+
 
 def encode_log(
     log: Log,
@@ -102,15 +109,11 @@ def encode_log(
 def check_learnable(dataset: Dataset, source: Path) -> None:
     if (count := len(dataset.rows)) < _FEWEST_ROWS:
         raise HotrowError(f"{source}: found {count} rows, expected at least {_FEWEST_ROWS}")
-    if (rate := click_rate(dataset.train)) in (0, 1):
+    if (rate := dataset.click_rate) in (0, 1):
         raise HotrowError(
             f"{source}: found only label {rate:.0f} in the {len(dataset.train):,} training rows, "
             "expected both 0 and 1"
         )
-
-
-def click_rate(rows: Spool) -> float:
-    return sum(int(np.count_nonzero(records["label"])) for records in rows.blocks()) / len(rows)
 
 
 def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:

@@ -10,7 +10,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress, remark
 from hotrow.training.checkpoint import Checkpoints, Epoch, Place
 from hotrow.training.cluster import Cluster
-from hotrow.training.dataset import Dataset, click_rate
+from hotrow.training.dataset import Dataset
 from hotrow.training.learner import Learner
 from hotrow.training.spool import Spool, shuffled
 from hotrow.training.tables import Floats
@@ -137,7 +137,7 @@ class Loop:
     def fit(self, run: str) -> Place:
         """Leaves the model in the learner. Goes on from a checkpoint of the same `run`."""
         train, validation = self._dataset.train, self._dataset.validation
-        place, rate = self._resume(run), click_rate(train)
+        place = self._resume(run)
         while not self._should_stop(place):
             number = len(place.epochs) + 1
             self._pass_over([train], place, f"epoch {number}")
@@ -145,7 +145,7 @@ class Loop:
             remark(f"epoch {number}: validation log-loss {epoch.validation_loss:.4f}")
             # After just one epoch, small weights only mean that they have not grown yet.
             if number > 1 and self._fixed_share is None:
-                self._learner.tables.adapt_strictness(rate)
+                self._learner.tables.adapt_strictness(self._dataset.click_rate)
             place.start_pass()
             self._save(place, as_best=place.best_epoch == number)
         if not place.finishing:

@@ -13,7 +13,6 @@ from hotrow.graph_surgery.export import save_whole, save_with_stubs
 from hotrow.hps_config.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.training.checkpoint import Place
 from hotrow.training.cluster import Cluster
-from hotrow.training.dataset import click_rate
 from hotrow.training.dlrm import Dlrm
 from hotrow.training.export import served_tables, trace, write_deltas, write_tables
 from hotrow.training.frozen import FrozenTable
@@ -50,7 +49,7 @@ def start_learner(job: Job, cluster: Cluster) -> Learner:
         for records in dataset.known.blocks():
             absences += (vocabulary.rows_of(records["keys"]) == ABSENT_ROW).sum(axis=0)
     model, tables = Dlrm(settings, encoding), Tables.start(settings, vocabulary, spaces, absences)
-    weights = model.initial_weights(click_rate(dataset.train))
+    weights = model.initial_weights(dataset.click_rate)
     if earlier:
         earlier.fill(tables, vocabulary)
         weights = earlier.weights

@@ -14,7 +14,7 @@ import numpy as np
 
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.table import LOG_FILE
+from hotrow.hps_config.table import LOG_DRAFT_FILE, LOG_FILE
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import Keys, Rows, TableLog
 
@@ -136,7 +136,7 @@ class LogWriter:
     @contextmanager
     def _replacing(self, lineage: int) -> Iterator[int]:
         """Yields a new log to add records to. A killed writer's draft is removed by the next."""
-        draft = self._path.with_name(f".{LOG_FILE}.draft")
+        draft = self._path.with_name(LOG_DRAFT_FILE)
         fingerprint = _native.fingerprint_files(str(self._log.folder))
         header = _FILE_HEADER.pack(
             b"HOTROWU", FORMAT_VERSION, self._log.width, fingerprint, lineage

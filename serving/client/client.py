@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import Arrays, join_batches, split
+from hotrow.hps_config.signature import Arrays, join_batches
 from hotrow.serving.client.joining import SMALL_ROWS, Joiner
 from hotrow.serving.client.served import ServedModel, Statistics
 from hotrow.serving.client.session import Reply, Session
@@ -118,9 +118,6 @@ class Client:
     def _joins(self, rows: int) -> bool:
         return rows <= SMALL_ROWS and self._joins_calls and self._served.rows_are_alike
 
-    def _pieces(self, arrays: Arrays, rows: int | None) -> list[Arrays]:
-        return [arrays] if rows is None else split(arrays, rows, self._served.max_batch)
-
     def _noted(self, replies: list[Reply]) -> list[Reply]:
         """Keeps up with the version that is served. No rows need no request, and get this reply."""
         if replies:
@@ -132,7 +129,7 @@ class Client:
         arrays, rows = self._served.conform(inputs)
         if rows and self._joins(rows):
             return self._noted([self._joiner.infer(arrays, rows)])
-        pieces = self._pieces(arrays, rows)
+        pieces = self._served.requests(arrays, rows)
         each = map if len(pieces) == 1 else self._senders.map
         return self._noted(list(each(self._session.infer, pieces)))
 
@@ -140,7 +137,10 @@ class Client:
         arrays, rows = self._served.conform(inputs)
         if rows and self._joins(rows):
             return self._noted([await self._joiner.infer_async(arrays, rows)])
-        sent = [self._senders.submit(self._session.infer, p) for p in self._pieces(arrays, rows)]
+        sent = [
+            self._senders.submit(self._session.infer, p)
+            for p in self._served.requests(arrays, rows)
+        ]
         try:
             return self._noted([await asyncio.wrap_future(request) for request in sent])
         finally:

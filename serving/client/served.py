@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import DYNAMIC, Arrays, DataType, Signature
+from hotrow.hps_config.signature import DYNAMIC, Arrays, DataType, Signature, split
 from hotrow.serving.client.transports.base import NUMPY_TYPES, Connection, Json
 
 MAX_ROWS_PARAMETER = "max_rows"
@@ -98,6 +98,10 @@ class ServedModel:
                 return arrays, rows
         arrays = self.signature.conform(inputs)
         return arrays, len(next(iter(arrays.values()))) if self.is_batched else None
+
+    def requests(self, arrays: Arrays, rows: int | None) -> list[Arrays]:
+        """What `conform` gave, in pieces that the model takes."""
+        return [arrays] if rows is None else split(arrays, rows, self.max_batch)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import remark
 from hotrow.features.encoding import FEATURES_PARAMETER, Encoding
-from hotrow.hps_config.signature import Arrays, join_batches, split
+from hotrow.hps_config.signature import Arrays, join_batches
 from hotrow.serving.client.served import ServedModel, Statistics
 from hotrow.serving.client.session import Session
 from hotrow.serving.client.transports.base import Endpoint, UnavailableError
@@ -81,7 +81,7 @@ class Servers:
         arrays, rows = self.served.conform(inputs)
         if rows == 0:
             return self.served.signature.empty_outputs()
-        pieces = [arrays] if rows is None else split(arrays, rows, self.served.max_batch)
+        pieces = self.served.requests(arrays, rows)
         return join_batches(list(self._pool.map(self._infer, pieces)))
 
     def traffic(self) -> Traffic:

@@ -8,7 +8,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.graph_surgery.convert import Conversion, convert
 from hotrow.hps_config.bundle import SAMPLES, TEXT, TOKENIZER
-from hotrow.hps_config.signature import Arrays
+from hotrow.hps_config.signature import Arrays, split
 from hotrow.serving.text.description import Description
 from hotrow.serving.text.files import read_texts
 from hotrow.serving.text.graphs import export_onnx
@@ -26,8 +26,7 @@ def _calibration_batches(folder: Path, description: Description, texts: Arrays) 
         Tokeniser(folder, description),
         [s.name for s in description.token_signature.inputs],
     )
-    for first in range(0, len(next(iter(texts.values()))), 8):
-        tokens = tokenise({name: array[first : first + 8] for name, array in texts.items()})
+    for tokens in map(tokenise, split(texts, len(next(iter(texts.values()))), 8)):
         yield {name: tokens[name] for name in names}
 
 

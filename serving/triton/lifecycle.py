@@ -10,7 +10,7 @@ from pathlib import Path
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.bundle import CONFIG, Bundle
 from hotrow.hps_config.table import VECTOR_FILE
-from hotrow.plugin.table import Table
+from hotrow.plugin.table import open_model_tables
 from hotrow.serving.triton.deployment import Deployment
 from hotrow.serving.triton.ensemble import steps_of
 from hotrow.serving.triton.process import Triton
@@ -135,14 +135,13 @@ class Models:
         return self._serving[name]
 
     def _prepare(self, deployment: Deployment) -> _Version:
-        name, model = deployment.name, deployment.model
+        name = deployment.name
         number = max(self._last_numbers.get(name, 0) + 1, deployment.settings.version)
         self._last_numbers[name], view = number, self._repository.view(name, number)
         with contextlib.ExitStack() as held:
             held.callback(self._repository.remove_version, name, number)
             self._repository.add(deployment, number)
-            count = len(model.sparse_files)
-            tables = [Table.open(view / CONFIG, model.model, i) for i in range(count)]
+            tables = open_model_tables(view / CONFIG, deployment.model.model)
             held.callback(tables.clear)
             return _Version(number, deployment, _contents(deployment), held.pop_all())
 

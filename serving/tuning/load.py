@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import Arrays
+from hotrow.hps_config.signature import Arrays, split
 from hotrow.serving.client.transports.base import Endpoint
 from hotrow.serving.client.transports.http import Response, infer_message
 from hotrow.serving.tuning.workload import count_rows
@@ -121,8 +121,7 @@ class Load:
             raise HotrowError(f"found {count_rows(inputs)} rows, expected {rows} for a request")
         sizes = [0]
         with self._file.open("wb") as file:
-            for first in range(0, self._count * rows, rows):
-                request = {name: array[first : first + rows] for name, array in inputs.items()}
+            for request in split(inputs, self._count * rows, rows):
                 sizes.append(file.write(b"".join(infer_message(self._endpoint, model, request))))
         self._bounds = np.cumsum(sizes)
         self._senders = max(1, len(os.sched_getaffinity(0)) // _CORES_A_SENDER)

@@ -3,7 +3,8 @@ import pytest
 
 from hotrow import HotrowError
 from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.verify import compare, draw_inputs
+from hotrow.serving.comparison import compare
+from hotrow.serving.verify import draw_inputs
 from support.cli import hotrow, hotrow_error
 from support.graphs import save_model, to_bundle, weights
 

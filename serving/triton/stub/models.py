@@ -12,7 +12,7 @@ from hotrow.hps_config.config import HpsConfig
 from hotrow.hps_config.signature import DYNAMIC, Arrays, join_batches
 from hotrow.hps_config.trust import EVERYTHING
 from hotrow.plugin.hps import HPS
-from hotrow.plugin.table import Table, open_tables
+from hotrow.plugin.table import open_model_tables, open_tables
 from hotrow.serving.runtimes.choice import choose_runtime
 from hotrow.serving.text.description import Description
 from hotrow.serving.text.model import TokenModel
@@ -83,8 +83,8 @@ class BareTables:
     def __init__(self, view: Path, device: int | None) -> None:
         (model,) = HpsConfig.read(view / CONFIG).models
         self._hps, self._name, self._device = HPS(view / CONFIG), model.model, device
-        count = len(model.sparse_files)
-        self.tables = [Table.open(view / CONFIG, model.model, i) for i in range(count)]
+        self.tables = open_model_tables(view / CONFIG, model.model)
+        count = len(self.tables)
         self.answer([{KEYS: np.zeros(count, np.int64), NUMKEYS: np.ones(count, np.int32)}])
 
     def answer(self, batches: list[Arrays]) -> list[Arrays]:

@@ -46,11 +46,12 @@ def demo(
     from hotrow.hps_config.bundle import Bundle
     from hotrow.plugin.table import why_no_gpu
     from hotrow.serving.client import Client
+    from hotrow.serving.comparison import compare
     from hotrow.serving.scoring import score_file
     from hotrow.serving.triton.installation import ensure_triton
     from hotrow.serving.triton.process import Address
     from hotrow.serving.triton.serve import ServeOptions, serving
-    from hotrow.serving.verify import CPU_TOLERANCE, GPU_TOLERANCE, compare
+    from hotrow.serving.verify import CPU_TOLERANCE, GPU_TOLERANCE
 
     ensure_triton()
     if data is None:
