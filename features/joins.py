@@ -1,6 +1,7 @@
 """Side files, such as a catalogue of items, that add their columns to a log's rows."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from hotrow.common.errors import HotrowError
 from hotrow.features.bad_rows import describe_row
+from hotrow.features.cells import Cells
 from hotrow.features.files import File
 from hotrow.features.keys import read_keys
 from hotrow.features.names import Header
@@ -79,6 +81,16 @@ class JoinedRows(Rows):
         if (added := column - len(self.own.header.names)) < 0:
             return self.own.array(column)
         return self.side.arrays[added + 1].take(self._matches[0])
+
+    def typed(self, column: int) -> pa.Array | None:
+        return super().typed(column) if self._is_added(column) else self.own.typed(column)
+
+    def cells(self, columns: Sequence[int]) -> Cells:
+        has_added = any(map(self._is_added, columns))
+        return super().cells(columns) if has_added else self.own.cells(columns)
+
+    def _is_added(self, column: int) -> bool:
+        return column >= len(self.own.header.names)
 
     def origin(self, column: int) -> int:
         first_added = len(self.own.header.names)

@@ -6,7 +6,7 @@ Beside each is a hash of eviction data: 8 bytes of Unix time, or a decimal count
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ _MOST_PENDING_USES = 64
 _LONGEST_SCAN, _SCAN_BYTES, _LONGEST_LISTING = 10_000, 4 << 20, 250_000
 _SAMPLED_KEYS = 50
 
+Batch = tuple[int, NDArray[np.intp], list[bytes]]
+"""A partition, positions of keys in it, and those keys as Redis has them."""
+
 
 class RedisTier:
     """It evicts only if it `may_evict`, which is when a lower tier has every row."""
@@ -38,8 +41,7 @@ class RedisTier:
     def hash_name(self, partition: int, suffix: str = "v") -> str:
         return f"hps_et{{{self._layout.tag}/p{partition}}}{suffix}"
 
-    def batches(self, keys: Keys, most: int) -> Iterator[tuple[int, NDArray[np.intp], list[bytes]]]:
-        """A partition, positions of keys in it, and those keys as Redis has them."""
+    def batches(self, keys: Keys, most: int) -> Iterator[Batch]:
         for partition, places in self._split(keys, most):
             yield partition, places, self._layout.encode_keys(keys[places])
 
@@ -67,20 +69,20 @@ class RedisTier:
     def record_uses(self) -> None:
         """Off the request path."""
         while self._uses:
-            self._touch(self._uses.popleft())
+            self._touch(self.batches(self._uses.popleft(), self._settings.keys_per_write))
 
     def write(self, delta: Delta) -> None:
         most = self._settings.keys_per_write
         commands: list[Command] = []
         for partition, _, fields in self.batches(delta.deleted, most):
             commands += self._deleting(partition, fields)
-        partitions = set()
-        for partition, places, fields in self.batches(delta.keys, most):
+        batches, partitions = list(self.batches(delta.keys, most)), set()
+        for partition, places, fields in batches:
             pairs = zip(fields, self._layout.encode_rows(delta.vectors[places]), strict=True)
             commands.append(("HSET", self.hash_name(partition), *itertools.chain(*pairs)))
             partitions.add(partition)
         self._client.run(commands)
-        self._touch(delta.keys)
+        self._touch(batches)
         if self._evicts:
             sizes = self._client.run([("HLEN", self.hash_name(p)) for p in partitions])
             for partition, size in zip(partitions, sizes, strict=True):
@@ -120,10 +122,9 @@ class RedisTier:
     def _deleting(self, partition: int, fields: list[bytes]) -> list[Command]:
         return [("HDEL", self.hash_name(partition, suffix), *fields) for suffix in "vt"]
 
-    def _touch(self, keys: Keys) -> None:
+    def _touch(self, batches: Iterable[Batch]) -> None:
         if self._policy == "evict_random":
             return
-        batches = self.batches(keys, self._settings.keys_per_write)
         named = [(self.hash_name(partition, "t"), fields) for partition, _, fields in batches]
         if self._policy == "evict_oldest":
             now = int(time.time()).to_bytes(8, "little")
