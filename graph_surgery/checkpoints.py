@@ -124,7 +124,6 @@ def export_table(
         given = None if keys is None else as_keys(keys)
         if given is not None and given.shape != (rows,):
             raise HotrowError(f"keys: found shape {list(given.shape)}, expected [{rows}]")
-        parts = (slice(*part.indices(rows)[:2]) for part in chunk_slices(rows, width))
         write_table_chunks(
             Path(folder),
             (
@@ -132,6 +131,6 @@ def export_table(
                     np.arange(p.start, p.stop) if given is None else given[p],
                     _as_array(matrix[p], label),
                 )
-                for p in parts
+                for p in chunk_slices(rows, width)
             ),
         )

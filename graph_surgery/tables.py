@@ -102,7 +102,7 @@ class FoundTable:
             elif self.vocabulary:
                 yield self.vocabulary.keys[part], self.weights.values[self.vocabulary.rows[part]]
             else:
-                yield np.arange(*part.indices(self.rows)), self.weights.values[part]
+                yield np.arange(part.start, part.stop), self.weights.values[part]
 
 
 def _candidates(graph: gs.Graph, stubs: Collection[str]) -> dict[str, list[Use]]:

@@ -11,10 +11,10 @@ import numpy as np
 from onnx import TensorProto
 
 from hotrow.common.errors import HotrowError, blaming, require
+from hotrow.graph_surgery.export import OPSET
 from hotrow.graph_surgery.nodes import ML_DOMAIN, onnx_type
 from hotrow.hps_config.signature import Arrays
 
-_OPSET = 17
 _SERVING_SIGNATURE = "serving_default"
 
 
@@ -174,7 +174,7 @@ class TensorFlowModel:
                         node.attr["shape"].shape.dim.add(size=size)
             model, _ = tf2onnx.convert._convert_common(
                 frozen,
-                opset=_OPSET,
+                opset=OPSET,
                 input_names=[*inputs, *matrices],
                 output_names=outputs,
                 tensors_to_rename=public | {name: m.name for name, m in matrices.items()},

@@ -38,7 +38,7 @@ def as_keys(keys: ArrayLike) -> NDArray[np.int64]:
 def chunk_slices(rows: int, width: int) -> list[slice]:
     """Row ranges small enough to copy without doubling a large table's memory."""
     step = _CHUNK_BYTES // (width * _VALUE.itemsize)
-    return [slice(first, first + step) for first in range(0, rows, step)]
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 def write_table(folder: str | os.PathLike[str], keys: ArrayLike, vectors: ArrayLike) -> None:

@@ -12,7 +12,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.serving.engine.library import Flavour, installed_flavour
 from hotrow.serving.gpus import Driver, Gpu, find_driver
-from hotrow.serving.triton.installation import find_triton
+from hotrow.serving.triton.installation import search_triton
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,7 @@ def _tensorrt_behind(backend: Path) -> str | None:
 
 
 def _find_triton() -> Triton | None:
-    try:
-        triton = find_triton()
-    except HotrowError:
+    if (triton := search_triton()) is None:
         return None
     backend = triton.backends / "tensorrt" / "libtriton_tensorrt.so"
     backends = sorted(path.name for path in triton.backends.glob("*"))

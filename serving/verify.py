@@ -166,14 +166,14 @@ def _parity(
 
 
 def check_parity(
-    bundle: Bundle, inputs: Arrays, references: dict[str, Arrays], tolerance: float | None = None
+    bundle: Bundle, inputs: Arrays, references: dict[str, Arrays]
 ) -> Iterator[Finding]:
     """In FP32, hold the bundle to scores already made for `inputs`, and the runtimes to it."""
     known = [
         (Scorer(name, functools.partial(lambda given, _: given, scores)), CPU_TOLERANCE)
         for name, scores in references.items()
     ]
-    return _parity(bundle, [inputs], known, tolerance, {"fp32": True})
+    return _parity(bundle, [inputs], known, None, {"fp32": True})
 
 
 def verify_scores(

@@ -75,8 +75,8 @@ HostTier::HostTier(const TableConfig& config, TableMemory memory, const Epochs& 
       writer_(writer),
       store_(store),
       step_(std::min(kLongestStep, memory.shape().max_changes())),
-      next_refresh_(started_ + seconds(config.tier.refresh.delay_seconds +
-                                       config.tier.refresh.interval_seconds)) {
+      next_refresh_(Clock::now() + seconds(config.tier.refresh.delay_seconds +
+                                           config.tier.refresh.interval_seconds)) {
   const uint64_t rows = memory.shape().rows;
   if (config.cache.start_warm && vacancies() == rows) {
     warm_keys_ = choose_warm_keys(config, rows * config.tier.initial_share);

@@ -45,7 +45,6 @@ class HostTier {
   TableWriter& writer_;
   StoreClient& store_;
   const uint64_t step_;  // The most keys in one delta.
-  const Clock::time_point started_ = Clock::now();
   bool has_overflowed_ = false;
   std::vector<int64_t> warm_keys_;  // The last comes first.
   Clock::time_point next_refresh_, next_attempt_;

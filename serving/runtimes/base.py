@@ -34,9 +34,9 @@ class Runtime(ABC):
         narrow = "" if self.precision == "fp32" else f" in {self.precision}"
         return f"{self.name} runtime on {place}{narrow}"
 
-    @abstractmethod
     def trace(self, inputs: Arrays) -> Arrays:
-        """For checked inputs, every tensor that this runtime can show, by its name."""
+        """For checked inputs, every tensor that this runtime can show: at least the outputs."""
+        return self.predict(inputs)
 
     @abstractmethod
     def _run(self, inputs: Arrays) -> Arrays:

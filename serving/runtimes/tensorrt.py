@@ -57,10 +57,6 @@ class TensorRtRuntime(Runtime):
             raise HotrowError(f"{self._bundle.folder / PLAN}: TensorRT could not {doing}: {causes}")
         return result
 
-    def trace(self, inputs: Arrays) -> Arrays:
-        """An engine shows only its outputs."""
-        return self.predict(inputs)
-
     def _run(self, inputs: Arrays) -> Arrays:
         if not (self._bundle.manifest.is_batched and self._shapes):
             return self._execute(inputs)

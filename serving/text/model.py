@@ -73,9 +73,6 @@ class TextModel(Runtime):
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         return self._signature.run_in_batches(inputs, self._max_batch, self._run)
 
-    def trace(self, inputs: Arrays) -> Arrays:
-        return self.predict(inputs)
-
     def _run(self, inputs: Arrays) -> Arrays:
         tokens = self._tokeniser(inputs)
         notes = {spec.name: tokens.pop(spec.name) for spec in self._notes}
