@@ -20,7 +20,7 @@ from support.graphs import (
     to_bundle,
     weights,
 )
-from support.tables import make_case, model_entry
+from support.tables import make_case, model_entry, write_config
 
 TABLE = weights(50, 8)
 PLAIN = "(int64[N, 3] k) => (float[N, 3, 8] y) { y = Gather(t, k) }"
@@ -321,8 +321,7 @@ def two_table_hps_graph(folder, names, **settings):
         "maxnum_catfeature_query_per_table_per_sample": [1, 1],
         "default_value_for_each_table": [0, 0],
     }
-    config = {"supportlonglong": True, "models": [entry | settings]}
-    (folder / "hps.json").write_text(json.dumps(config))
+    write_config(folder / "hps.json", entry | settings)
     node = 'HPS_TRT<ps_config_file = "hps.json", model_name = "m", emb_vec_size = 8, table_id ='
     text = f"""(int32[N, 1] k) => (float[N, 1, 8] y) {{
         a = {node} 0>(k) b = {node} 1>(zero) y = Add(a, b) }}"""

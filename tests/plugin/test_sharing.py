@@ -12,15 +12,9 @@ import pytest
 import hotrow
 from hotrow.common.errors import HotrowWarning
 from hotrow.hps_config.delta import Delta
-from support.tables import assert_same_bits, make_case
+from support.tables import assert_same_bits, make_case, segments
 from support.updates import Mirror, live_table, other_processes
 from support.waiting import eventually
-
-
-def segments(process="self"):
-    """The inodes of the table segments that a process maps."""
-    lines = Path(f"/proc/{process}/maps").read_text().splitlines()
-    return {line.split()[4] for line in lines if "/memfd:hotrow" in line}
 
 
 def test_handles_share_a_table_until_the_last_one_goes(tmp_path):

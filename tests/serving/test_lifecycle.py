@@ -1,7 +1,6 @@
 """`hotrow models` against `hotrow serve`, while requests flow."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,11 +16,11 @@ from support.serving import (
     group_of,
     lookup_bundle,
     scrape,
-    segments,
     serve_command,
     traffic,
     triton_of,
 )
+from support.tables import segments
 from support.waiting import eventually
 
 TABLES = [weights(50, 4, seed=seed) for seed in range(2)]
@@ -70,7 +69,7 @@ def now_serving(seen):
 
 def test_replace_and_roll_back_without_a_failed_request(running, url, bundles, seen):
     process = running[0]
-    before = len(segments(Path(f"/proc/{process.pid}"))), len(group_of(triton_of(process)))
+    before = len(segments(process.pid)), len(group_of(triton_of(process)))
     # The clients' 40 rows no longer fit in one request.
     assert "m: version 2 serves" in cli("models", "load", bundles[1], "--max-batch=16", url)
     assert now_serving(seen) == 1
@@ -82,7 +81,7 @@ def test_replace_and_roll_back_without_a_failed_request(running, url, bundles, s
     assert f"m: version 3 serves {bundles[0]}" in cli("models", "rollback", url)
     assert now_serving(seen) == 0
     assert "found no earlier version" in hotrow_error("models", "rollback", "m", url)
-    after = len(segments(Path(f"/proc/{process.pid}"))), len(group_of(triton_of(process)))
+    after = len(segments(process.pid)), len(group_of(triton_of(process)))
     assert after == before
 
 

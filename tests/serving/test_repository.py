@@ -24,7 +24,8 @@ from hotrow.serving.verify import draw_inputs
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle, weights
-from support.serving import answers, group_of, port_flags, segments, serve_command
+from support.serving import answers, group_of, port_flags, serve_command
+from support.tables import segments
 from support.waiting import eventually
 
 
@@ -141,7 +142,7 @@ def test_the_printed_line_serves_instances_from_one_host_copy(bundle, tmp_path):
         eventually(lambda: answers(f"http://{address.url}/v2/health/ready"))
         with hotrow.Client(address.url) as client:
             assert_close(client.predict(inputs), hotrow.load(bundle, "onnxruntime").predict(inputs))
-        stubs = [member for member in group_of(process.pid) if segments(member)]
+        stubs = [member.name for member in group_of(process.pid) if segments(member.name)]
         assert len(stubs) == 2
         assert segments(stubs[0]) == segments(stubs[1])
     finally:

@@ -30,10 +30,10 @@ from support.serving import (
     compile_preload,
     group_of,
     scrape,
-    segments,
     serve_command,
     triton_of,
 )
+from support.tables import segments
 from support.waiting import eventually, frozen
 
 
@@ -137,9 +137,9 @@ def test_it_listens_on_loopback_with_the_plugin_preloaded_and_the_tables_shared(
         assert all(host.endswith("0100007F") for host in hosts)
     leader = server.triton.process.pid
     assert "libhps_plugin.so" in Path(f"/proc/{leader}/maps").read_text()
-    attached = segments(*group_of(leader))
+    attached = {inode for member in group_of(leader) for inode in segments(member.name)}
     assert len(attached) == 3
-    assert attached <= segments(Path("/proc/self"))
+    assert attached <= segments()
 
 
 def test_tables_appear_on_the_metrics_port(server, fixtures):

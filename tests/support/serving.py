@@ -67,12 +67,6 @@ def group_of(leader):
     return members
 
 
-def segments(*processes):
-    """The distinct host copies of tables that these folders of /proc have mapped."""
-    lines = [line for p in processes for line in (p / "maps").read_text().splitlines()]
-    return {line.split()[4] for line in lines if "memfd:hotrow" in line}
-
-
 def answers(url):
     try:
         with urllib.request.urlopen(url, timeout=5) as reply:

@@ -30,6 +30,12 @@ def write_config(path, *models, **top):
     return path
 
 
+def segments(process="self"):
+    """The inodes of the table segments that a process maps."""
+    lines = Path(f"/proc/{process}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "/memfd:hotrow" in line}
+
+
 def merge_json(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
