@@ -27,13 +27,17 @@ CORE := $(wildcard plugin/core/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
 IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
-JSON_HEADERS = $(wildcard .venv/lib/python*/site-packages/nlohmann_json/include)
 
-.PHONY: sanitize $(SANITIZERS:%=sanitize-%)
+# Kept apart from .venv, so that the sanitised copies can compile while that installs.
+JSON_HEADERS := build/json/nlohmann_json/include
+$(JSON_HEADERS): | $(BIN)/pip
+	$(BIN)/pip install --quiet --target build/json nlohmann-json==3.12.0
+
+.PHONY: sanitize sanitized-builds $(SANITIZERS:%=sanitize-%)
 sanitize: $(SANITIZERS:%=sanitize-%)
 
 define SANITIZED_BUILD
-build/$1/%.o: %.cpp $$(filter plugin/%.h,$$(NATIVE)) | .venv/dev.installed
+build/$1/%.o: %.cpp $$(filter plugin/%.h,$$(NATIVE)) | $$(JSON_HEADERS)
 	@mkdir -p $$(@D)
 	@$$(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -D_GLIBCXX_ASSERTIONS \
 		$$(SANITIZE_$1) -Iplugin -isystem $$(JSON_HEADERS) -c $$< -o $$@
@@ -49,7 +53,9 @@ build/$1/libtriton_parts.so: $$(IN_TRITON:%.cpp=build/$1/%.o)
 build/$1/libfirst.so: | build/$1/libcore.so
 	@$$(CXX) -shared -fPIC $$(SANITIZE_$1) -Wl,-z,initfirst -x c++ /dev/null -o $$@
 
-sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
+sanitized-builds: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
+sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so \
+		| .venv/dev.installed
 	@$$(SANITIZED) HOTROW_TEST_SANITIZER=$1 LD_PRELOAD="$$(RUNTIME_$1) $$(CURDIR)/$$<" \
 		$$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
 	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) $$(abspath $$(wordlist 2,3,$$^))" \
@@ -59,6 +65,7 @@ $(foreach sanitizer,$(SANITIZERS),$(eval $(call SANITIZED_BUILD,$(sanitizer))))
 
 .PHONY: fuzz-plugin-data
 sanitize: fuzz-plugin-data
+sanitized-builds: build/address/fuzz_plugin_data
 ROUNDS ?= 20000
 
 build/address/fuzz_plugin_data: \
