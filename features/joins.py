@@ -74,27 +74,27 @@ class JoinedRows(Rows):
     def _matches(self) -> tuple[pa.Array, dict[int, str]]:
         return self.side.rows_for(self.own)
 
+    @property
+    def _first_added(self) -> int:
+        return len(self.own.header.names)
+
     def __len__(self) -> int:
         return len(self.own)
 
     def array(self, column: int) -> pa.Array:
-        if (added := column - len(self.own.header.names)) < 0:
+        if (added := column - self._first_added) < 0:
             return self.own.array(column)
         return self.side.arrays[added + 1].take(self._matches[0])
 
     def typed(self, column: int) -> pa.Array | None:
-        return super().typed(column) if self._is_added(column) else self.own.typed(column)
+        return self.own.typed(column) if column < self._first_added else super().typed(column)
 
     def cells(self, columns: Sequence[int]) -> Cells:
-        has_added = any(map(self._is_added, columns))
-        return super().cells(columns) if has_added else self.own.cells(columns)
-
-    def _is_added(self, column: int) -> bool:
-        return column >= len(self.own.header.names)
+        are_own = all(column < self._first_added for column in columns)
+        return self.own.cells(columns) if are_own else super().cells(columns)
 
     def origin(self, column: int) -> int:
-        first_added = len(self.own.header.names)
-        return self.own.origin(column) if column < first_added else first_added
+        return self.own.origin(column) if column < self._first_added else self._first_added
 
     def place(self, row: int) -> tuple[str, int]:
         return self.own.place(row)

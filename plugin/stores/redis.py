@@ -76,14 +76,14 @@ class RedisTier:
         commands: list[Command] = []
         for partition, _, fields in self.batches(delta.deleted, most):
             commands += self._deleting(partition, fields)
-        batches, partitions = list(self.batches(delta.keys, most)), set()
+        batches = list(self.batches(delta.keys, most))
         for partition, places, fields in batches:
             pairs = zip(fields, self._layout.encode_rows(delta.vectors[places]), strict=True)
             commands.append(("HSET", self.hash_name(partition), *itertools.chain(*pairs)))
-            partitions.add(partition)
         self._client.run(commands)
         self._touch(batches)
         if self._evicts:
+            partitions = {partition for partition, _, _ in batches}
             sizes = self._client.run([("HLEN", self.hash_name(p)) for p in partitions])
             for partition, size in zip(partitions, sizes, strict=True):
                 if size > self._settings.overflow_margin:

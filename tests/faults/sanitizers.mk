@@ -53,9 +53,8 @@ build/$1/libtriton_parts.so: $$(IN_TRITON:%.cpp=build/$1/%.o)
 build/$1/libfirst.so: | build/$1/libcore.so
 	@$$(CXX) -shared -fPIC $$(SANITIZE_$1) -Wl,-z,initfirst -x c++ /dev/null -o $$@
 
-sanitized-builds: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
-sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so \
-		| .venv/dev.installed
+sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
+sanitize-$1: | .venv/dev.installed
 	@$$(SANITIZED) HOTROW_TEST_SANITIZER=$1 LD_PRELOAD="$$(RUNTIME_$1) $$(CURDIR)/$$<" \
 		$$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
 	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) $$(abspath $$(wordlist 2,3,$$^))" \
