@@ -37,7 +37,8 @@ def host_bytes(server: Server) -> int:
     )
 
 
-def _gpu_bytes() -> int:
+def gpu_bytes() -> int:
+    """Of every process on the first GPU, so nothing else should be using it."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return int(subprocess.check_output(query)) << 20 if shutil.which(query[0]) else 0
 
@@ -85,7 +86,7 @@ def instance_memory(bundle: Bundle, rows: int, scratch: Path) -> Result:
                 list(pool.map(check, [client] * 64))
             host[count] = host_bytes(server)
             details[f"host GB with {count}"] = host[count] / _GB
-            details[f"GPU GB with {count}"] = _gpu_bytes() / _GB
+            details[f"GPU GB with {count}"] = gpu_bytes() / _GB
             details[f"cache GB with {count}"] = _cache_bytes(server.address) / _GB
     table_bytes = rows * bundle.manifest.tables[0].width * 4
     work, growth = "host memory, from 1 instance to 4", (host[4] - host[1]) / _GB
@@ -116,7 +117,7 @@ def reload_memory(bundle: Bundle) -> Result:
             for reloads in (_SETTLING_RELOADS, _RELOADS):
                 for _ in range(reloads):
                     server.models.load(deployment)
-                used.append((host_bytes(server) / 1e6, _gpu_bytes() / 1e6))
+                used.append((host_bytes(server) / 1e6, gpu_bytes() / 1e6))
         finally:
             stopping.set()
     (host_before, gpu_before), (host, gpu) = used

@@ -7,6 +7,7 @@ import statistics
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import onnx
 from numpy.typing import NDArray
 
 from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.serving_memory import host_bytes
+from hotrow.benchmarks.serving_memory import gpu_bytes, host_bytes
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.convert import convert
 from hotrow.hps_config.bundle import CONFIG, Bundle, writing_bundle
@@ -76,7 +77,8 @@ class _Soak:
     def __init__(self, server: Server, bundle: Bundle) -> None:
         self._server, self._bundle = server, bundle
         self.stopping = threading.Event()
-        self.megabytes: list[float] = []
+        self.host_bytes: list[int] = []
+        self.gpu_bytes: list[int] = []
         self._served = self._offered = 0
 
     def call(self, number: int) -> Counter[str]:
@@ -126,15 +128,32 @@ class _Soak:
     def reload(self) -> Counter[str]:
         (deployment,) = self._server.models.deployments.values()
         while not self.stopping.wait(_RELOAD_PAUSE):
-            if len(self.megabytes) % 2:  # Every other one cannot share the table, and loads it.
+            if len(self.host_bytes) % 2:  # Every other one cannot share the table, and loads it.
                 (self._bundle.table_folder(0) / KEY_FILE).touch()
             self._server.models.load(deployment)
-            self.megabytes.append(host_bytes(self._server) / 1e6)
-        return Counter(reloads=len(self.megabytes))
+            self.host_bytes.append(host_bytes(self._server))
+            if deployment.gpus:
+                self.gpu_bytes.append(gpu_bytes())
+        return Counter(reloads=len(self.host_bytes))
 
 
-def soak(scratch: Path, seconds: float) -> Result:
-    """Any wrong or failed reply ends it. Memory is compared between the second and last fifths."""
+def _growth(kind: str, readings: list[int], details: dict[str, float]) -> Result:
+    """Compares the second fifth, when start-up is over, with the last."""
+    fifth = len(readings) // 5
+    early, late = readings[fifth : 2 * fifth or 1], readings[-(fifth or 1) :]
+    return Result(
+        f"{kind} memory at the end of a soak",
+        statistics.median(late) / 1e6,
+        "MB",
+        statistics.median(early) / 1e6,
+        "MB early on",
+        at_most=1.05,
+        details=details,
+    )
+
+
+def soak(scratch: Path, seconds: float) -> Iterator[Result]:
+    """Any wrong or failed reply ends it."""
     bundle, wishes = _write_bundle(scratch), Wishes(settings={"instances": 2})
     with (
         serving([bundle], ServeOptions(Address.unused(), wishes, drain_seconds=0)) as server,
@@ -148,16 +167,8 @@ def soak(scratch: Path, seconds: float) -> Result:
         finally:
             run.stopping.set()
         counts = sum((loop.result() for loop in loops), Counter[str]())
-    if not run.megabytes:
+    if not run.host_bytes:
         raise HotrowError(f"--seconds: found {seconds:g}, expected time for a reload")
-    fifth = len(run.megabytes) // 5
-    early, late = run.megabytes[fifth : 2 * fifth or 1], run.megabytes[-(fifth or 1) :]
-    return Result(
-        "host memory at the end of a soak",
-        statistics.median(late),
-        "MB",
-        statistics.median(early),
-        "MB early on",
-        at_most=1.05,
-        details={"seconds": time.monotonic() - started, **counts},
-    )
+    yield _growth("host", run.host_bytes, {"seconds": time.monotonic() - started, **counts})
+    if any(run.gpu_bytes):
+        yield _growth("GPU", run.gpu_bytes, {})

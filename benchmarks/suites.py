@@ -74,7 +74,7 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
         if "soak" in suites:
             from hotrow.benchmarks.soak import soak
 
-            yield soak(scratch, soak_seconds)
+            yield from soak(scratch, soak_seconds)
         if "stores" in suites:
             from hotrow.benchmarks.stores import store_reads
 
