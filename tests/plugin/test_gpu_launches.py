@@ -98,12 +98,12 @@ def test_a_table_and_an_output_past_2_to_the_31_elements(tmp_path):
 def test_running_out_of_gpu_memory_names_the_bytes_and_the_setting(tmp_path):
     table = make_case(tmp_path, 2**18, 1024, gpucacheper=1.0).open()
     hog = _native.DeviceBuffer(0, torch.cuda.mem_get_info()[0] - 2**29)
-    with pytest.raises(
-        hotrow.HotrowError, match=r"out of memory: 10\d{8} bytes wanted.*gpucacheper"
-    ):
+    with pytest.raises(hotrow.HotrowError, match=r"out of memory: .*gpucacheper") as refusal:
         table.cache(0)
     del hog
-    assert table.cache(0).plan.capacity == 2**18
+    plan = table.cache(0).plan
+    assert plan.capacity == 2**18
+    assert f": {plan.total_bytes} bytes wanted" in str(refusal.value)
 
 
 def test_a_failure_to_pin_names_the_bytes_and_the_setting(tmp_path):
