@@ -131,21 +131,39 @@ class Client:
             return self._noted([self._joiner.infer(arrays, rows)])
         pieces = self._served.requests(arrays, rows)
         each = map if len(pieces) == 1 else self._senders.map
-        return self._noted(list(each(self._session.infer, pieces)))
+        replies = list(each(self._session.infer, pieces))
+        if stale := _superseded(replies):
+            self._ask_again(pieces, replies, stale)
+        return self._noted(replies)
 
     async def _infer_async(self, inputs: Mapping[str, Any]) -> list[Reply]:
         arrays, rows = self._served.conform(inputs)
         if rows and self._joins(rows):
             return self._noted([await self._joiner.infer_async(arrays, rows)])
-        sent = [
-            self._senders.submit(self._session.infer, p)
-            for p in self._served.requests(arrays, rows)
-        ]
+        pieces = self._served.requests(arrays, rows)
+        sent = [self._senders.submit(self._session.infer, piece) for piece in pieces]
         try:
-            return self._noted([await asyncio.wrap_future(request) for request in sent])
+            replies = [await asyncio.wrap_future(request) for request in sent]
         finally:
             for request in sent:
                 request.cancel()
+        if stale := _superseded(replies):
+            await asyncio.to_thread(self._ask_again, pieces, replies, stale)
+        return self._noted(replies)
+
+    def _ask_again(self, pieces: list[Arrays], replies: list[Reply], stale: list[int]) -> None:
+        """Once only, since servers behind a load balancer may differ for a whole roll-out."""
+        fresh = self._senders.map(self._session.infer, [pieces[position] for position in stale])
+        for position, reply in zip(stale, fresh, strict=True):
+            replies[position] = reply
+
+
+def _superseded(replies: list[Reply]) -> list[int]:
+    """The pieces of a call that an earlier model answered, whose scores do not fit the rest."""
+    if len(replies) < 2:
+        return []
+    newest = max((reply.served for reply in replies), key=lambda served: int(served.version))
+    return [n for n, reply in enumerate(replies) if reply.served.identity != newest.identity]
 
 
 def _encode(table: Any, served: ServedModel) -> Mapping[str, Any]:

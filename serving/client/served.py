@@ -53,6 +53,8 @@ class ServedModel:
             key: value.get("string_value", "")
             for key, value in config.get("parameters", {}).items()
         }
+        self.identity = [self.parameters.get(key, "") for key in ("bundle_id", "frozen_tables")]
+        """What decides the scores. Servers that agree on it may still number versions apart."""
         self.max_batch: int = config.get("max_batch_size") or int(
             self.parameters.get(MAX_ROWS_PARAMETER, _NO_LIMIT)
         )

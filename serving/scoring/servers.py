@@ -17,11 +17,10 @@ from hotrow.serving.client.transports.base import Endpoint, UnavailableError
 from hotrow.serving.text.files import TextColumns
 
 _RETRIES = 6
-_DECIDES_SCORES = ("bundle_id", "frozen_tables", FEATURES_PARAMETER)
 
 
 def _identity(served: ServedModel) -> list[str]:
-    return [served.parameters.get(key, "") for key in _DECIDES_SCORES]
+    return [*served.identity, served.parameters.get(FEATURES_PARAMETER, "")]
 
 
 def _named(served: ServedModel) -> str:

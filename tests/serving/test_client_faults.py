@@ -1,5 +1,6 @@
 """The client under faults, and with TLS and passwords."""
 
+import asyncio
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +9,11 @@ import pytest
 import trustme
 
 import hotrow
+from hotrow.hps_config.bundle import Bundle
 from hotrow.serving.client import UnavailableError
+from hotrow.serving.triton.deployment import deploy_bundle
 from support.gateway import gateway
-from support.serving import SMALL_TABLE, picky_bundle, serve_command
+from support.serving import SMALL_TABLE, lookup_bundle, picky_bundle, serve_command
 
 KEYS = np.array([[1, 4]])
 
@@ -54,6 +57,28 @@ def test_a_silent_server_times_out_every_caller_and_the_client_recovers(server):
                 call.result()
         faults.clear()
         check(client)
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["thread", "task"])
+def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp_path, is_async):
+    def load(scale):
+        bundle = Bundle.open(lookup_bundle(tmp_path / str(scale), SMALL_TABLE, scale))
+        wishes = server.wishes.with_settings(name="swapped", max_batch=16)
+        server.models.load(deploy_bundle(bundle, wishes, server.machine))
+
+    inputs = {"k": np.arange(80).reshape(40, 2) % 5}
+    load(1)
+    try:
+        with (
+            gateway(server, [None, lambda: load(2)]) as (url, _),
+            hotrow.Client(url, "swapped", retries=0, concurrency=1) as client,
+        ):
+            found = (
+                asyncio.run(client.predict_async(inputs)) if is_async else client.predict(inputs)
+            )
+    finally:
+        server.models.unload("swapped")
+    np.testing.assert_array_equal(found["y"], 2 * SMALL_TABLE[inputs["k"]])
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,9 @@ class Gateway(http.server.BaseHTTPRequestHandler):
             self.server.released.wait()
         elif fault == "drop":
             self.close_connection = True
+        elif callable(fault):
+            fault()
+            self.forward(body)
         elif fault:
             self.send_error(fault)
         else:
@@ -45,7 +48,7 @@ class Gateway(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def gateway(server, faults=(), password=None, tls=None, faulty="infer"):
-    """`faults` meet the requests whose path ends with `faulty`."""
+    """`faults` meet the requests whose path ends with `faulty`. A function runs before one."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as proxy:
         proxy.triton, proxy.faults, proxy.password = server.address.url, list(faults), password
         proxy.faulty, proxy.released = faulty, threading.Event()
