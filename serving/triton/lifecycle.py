@@ -154,10 +154,11 @@ class Models:
                 undo.callback(self._repository.remove_model, name)
             new = self._prepare(deployment)
             undo.enter_context(new.held)
-            undo.callback(self._unload_steps, new)
             try:
                 self._triton.load(name)
             except HotrowError as error:
+                # Not after Ctrl-C, when the next order would get the answer to this one.
+                self._unload_steps(new)
                 cause = _TRITONS_WRAPPING.sub("", str(error))
                 raise HotrowError(f"Triton cannot load {deployment.source}: {cause}") from None
             undo.pop_all()

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -200,6 +201,16 @@ def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtur
     assert ready == {"tiny", "tiny.2.tokenise", "tiny.2.model", "tiny.2.answer"}
     assert np.allclose(answers[0], expected[0], atol=1e-4)
     assert all(any(np.allclose(found, e, atol=1e-4) for e in expected) for found in answers)
+
+
+def test_ctrl_c_during_a_load_stays_an_interrupt(fixtures):
+    ensure_triton()
+    with serving([], ServeOptions(Address.unused(), drain_seconds=0)) as server:
+        deployment = deploy_bundle(Bundle.open(fixtures / "text_v1"), server.wishes, server.machine)
+        answers = server.triton._answers = mock.Mock(wraps=server.triton._answers)
+        answers.readline.side_effect = [KeyboardInterrupt, *[mock.DEFAULT] * 99]
+        with pytest.raises(KeyboardInterrupt):
+            server.models.load(deployment)
 
 
 def test_tuning_sends_texts_and_checks_the_answers(classifier, tmp_path, monkeypatch):
