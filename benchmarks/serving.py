@@ -95,10 +95,10 @@ class _Rows:
         self.inputs = workload(bundle, data)
         self.expected = open_runtime(bundle, "onnxruntime", None, "fp32").predict(self.inputs)
 
-    def rate(self, client: Client, drive: Drive, rows: int, callers: int) -> float:
-        """Rows a second, once every answer has been checked."""
+    def rate(self, client: Client, drive: Drive, rows: int, callers: int, first: int) -> float:
+        """Rows a second, going round the `first` few, once every answer has been checked."""
         count = max(2, _DISTINCT_CALLS // rows)
-        picks = np.arange(count * rows).reshape(count, rows) % count_rows(self.inputs)
+        picks = np.arange(count * rows).reshape(count, rows) % first
         calls = [{name: array[pick] for name, array in self.inputs.items()} for pick in picks]
         end = time.monotonic() + _SETTLE_SECONDS + _SECONDS
         answered = drive(client, calls, callers, end)
@@ -113,7 +113,7 @@ class _Rows:
 
 
 def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> Iterator[Result]:
-    """Both sides use one transport, and the same number of rows and of callers."""
+    """Both sides use one transport, the same rows, and the same batch and callers."""
     for label, url, batch, callers, shares_memory in (
         ("HTTP", address.url, _MAX_BATCH, 8, False),
         ("shared memory", address.url, _MAX_BATCH, 8, True),
@@ -122,7 +122,8 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
         ("HTTP", address.url, 1, 256, False),
     ):
         # It prepares a whole batch from each row that it is given, so large ones get few rows.
-        steps = 16 if batch > 1 else _DISTINCT_CALLS
+        # An odd number of them makes each request differ from the next.
+        steps = min(17 if batch > 1 else _DISTINCT_CALLS, count_rows(rows.inputs))
         given = {name: array[:steps] for name, array in rows.inputs.items()}
         export_for_perf_analyzer(given, scratch / "rows.json")
         command = perf_analyzer_command(url, model, scratch / "rows.json", batch, callers)
@@ -136,7 +137,7 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
             else (f"{callers} threads on one core", _from_one_core, batch, callers),
         ):
             with Client(url, model, shared_memory=shares_memory) as client:
-                rate = rows.rate(client, drive, rows_a_call, calls_at_once)
+                rate = rows.rate(client, drive, rows_a_call, calls_at_once, steps)
             work = f"client, {label}, batch {batch:,}, {kind}"
             yield Result(work, rate, "rows/s", baseline, "perf_analyzer", at_least=0.9)
 
