@@ -3,6 +3,7 @@
 // Triton's own way is open to anyone who can reach its port, who could then upload code to run. It
 // also holds up one of the threads that answer requests for as long as a load takes.
 #include <fcntl.h>
+#include <malloc.h>
 #include <stdio_ext.h>
 #include <sys/socket.h>
 
@@ -59,6 +60,8 @@ nlohmann::json perform(Server* server, const std::string& action, const char* mo
   const auto load = TRITONS(TRITONSERVER_ServerLoadModelWithParameters);
   const auto unload = TRITONS(TRITONSERVER_ServerUnloadModel);
   check(action == "load" ? load(server, model, nullptr, 0) : unload(server, model));
+  // Or each version's threads leave freed pages in yet other arenas, of which a core has eight.
+  malloc_trim(0);
   return nullptr;
 }
 
