@@ -8,6 +8,9 @@ namespace hotrow {
 namespace {
 
 constexpr uint64_t kChunkBytes = 8 << 20;
+// A buffer of this size stays in the core's own cache between reading and use. And malloc keeps
+// what each helper thread frees, so larger ones would make a server grow with its reloads.
+constexpr uint64_t kBatchBytes = 256 << 10;
 
 const std::string& downloaded_folder(const TableConfig& config) {
   if (!config.url.empty() && identity_of(config.folder + "/key").empty()) {
@@ -64,7 +67,7 @@ std::vector<int64_t> TableFiles::read_keys(uint64_t first, uint64_t most) const 
 
 void TableFiles::for_keys(
     const std::function<void(uint64_t, const std::vector<int64_t>&)>& visit) const {
-  constexpr uint64_t kStep = kChunkBytes / sizeof(int64_t);
+  constexpr uint64_t kStep = kBatchBytes / sizeof(int64_t);
   for (uint64_t first = 0; first < rows_; first += kStep) visit(first, read_keys(first, kStep));
 }
 
@@ -74,8 +77,7 @@ void TableFiles::read_rows(uint64_t first, uint64_t count, std::byte* out) const
   if (format.storage == Storage::kFp32) {
     return vectors_.read(first * file_row_bytes, count * file_row_bytes, out);
   }
-  // Small enough to stay in the core's own cache between reading and converting.
-  const uint64_t batch_rows = (256 << 10) / file_row_bytes;
+  const uint64_t batch_rows = kBatchBytes / file_row_bytes;
   std::vector<float> values(batch_rows * format.width);
   for (uint64_t i = 0; i < count; ++i) {
     if (i % batch_rows == 0) {
@@ -104,8 +106,7 @@ bool TableFiles::equals(const TableMemory& memory) const {
   const uint64_t row_bytes = config_.format.bytes();
   std::atomic<bool> same{memory.shape().rows == rows_};
   std::atomic<uint64_t> distinct{0};
-  for_chunks(rows_, config_.format.width, [&](uint64_t first, uint64_t count, bool) {
-    if (!same) return;
+  const auto compare = [&](uint64_t first, uint64_t count) {
     std::vector<std::byte> rows(count * row_bytes);
     read_rows(first, count, rows.data());
     bool matches = std::memcmp(rows.data(), memory.rows() + first * row_bytes, rows.size()) == 0;
@@ -119,6 +120,12 @@ bool TableFiles::equals(const TableMemory& memory) const {
     }
     distinct += last_rows;
     if (!matches) same = false;
+  };
+  const uint64_t batch_rows = kBatchBytes / (config_.format.width * sizeof(float));
+  for_chunks(rows_, config_.format.width, [&](uint64_t first, uint64_t count, bool) {
+    for (uint64_t done = 0; same && done < count; done += batch_rows) {
+      compare(first + done, std::min(batch_rows, count - done));
+    }
   });
   return same && distinct == rows_ - memory.header().duplicate_keys;
 }
