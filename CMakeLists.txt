@@ -46,6 +46,9 @@ pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings
 target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
+Python_add_library(_turns MODULE WITH_SOABI serving/client/turns.cpp)
+target_link_libraries(_turns PRIVATE Threads::Threads)
+
 if(HOTROW_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
@@ -97,3 +100,4 @@ else()
 endif()
 
 install(TARGETS hps_plugin hotrow_gate _native LIBRARY DESTINATION hotrow/plugin)
+install(TARGETS _turns LIBRARY DESTINATION hotrow/serving/client)

@@ -13,7 +13,7 @@ OUT ?= build/scores.csv
 BIN := .venv/bin
 SYNTHETIC := build/synthetic.tsv
 LOG := $(or $(DATA),$(SYNTHETIC))
-NATIVE := $(shell find plugin tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+NATIVE := $(shell find plugin serving tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 # With a GPU, the demo also needs PyTorch to run on it.
 comma := ,
 DEMO_EXTRAS := demo$(if $(shell command -v nvidia-smi),$(comma)torch)
@@ -64,7 +64,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # Python sources are used in place; a change to the native ones reinstalls.
-.venv/%.installed: pyproject.toml constraints.txt CMakeLists.txt $(filter plugin/%,$(NATIVE)) | $(BIN)/pip
+.venv/%.installed: pyproject.toml constraints.txt CMakeLists.txt $(filter-out tests/%,$(NATIVE)) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the plugin; the first time takes several minutes."
 	$(BIN)/pip install --constraint constraints.txt --config-settings=build-dir=build/native \
 		--editable ".[$(if $(filter dev,$*),dev,$(DEMO_EXTRAS))]"

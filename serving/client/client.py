@@ -4,13 +4,13 @@ import asyncio
 import os
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.signature import Arrays, join_batches
 from hotrow.serving.client.joining import SMALL_ROWS, Joiner
+from hotrow.serving.client.senders import Senders
 from hotrow.serving.client.served import ServedModel, Statistics
 from hotrow.serving.client.session import Reply, Session
 from hotrow.serving.client.transports.base import Certificates, Endpoint, UnavailableError
@@ -18,6 +18,7 @@ from hotrow.serving.client.transports.base import Certificates, Endpoint, Unavai
 FilePath = str | os.PathLike[str]
 
 _ENCODING_ATTEMPTS = 3
+_MAPPINGS = (dict, Mapping)  # The first is much quicker to recognise.
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
@@ -72,8 +73,8 @@ class Client:
         `inputs` maps the model's input names to arrays, or is an Arrow table or a DataFrame, whose
         columns are either those inputs or the raw columns that the model was trained on.
         """
-        if isinstance(inputs, Mapping):
-            return join_batches([reply.outputs for reply in self._infer(inputs)])
+        if isinstance(inputs, _MAPPINGS):
+            return _outputs(self._infer(inputs))
         for _ in range(_ENCODING_ATTEMPTS):
             served = self._served
             if outputs := _if_encoded_for(served, self._infer(_encode(inputs, served))):
@@ -82,8 +83,8 @@ class Client:
 
     async def predict_async(self, inputs: Any) -> Arrays:
         """As `predict`, without blocking the event loop."""
-        if isinstance(inputs, Mapping):
-            return join_batches([reply.outputs for reply in await self._infer_async(inputs)])
+        if isinstance(inputs, _MAPPINGS):
+            return _outputs(await self._infer_async(inputs))
         for _ in range(_ENCODING_ATTEMPTS):
             served = self._served
             arrays = await asyncio.to_thread(_encode, inputs, served)
@@ -112,7 +113,7 @@ class Client:
         await asyncio.to_thread(self.close)
 
     def _make_threads(self) -> None:
-        self._senders = ThreadPoolExecutor(self._concurrency, "hotrow-send")
+        self._senders = Senders(self._concurrency, "hotrow-send")
         self._joiner = Joiner(self._session, self._served.max_batch)
 
     def _joins(self, rows: int) -> bool:
@@ -158,6 +159,12 @@ class Client:
             replies[position] = reply
 
 
+def _outputs(replies: list[Reply]) -> Arrays:
+    if len(replies) == 1:
+        return replies[0].outputs
+    return join_batches([reply.outputs for reply in replies])
+
+
 def _superseded(replies: list[Reply]) -> list[int]:
     """The pieces of a call that an earlier model answered, whose scores do not fit the rest."""
     if len(replies) < 2:
@@ -178,7 +185,7 @@ def _if_encoded_for(served: ServedModel, replies: list[Reply]) -> Arrays | None:
 
     if any(features_of(reply.served) != features_of(served) for reply in replies):
         return None
-    return join_batches([reply.outputs for reply in replies])
+    return _outputs(replies)
 
 
 def _start_afresh() -> None:

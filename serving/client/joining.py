@@ -6,32 +6,27 @@ for a timer, and a lone caller sends its own request at once.
 """
 
 import asyncio
-import contextlib
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
 from hotrow.hps_config.signature import Arrays, join_batches
+from hotrow.serving.client.senders import Senders
 from hotrow.serving.client.session import Reply, Session
 from hotrow.serving.client.transports.base import RejectedError
+from hotrow.serving.client.waking import Waiter, has_cores_to_spin, thread_waiter, wake
 
 SMALL_ROWS = 32
 _LANES = 2
-# Threads that are woken all at once queue up for the GIL, and each must then be woken once more.
-# So two are woken, and each of those wakes the next.
-_WAKING_CHAINS = 2
 
 
 class _Call:
-    __slots__ = ("inputs", "is_awake", "outcome", "rows", "started", "waiter")
+    __slots__ = ("inputs", "outcome", "rows", "started", "waiter")
     outcome: Reply | Exception
 
-    def __init__(
-        self, inputs: Arrays, rows: int, waiter: "threading.Lock | asyncio.Future[None]"
-    ) -> None:
+    def __init__(self, inputs: Arrays, rows: int, waiter: Waiter) -> None:
         self.inputs, self.rows, self.waiter = inputs, rows, waiter
-        self.started, self.is_awake = time.monotonic(), False
+        self.started = time.monotonic()
 
     def reply(self) -> Reply:
         if isinstance(self.outcome, Exception):
@@ -39,25 +34,19 @@ class _Call:
         return self.outcome
 
 
-def _resolve(futures: "list[asyncio.Future[None]]") -> None:
-    for future in futures:
-        if not future.cancelled():
-            future.set_result(None)
-
-
 class Joiner:
     def __init__(self, session: Session, max_batch: int) -> None:
         self._session, self._max_batch = session, max_batch
-        self._senders = ThreadPoolExecutor(_LANES, "hotrow-join")
+        self._senders = Senders(_LANES, "hotrow-join")
+        self._may_spin = has_cores_to_spin()
         # Calls wait only while no lane is free, and a lane is freed only when none waits.
         self._lock = threading.Lock()
         self._waiting: deque[_Call] = deque()
         self._free_lanes = _LANES
-        self._to_wake: deque[tuple[_Call, threading.Lock]] = deque()
+        self._calls_under_way = 0
 
     def infer(self, inputs: Arrays, rows: int) -> Reply:
-        done = threading.Lock()
-        done.acquire()
+        done = thread_waiter()
         call = _Call(inputs, rows, done)
         with self._lock:
             if has_lane := self._free_lanes > 0:
@@ -65,16 +54,12 @@ class Joiner:
             else:
                 self._waiting.append(call)
         if not has_lane:
-            try:
-                done.acquire()
-            finally:
-                call.is_awake = True
-                self._wake_next()
+            done.wait()
             return call.reply()
         try:
             return self._session.infer(inputs)
         finally:
-            if calls := self._take_or_free_lane():
+            if calls := self._take_or_free_lane(0):
                 self._senders.submit(self._keep_sending, calls)
 
     async def infer_async(self, inputs: Arrays, rows: int) -> Reply:
@@ -89,44 +74,28 @@ class Joiner:
         await done
         return call.reply()
 
-    def _take_or_free_lane(self) -> list[_Call]:
+    def _take_or_free_lane(self, answered: int) -> list[_Call]:
+        """A lane takes only its share, so that some callers run while the server has the rest."""
         calls: list[_Call] = []
-        rows = 0
+        rows, waiting = 0, self._waiting
         with self._lock:
-            while self._waiting and (not calls or rows + self._waiting[0].rows <= self._max_batch):
-                calls.append(self._waiting.popleft())
-                rows += calls[-1].rows
+            self._calls_under_way -= answered
+            share = -(-(len(waiting) + self._calls_under_way) // _LANES)
+            for _ in range(min(share, len(waiting))):
+                rows += waiting[0].rows
+                if calls and rows > self._max_batch:
+                    break
+                calls.append(waiting.popleft())
+            self._calls_under_way += len(calls)
             self._free_lanes += not calls
         return calls
 
     def _keep_sending(self, calls: list[_Call]) -> None:
-        while calls := calls or self._take_or_free_lane():
+        calls = calls or self._take_or_free_lane(0)
+        while calls:
             self._answer(calls)
-            self._wake(calls)
-            calls = []
-
-    def _wake(self, calls: list[_Call]) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-        for call in calls:
-            if isinstance(call.waiter, asyncio.Future):
-                by_loop.setdefault(call.waiter.get_loop(), []).append(call.waiter)
-            else:
-                self._to_wake.append((call, call.waiter))
-        for loop, futures in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-                loop.call_soon_threadsafe(_resolve, futures)
-        for _ in range(_WAKING_CHAINS):
-            self._wake_next()
-
-    def _wake_next(self) -> None:
-        while True:
-            try:
-                call, done = self._to_wake.popleft()
-            except IndexError:
-                return
-            done.release()
-            if not call.is_awake:  # One that Ctrl-C woke has left, and would end the chain.
-                return
+            wake([call.waiter for call in calls], self._may_spin)
+            calls = self._take_or_free_lane(len(calls))
 
     def _answer(self, calls: list[_Call]) -> None:
         try:

@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hotrow.common.errors import HotrowError
+from hotrow.serving.client import _turns
 from hotrow.serving.triton.activation import SITE_PACKAGES
-from hotrow.serving.triton.launch import preloaded_libraries
 
 BACKEND_NEEDS = ("numpy", "onnx", "onnx-graphsurgeon", "onnxruntime", "pydantic", "rich")
 """Serving reads no logs, which spares the archive Arrow and Numba."""
@@ -37,12 +37,12 @@ def _with_dependencies(names: Iterable[str]) -> list[importlib.metadata.Distribu
 def package_files(names: Iterable[str]) -> Iterator[tuple[Path, Path]]:
     """hotrow's files and those of these packages: where each is, and its place when packed."""
     package = Path(__file__).parents[2]
-    libraries = preloaded_libraries()[0].parent
+    libraries = Path(_turns.__file__).parents[2]  # An editable install keeps them apart.
     for folder, _, files in os.walk(package, followlinks=True):
         for path in (Path(folder, name) for name in files if name.endswith(".py")):
             yield path, SITE_PACKAGES / "hotrow" / path.relative_to(package)
-    for path in libraries.glob("*.so"):
-        yield path, SITE_PACKAGES / "hotrow" / "plugin" / path.name
+    for path in libraries.rglob("*.so"):
+        yield path, SITE_PACKAGES / "hotrow" / path.relative_to(libraries)
     for distribution in _with_dependencies(names):
         for entry in distribution.files or []:
             path = Path(str(distribution.locate_file(entry)))

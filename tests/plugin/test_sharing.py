@@ -107,7 +107,7 @@ def test_the_library_is_harmless_when_preloaded_and_exports_only_its_own_names()
     }
 
 
-def test_the_client_imports_no_framework_and_no_native_code():
+def test_the_client_imports_no_framework_and_no_plugin():
     script = "import sys, hotrow; hotrow.Client; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "tensorflow", "onnxruntime", "hotrow.plugin._native"} & set(modules)

@@ -165,6 +165,38 @@ def test_a_forked_child_has_connections_and_threads_of_its_own(server):
     assert child.exitcode == 0
 
 
+CALLERS = """
+import itertools, os, threading, hotrow, numpy as np
+client, busy = hotrow.Client(url, "m"), threading.Semaphore(0)
+def work(calls):
+    for number in calls:
+        rows = 1500 if number % 10 == 9 else 1
+        assert len(client.predict({"k": np.ones((rows, 2), np.int64)})["y"]) == rows
+        busy.release()
+    os.write(1, b".")
+"""
+OUTLIVING = "for _ in range(12): threading.Thread(target=work, args=[range(20)]).start()"
+DAEMONS = """
+for _ in range(12): threading.Thread(target=work, args=[itertools.count()], daemon=True).start()
+for _ in range(200): busy.acquire()"""
+GREENLETS = "gevent.joinall([gevent.spawn(work, range(20)) for _ in range(12)], raise_error=True)"
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "finished"),
+    [
+        ("", OUTLIVING, 12),
+        ("", DAEMONS, 0),
+        ("import gevent.monkey; gevent.monkey.patch_all()", GREENLETS, 12),
+    ],
+    ids=["threads that outlive the main one", "daemon threads", "gevent"],
+)
+def test_a_program_with_many_callers_ends_cleanly(server, first, last, finished):
+    program = "\n".join([first, f"url = {server.address.url!r}", CALLERS, last])
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr, len(done.stdout)) == (0, b"", finished)
+
+
 def test_it_names_the_models_or_the_missing_server(url):
     with pytest.raises(hotrow.HotrowError, match=r"found models \['fixture', 'm'\], expected exa"):
         hotrow.Client(url)

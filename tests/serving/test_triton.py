@@ -1,6 +1,7 @@
 """A real tritonserver, on loopback. With a GPU, these run on it."""
 
 import json
+import re
 import signal
 import socket
 import time
@@ -140,6 +141,13 @@ def test_it_listens_on_loopback_with_the_plugin_preloaded_and_the_tables_shared(
     attached = {inode for member in group_of(leader) for inode in segments(member.name)}
     assert len(attached) == 3
     assert attached <= segments()
+
+
+def test_tritons_threads_share_a_few_malloc_arenas(server):
+    """Each arena but the main one is a nameless mapping that starts at a multiple of 64 MiB."""
+    maps = Path(f"/proc/{server.triton.process.pid}/maps").read_text()
+    starts = re.findall(r"^(\w+)-\w+ rw-p 0+ 00:00 0 *$", maps, re.MULTILINE)
+    assert 0 < sum(int(start, 16) % (64 << 20) == 0 for start in starts) <= 10
 
 
 def test_tables_appear_on_the_metrics_port(server, fixtures):

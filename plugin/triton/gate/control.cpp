@@ -17,6 +17,8 @@
 namespace hotrow::triton {
 namespace {
 
+constexpr int kArenas = 8;
+
 const char* control_socket() { return std::getenv("HOTROW_CONTROL_SOCKET"); }
 
 Failure* refusal() { return unavailable("not allowed here; use `hotrow models` on the server"); }
@@ -60,8 +62,7 @@ nlohmann::json perform(Server* server, const std::string& action, const char* mo
   const auto load = TRITONS(TRITONSERVER_ServerLoadModelWithParameters);
   const auto unload = TRITONS(TRITONSERVER_ServerUnloadModel);
   check(action == "load" ? load(server, model, nullptr, 0) : unload(server, model));
-  // Or each version's threads leave freed pages in yet other arenas, of which a core has eight.
-  malloc_trim(0);
+  malloc_trim(0);  // Returns the pages that the last version's threads have freed.
   return nullptr;
 }
 
@@ -88,6 +89,9 @@ void take_orders(Server* server, int socket) {
 }  // namespace
 
 extern "C" HOTROW_API Failure* TRITONSERVER_ServerNew(Server** server, void* options) {
+  // An arena keeps some megabytes that no trim returns, and each version's threads move on to
+  // others, of which glibc would make eight for each core.
+  if (!std::getenv("MALLOC_ARENA_MAX")) mallopt(M_ARENA_MAX, kArenas);
   const int socket = control_socket() ? std::atoi(control_socket()) : -1;
   fcntl(socket, F_SETFD, FD_CLOEXEC);  // The Python backend's processes are not to inherit it.
   Failure* failure = TRITONS(TRITONSERVER_ServerNew)(server, options);
