@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -65,16 +64,6 @@ def _from_threads(client: Client, calls: list[Arrays], callers: int, end: float)
     return answered
 
 
-def _from_one_core(client: Client, calls: list[Arrays], callers: int, end: float) -> Answered:
-    """Threads take turns at the GIL anyway, and on one core a turn needs no other to be woken."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})
-    try:
-        return _from_threads(client, calls, callers, end)
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
 def _from_tasks(client: Client, calls: list[Arrays], callers: int, end: float) -> Answered:
     answered: Answered = []
 
@@ -116,8 +105,9 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
     """Both sides use one transport, the same rows, and the same batch and callers."""
     for label, url, batch, callers, shares_memory in (
         ("HTTP", address.url, _MAX_BATCH, 8, False),
-        ("shared memory", address.url, _MAX_BATCH, 8, True),
+        ("HTTP and shared memory", address.url, _MAX_BATCH, 8, True),
         ("gRPC", address.grpc_url, _MAX_BATCH, 8, False),
+        ("gRPC and shared memory", address.grpc_url, _MAX_BATCH, 8, True),
         ("HTTP", address.url, 1, 64, False),
         ("HTTP", address.url, 1, 256, False),
     ):
@@ -129,13 +119,13 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
         command = perf_analyzer_command(url, model, scratch / "rows.json", batch, callers)
         command += ["--shared-memory", "system"] * shares_memory
         baseline = run_perf_analyzer(command, _SECONDS / 3).rows_per_second
-        for kind, drive, rows_a_call, calls_at_once in (
+        ways = [
             (f"{callers} threads", _from_threads, batch, callers),
             (f"{callers} tasks", _from_tasks, batch, callers),
-            ("one call, split", _from_threads, batch * _REQUESTS_A_CALL, 1)
-            if batch > 1
-            else (f"{callers} threads on one core", _from_one_core, batch, callers),
-        ):
+        ]
+        if batch > 1:
+            ways.append(("one call, split", _from_threads, batch * _REQUESTS_A_CALL, 1))
+        for kind, drive, rows_a_call, calls_at_once in ways:
             with Client(url, model, shared_memory=shares_memory) as client:
                 rate = rows.rate(client, drive, rows_a_call, calls_at_once, steps)
             work = f"client, {label}, batch {batch:,}, {kind}"

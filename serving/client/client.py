@@ -131,8 +131,9 @@ class Client:
         if rows and self._joins(rows):
             return self._noted([self._joiner.infer(arrays, rows)])
         pieces = self._served.requests(arrays, rows)
-        each = map if len(pieces) == 1 else self._senders.map
-        replies = list(each(self._session.infer, pieces))
+        if len(pieces) == 1:
+            return self._noted([self._session.infer(pieces[0])])
+        replies = self._senders.map(self._session.infer, pieces)
         if stale := _superseded(replies):
             self._ask_again(pieces, replies, stale)
         return self._noted(replies)
@@ -142,12 +143,7 @@ class Client:
         if rows and self._joins(rows):
             return self._noted([await self._joiner.infer_async(arrays, rows)])
         pieces = self._served.requests(arrays, rows)
-        sent = [self._senders.submit(self._session.infer, piece) for piece in pieces]
-        try:
-            replies = [await asyncio.wrap_future(request) for request in sent]
-        finally:
-            for request in sent:
-                request.cancel()
+        replies = await self._senders.map_async(self._session.infer, pieces)
         if stale := _superseded(replies):
             await asyncio.to_thread(self._ask_again, pieces, replies, stale)
         return self._noted(replies)

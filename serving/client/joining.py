@@ -60,7 +60,7 @@ class Joiner:
             return self._session.infer(inputs)
         finally:
             if calls := self._take_or_free_lane(0):
-                self._senders.submit(self._keep_sending, calls)
+                self._senders.start(lambda: self._keep_sending(calls))
 
     async def infer_async(self, inputs: Arrays, rows: int) -> Reply:
         done = asyncio.get_running_loop().create_future()
@@ -70,7 +70,7 @@ class Joiner:
             if has_lane := self._free_lanes > 0:
                 self._free_lanes -= 1
         if has_lane:
-            self._senders.submit(self._keep_sending, [])
+            self._senders.start(lambda: self._keep_sending([]))
         await done
         return call.reply()
 

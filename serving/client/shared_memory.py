@@ -65,4 +65,4 @@ class Region:
             np.ndarray(array.shape, array.dtype, self._memory, end)[...] = array
             offsets.append(end)
             end += _padded(array.nbytes)
-        return Placed(self.name, offsets)
+        return Placed(self.name, tuple(offsets))

@@ -53,5 +53,5 @@ def wake(waiters: Iterable[Waiter], may_spin: bool) -> None:
 
 def _resolve(futures: "list[asyncio.Future[None]]") -> None:
     for future in futures:
-        if not future.cancelled():
+        if not future.done():
             future.set_result(None)

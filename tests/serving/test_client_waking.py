@@ -1,5 +1,6 @@
-"""Turns, and the joining of calls around them. No server is needed."""
+"""Turns, and the joining and sending of calls around them. No server is needed."""
 
+import asyncio
 import importlib.util
 import os
 import random
@@ -153,8 +154,36 @@ def test_senders_end_when_they_are_dropped():
         return sum(thread.name == "dropped" for thread in threading.enumerate())
 
     senders = Senders(3, "dropped")
-    assert list(senders.map(abs, range(0, -9, -1))) == list(range(9))
-    senders.submit(repr, senders)
+    assert senders.map(abs, range(0, -9, -1)) == list(range(9))
+    senders.map(repr, [senders])
     assert alive() == 3
     del senders
     eventually(lambda: not alive())
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_nothing_more_is_sent_after_an_error(is_async):
+    senders, sent = Senders(1, "failing"), []
+
+    def send(number):
+        sent.append(number)
+        return 1 / number
+
+    def send_all(numbers):
+        if is_async:
+            return asyncio.run(senders.map_async(send, numbers))
+        return senders.map(send, numbers)
+
+    with pytest.raises(ZeroDivisionError):
+        send_all([2, 0, 3])
+    assert (send_all([]), send_all([4, 5]), sent) == ([], [0.25, 0.2], [2, 0, 4, 5])
+
+
+def test_nothing_more_is_sent_for_a_cancelled_task():
+    senders, may_go_on, sent = Senders(1, "cancelled"), threading.Event(), []
+    senders.start(may_go_on.wait)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(senders.map_async(sent.append, [1, 2]), 0.01))
+    may_go_on.set()
+    senders.map(sent.append, [3])
+    assert sent == [3]

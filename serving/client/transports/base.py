@@ -47,7 +47,8 @@ def from_wire(
     """A copy of the tensor at `offset`, where it may be unaligned, and the offset after it."""
     if datatype != "BYTES":
         view = np.ndarray(shape, NUMPY_TYPES[datatype], data, offset)
-        return view.copy(), offset + view.nbytes
+        # NumPy's own copy would give up the GIL, and to get it back takes longer than the copy.
+        return np.ndarray(shape, view.dtype, bytearray(view.data)), offset + view.nbytes
     texts = np.empty(shape, object)
     for position in range(texts.size):
         first = offset + 4
@@ -129,7 +130,7 @@ class Placed:
     """Inputs that already lie in a registered region of shared memory."""
 
     region: str
-    offsets: list[int]
+    offsets: tuple[int, ...]
 
 
 class Connection(ABC):

@@ -1,9 +1,12 @@
 """Binary tensors over one gRPC channel."""
 
+import functools
+import io
 from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
@@ -32,6 +35,11 @@ _RETRYABLE = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.CANCELLED,
 )
+# Below this, to get the GIL back would take longer than the copy.
+_LONG_COPY_BYTES = 1 << 18
+
+Layout = tuple[tuple[str, np.dtype[Any], tuple[int, ...], int], ...]
+"""Each input's name, type, shape and size in bytes."""
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -45,6 +53,29 @@ def _raw_input_prefix(size: int) -> bytes:
         prefix.append(size & 0x7F | 0x80)
         size >>= 7
     return bytes([*prefix, size])
+
+
+@functools.lru_cache(256)
+def _description(model: str, layout: Layout, placed: Placed | None) -> bytes:
+    """A request without its tensors' contents."""
+    request = messages.ModelInferRequest(model_name=model)
+    for position, (name, dtype, shape, size) in enumerate(layout):
+        tensor = request.inputs.add(name=name, datatype=TRITON_TYPES[dtype], shape=shape)
+        if placed:
+            tensor.parameters["shared_memory_region"].string_param = placed.region
+            tensor.parameters["shared_memory_byte_size"].int64_param = size
+            tensor.parameters["shared_memory_offset"].int64_param = placed.offsets[position]
+    return bytes(request.SerializeToString())
+
+
+def _joined(parts: list[Any]) -> bytes:
+    """gRPC takes only `bytes`. NumPy fills them without the GIL, which `bytes.join` would keep."""
+    views = [np.frombuffer(part, np.uint8) for part in parts]
+    if (size := sum(map(len, views))) < _LONG_COPY_BYTES:
+        return b"".join(parts)
+    message = io.BytesIO(bytes(size))  # As their only owner, it copies them neither in nor out.
+    np.concatenate(views, out=np.frombuffer(message.getbuffer(), np.uint8))
+    return message.getvalue()
 
 
 class GrpcConnection(Connection):
@@ -68,19 +99,11 @@ class GrpcConnection(Connection):
         self._headers = [(name.lower(), value) for name, value in endpoint.headers.items()]
 
     def infer(self, model: str, inputs: Arrays, placed: Placed | None) -> tuple[Arrays, str]:
-        request = messages.ModelInferRequest(model_name=model)
-        for position, (name, array) in enumerate(inputs.items()):
-            tensor = request.inputs.add(
-                name=name, datatype=TRITON_TYPES[array.dtype], shape=array.shape
-            )
-            if placed:
-                tensor.parameters["shared_memory_region"].string_param = placed.region
-                tensor.parameters["shared_memory_byte_size"].int64_param = array.nbytes
-                tensor.parameters["shared_memory_offset"].int64_param = placed.offsets[position]
-        parts: list[Any] = [request.SerializeToString()]
+        layout = tuple((name, a.dtype, a.shape, a.nbytes) for name, a in inputs.items())
+        parts: list[Any] = [_description(model, layout, placed)]
         for array in () if placed else map(to_wire, inputs.values()):
             parts += [_raw_input_prefix(array.nbytes), array]
-        reply = self._call(self._infer, b"".join(parts))
+        reply = self._call(self._infer, _joined(parts))
         outputs = {
             tensor.name: from_wire(tensor.datatype, tuple(tensor.shape), raw, 0)[0]
             for tensor, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
