@@ -13,6 +13,7 @@
 #include <sched.h>
 #include <semaphore.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -74,14 +75,25 @@ class Line {
   void take_turn(const Sleeper& sleeper, PyThreadState* thread) {
     rouse(kQuickAhead);
     await_turn(sleeper);
+    const Nanoseconds asked = now();
     PyEval_RestoreThread(thread);
     last_turn_began = now();
     ++turns_;
+    if (last_turn_began - asked > kStall) return rouse_all();
     // A quick thread leaves the rousing until it has released the GIL, if others can see to it.
     rouse(sleeper.is_quick ? 1 : kSlowAhead);
   }
 
  private:
+  // A thread that computes keeps the GIL for milliseconds whenever it wins it, which it does least
+  // often against a crowd.
+  void rouse_all() {
+    calm_until_ = std::max(calm_until_.load(), now() + kStall);
+    const std::lock_guard lock(mutex_);
+    for (Sleeper* sleeper : asleep_) sem_post(&sleeper->roused);
+    asleep_.clear();
+  }
+
   void rouse(int quick_ahead) {
     while (Sleeper* next = next_to_rouse(quick_ahead)) sem_post(&next->roused);
   }
