@@ -32,7 +32,7 @@ from hotrow.serving.triton.serve import ServeOptions, Server, serving
 
 _CLIENTS, _ROWS, _UPDATED_ROWS, _WIDTH, _SLOTS, _BATCH = 10, 200_000, 5000, 32, 8, 256
 _BAD_SHARE = 0.1
-_UPDATE_PAUSE, _RELOAD_PAUSE, _UPDATES_PER_COMPACTION = 0.25, 4.0, 20
+_UPDATE_PAUSE, _RELOAD_PAUSE, _UPDATES_PER_COMPACTION = 0.25, 1.0, 20
 _GRAPH = f"""<ir_version: 8, opset_import: ["": 17]>
     soak (int64[N, {_SLOTS}] keys) => (float[N, {_SLOTS}, {_WIDTH}] rows) {{
         rows = Gather(table, keys) }}"""
