@@ -156,8 +156,6 @@ class Client:
 
 
 def _outputs(replies: list[Reply]) -> Arrays:
-    if len(replies) == 1:
-        return replies[0].outputs
     return join_batches([reply.outputs for reply in replies])
 
 

@@ -70,7 +70,7 @@ class Joiner:
             if has_lane := self._free_lanes > 0:
                 self._free_lanes -= 1
         if has_lane:
-            self._senders.start(lambda: self._keep_sending([]))
+            self._senders.start(lambda: self._keep_sending(self._take_or_free_lane(0)))
         await done
         return call.reply()
 
@@ -91,7 +91,6 @@ class Joiner:
         return calls
 
     def _keep_sending(self, calls: list[_Call]) -> None:
-        calls = calls or self._take_or_free_lane(0)
         while calls:
             self._answer(calls)
             wake([call.waiter for call in calls], self._may_spin)
