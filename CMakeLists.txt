@@ -24,7 +24,7 @@ find_package(pybind11 CONFIG REQUIRED)
 find_path(NLOHMANN_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include
           HINTS ${CMAKE_PREFIX_PATH} "${Python_SITELIB}" REQUIRED NO_CACHE)
 
-file(GLOB host_sources CONFIGURE_DEPENDS plugin/core/*.cpp plugin/tensorrt/*.cpp
+file(GLOB host_sources CONFIGURE_DEPENDS plugin/core/*/*.cpp plugin/tensorrt/*.cpp
      plugin/triton/*.cpp)
 add_library(hps_plugin SHARED ${host_sources})
 target_include_directories(hps_plugin PUBLIC plugin)
@@ -34,7 +34,8 @@ target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(hps_plugin PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/exports.map")
 
-add_library(hotrow_gate SHARED plugin/triton/gate/control.cpp plugin/triton/gate/queue.cpp)
+add_library(hotrow_gate SHARED plugin/triton/gate/control.cpp plugin/triton/gate/queue.cpp
+            plugin/core/base/log.cpp)
 target_include_directories(hotrow_gate PRIVATE plugin)
 target_include_directories(hotrow_gate SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_link_libraries(hotrow_gate PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -46,7 +47,7 @@ pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings
 target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-Python_add_library(_turns MODULE WITH_SOABI serving/client/turns.cpp)
+Python_add_library(_turns MODULE WITH_SOABI client/turns.cpp)
 target_link_libraries(_turns PRIVATE Threads::Threads)
 
 if(HOTROW_CUDA)
@@ -82,12 +83,12 @@ if(HOTROW_CUDA AND CMAKE_CUDA_COMPILER)
   endif()
   message(STATUS "Building the GPU cache for ${CMAKE_CUDA_ARCHITECTURES}")
 
-  file(GLOB cuda_sources CONFIGURE_DEPENDS plugin/cuda/*.cpp plugin/cuda/*.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS plugin/cuda/*/*.cpp plugin/cuda/*/*.cu)
   target_sources(hps_plugin PRIVATE ${cuda_sources})
   target_sources(_native PRIVATE plugin/bindings/gpu.cpp)
   target_compile_definitions(hps_plugin PUBLIC HOTROW_WITH_CUDA)
   string(REPLACE ";" " " built_for "${CMAKE_CUDA_ARCHITECTURES}")
-  set_source_files_properties(plugin/cuda/device.cpp PROPERTIES
+  set_source_files_properties(plugin/cuda/base/device.cpp PROPERTIES
                               COMPILE_DEFINITIONS "HOTROW_CUDA_ARCHITECTURES=\"${built_for}\"")
   target_include_directories(hps_plugin SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(hps_plugin PRIVATE
@@ -100,4 +101,4 @@ else()
 endif()
 
 install(TARGETS hps_plugin hotrow_gate _native LIBRARY DESTINATION hotrow/plugin)
-install(TARGETS _turns LIBRARY DESTINATION hotrow/serving/client)
+install(TARGETS _turns LIBRARY DESTINATION hotrow/client)

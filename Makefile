@@ -13,7 +13,7 @@ OUT ?= build/scores.csv
 BIN := .venv/bin
 SYNTHETIC := build/synthetic.tsv
 LOG := $(or $(DATA),$(SYNTHETIC))
-NATIVE := $(shell find plugin serving tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+NATIVE := $(shell find plugin client tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 # With a GPU, the demo also needs PyTorch to run on it.
 comma := ,
 DEMO_EXTRAS := demo$(if $(shell command -v nvidia-smi),$(comma)torch)
@@ -40,7 +40,7 @@ test: .venv/dev.installed
 
 test-long: .venv/dev.installed
 	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 $(BIN)/pytest \
-		tests/faults tests/plugin/test_against_a_dictionary.py tests/test_install.py
+		tests/faults tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py
 
 test-tensorrt: .venv/dev.installed
 	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt

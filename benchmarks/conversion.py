@@ -13,10 +13,10 @@ from onnx import TensorProto, helper, numpy_helper
 from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.timing import time_calls
+from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.table_files import chunk_slices, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.convert import convert
-from hotrow.hps_config.bundle import Bundle, writing_bundle
-from hotrow.hps_config.table import chunk_slices, map_table
 from hotrow.serving.runtimes.torch import TorchRuntime
 
 _WIDTH, _LARGEST_ROWS = 128, 1 << 23

@@ -13,9 +13,9 @@ from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.scene_a import ROWS
 from hotrow.benchmarks.tables import WIDTH, keys_of
 from hotrow.benchmarks.timing import Timing, time_calls
+from hotrow.bundle.bundle import CONFIG, Bundle
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT
-from hotrow.hps_config.bundle import CONFIG, Bundle
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.hps_config.config import HpsConfig
 from hotrow.serving.runtimes.torch import TorchRuntime
 

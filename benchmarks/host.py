@@ -11,8 +11,8 @@ from hotrow.benchmarks.process import apart, memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import WIDTH, keys_of, open_table, write_benchmark_table
 from hotrow.benchmarks.timing import time_calls
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE
 
 _ROWS, _KEYS, _CALLS = 1 << 21, 262_144, 24
 

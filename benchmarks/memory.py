@@ -10,8 +10,8 @@ import torch
 from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import MODEL, keys_of, write_benchmark_table, write_config
-from hotrow.plugin.memory_plan import plan_memory
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.memory_plan import plan_memory
+from hotrow.plugin.lookup.table import Table
 
 _ROWS, _RELOADS = 2_000_000, 50
 _SETTINGS: dict[str, dict[str, Any]] = {

@@ -7,17 +7,17 @@ import numpy as np
 
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.timing import time_calls
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import auc
-from hotrow.features.encoding import encoding_of
-from hotrow.hps_config.bundle import Bundle
-from hotrow.hps_config.signature import Arrays, join_batches
-from hotrow.plugin.table import open_tables
-from hotrow.serving.comparison import compare
+from hotrow.features.encoding.encoder import encoding_of
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime, why_torch_has_no_gpu
 from hotrow.serving.scoring import read_inputs
-from hotrow.serving.verify import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.verify.comparison import compare
 
 _CALLS = 200
 _MOST_ROWS = 2_000_000

@@ -1,5 +1,6 @@
 """The default model against a tuned logistic regression, on three public logs."""
 
+import logging
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.benchmarks.report import Result
+from hotrow.bundle.bundle import FEATURES
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.metrics import auc, log_loss
-from hotrow.common.progress import remark
-from hotrow.features.bags import PADDING_KEY
-from hotrow.features.encoding import Encoding, compress
-from hotrow.features.log import Log
-from hotrow.hps_config.bundle import FEATURES
+from hotrow.features.encoding.bags import PADDING_KEY
+from hotrow.features.encoding.encoder import Encoding, compress
+from hotrow.features.readers.log import Log
 from hotrow.serving.runtimes.choice import load
 from hotrow.training.dataset import OUTPUT, Dataset, encode_log, model_inputs
+
+logger = logging.getLogger(__name__)
 
 _SEEDS, _RESAMPLES = 3, 200
 _STRENGTHS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
@@ -101,7 +103,7 @@ def quality(scratch: Path, data: Path) -> Iterator[Result]:
         options += [f"--join={join}" for join in joins]
         bundles = [scratch / f"seed-{seed}" for seed in range(_SEEDS)]
         for seed, bundle in enumerate(bundles):
-            remark(f"training on {name} with seed {seed}")
+            logger.info(f"training on {name} with seed {seed}")
             run_train(path, bundle, [*options, "--seed", seed])
         encoding = Encoding.read(bundles[0] / FEATURES)
         dataset = encode_log(Log.open(path, joins=joins), encoding, scratch, time)

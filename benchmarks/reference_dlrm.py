@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from hotrow.benchmarks.tables import WIDTH, keys_of
-from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT
+from hotrow.bundle.bundle import writing_bundle
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.graph_surgery.convert import convert
-from hotrow.graph_surgery.export import OPSET, save_whole
-from hotrow.hps_config.bundle import writing_bundle
+from hotrow.graph_surgery.importers.export import OPSET, save_whole
 from hotrow.training.settings import PRESETS
 
 SLOTS, NUMBERS = 26, 13

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import subprocess
 import sys
 import tempfile
@@ -16,16 +17,14 @@ import pyarrow.csv as arrow_csv
 
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.serving_memory import instance_memory, reload_memory
+from hotrow.bundle.bundle import TEXT, Bundle
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.client import Client
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import remark
-from hotrow.hps_config.bundle import TEXT, Bundle
-from hotrow.hps_config.signature import Arrays, join_batches
-from hotrow.serving.client import Client
-from hotrow.serving.comparison import compare
 from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.triton.deployment import Wishes
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
+from hotrow.serving.triton.repository.deployment import Wishes
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from hotrow.serving.tuning.perf_analyzer import (
     has_perf_analyzer,
     perf_analyzer_command,
@@ -34,7 +33,10 @@ from hotrow.serving.tuning.perf_analyzer import (
 from hotrow.serving.tuning.search import Budget
 from hotrow.serving.tuning.tune import Goal, tune
 from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer, workload
-from hotrow.serving.verify import GPU_TOLERANCE
+from hotrow.serving.verify.checks import GPU_TOLERANCE
+from hotrow.serving.verify.comparison import compare
+
+logger = logging.getLogger(__name__)
 
 _SETTLE_SECONDS, _SECONDS = 0.3, 1.5
 _SCORED_BYTES = 8 << 30
@@ -143,7 +145,7 @@ def scoring_rate(address: Address, data: Path, rows: _Rows, scratch: Path) -> Re
     seconds = time.monotonic() - started
     if done.returncode != 0:
         raise HotrowError(f"`hotrow score` failed: {done.stderr.strip()}")
-    remark(done.stdout)
+    logger.info(done.stdout)
     expected = next(iter(rows.expected.values()))[:, 0]
     scores = arrow_csv.read_csv(out)["score"].to_numpy().reshape(-1, text.count(b"\n"))
     found = scores[:, : len(expected)]
@@ -179,7 +181,7 @@ def _rates(bundle: Bundle, data: Path, scratch: Path) -> Iterator[Result]:
             (model,) = server.models.deployments
             yield from client_rates(server.address, model, rows, scratch)
         else:
-            remark("skipping the client's benchmark, as perf_analyzer is not on the PATH")
+            logger.info("skipping the client's benchmark, as perf_analyzer is not on the PATH")
         yield scoring_rate(server.address, data, rows, scratch)
     yield tuning_gain(bundle, scratch)
 

@@ -13,15 +13,15 @@ import numpy as np
 from hotrow.benchmarks.process import memory_bytes
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import keys_of
-from hotrow.hps_config.bundle import MANIFEST, Bundle
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE
-from hotrow.serving.client import Client
-from hotrow.serving.comparison import compare
+from hotrow.bundle.bundle import MANIFEST, Bundle
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
+from hotrow.client import Client
 from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.triton.deployment import Wishes, deploy_bundle
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, Server, serving
-from hotrow.serving.verify import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
+from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.verify.comparison import compare
 
 _RELOADS, _SETTLING_RELOADS = 50, 3
 _GB = 1e9

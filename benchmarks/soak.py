@@ -18,17 +18,17 @@ from numpy.typing import NDArray
 
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.serving_memory import gpu_bytes, host_bytes
+from hotrow.bundle.bundle import CONFIG, Bundle, writing_bundle
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import KEY_FILE
+from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.convert import convert
-from hotrow.hps_config.bundle import CONFIG, Bundle, writing_bundle
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.table import KEY_FILE
 from hotrow.plugin import _native
 from hotrow.plugin.updates.live import LiveTable
-from hotrow.serving.client import Client
-from hotrow.serving.triton.deployment import Wishes
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, Server, serving
+from hotrow.serving.triton.repository.deployment import Wishes
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 
 _CLIENTS, _ROWS, _UPDATED_ROWS, _WIDTH, _SLOTS, _BATCH = 10, 200_000, 5000, 32, 8, 256
 _BAD_SHARE = 0.1

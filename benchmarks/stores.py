@@ -4,6 +4,7 @@ The bare reads get their keys already encoded and grouped, and leave the rows as
 them. hotrow's lookups go from an array of keys, through the store process, to an array of rows.
 """
 
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,13 +18,14 @@ from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.tables import MODEL, check_rows, keys_of, write_benchmark_table, write_config
 from hotrow.benchmarks.timing import Call, summarise, time_each
 from hotrow.common.errors import require
-from hotrow.common.progress import remark
 from hotrow.hps_config.config import HpsConfig
+from hotrow.plugin.lookup.table import Table
 from hotrow.plugin.stores.redis import RedisTier
 from hotrow.plugin.stores.redis_client import RedisClient
 from hotrow.plugin.stores.rocksdb import RocksDb
 from hotrow.plugin.stores.tier import Layout
-from hotrow.plugin.table import Table
+
+logger = logging.getLogger(__name__)
 
 _BATCHES, _TURNS, _CALLS = (4096, 26_624), 6, 5
 # Room for hardly a row, so that nearly every key goes to the store.
@@ -112,7 +114,7 @@ def store_reads(scratch: Path, rows: int = 200_000) -> Iterator[Result]:
     write_benchmark_table(scratch / "stores", rows)
     yield from _rocksdb(scratch, rows)
     if not redis_program():
-        remark("leaving Redis out, as redis-server is not on the PATH")
+        logger.info("leaving Redis out, as redis-server is not on the PATH")
         return
     for nodes in (1, 3):
         yield from _redis(scratch, rows, nodes)

@@ -1,5 +1,6 @@
 """Which benchmarks each suite runs."""
 
+import logging
 import os
 import platform
 import shutil
@@ -19,10 +20,11 @@ from hotrow.benchmarks.scene_a import scene_a
 from hotrow.benchmarks.scene_b import scene_b
 from hotrow.benchmarks.tables import WIDTH, write_benchmark_table
 from hotrow.benchmarks.updates import live_updates
+from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import remark
-from hotrow.hps_config.bundle import Bundle
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
+
+logger = logging.getLogger(__name__)
 
 _USUAL = ("lookup", "dlrm", "host", "convert", "memory", "updates")
 _WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak")
@@ -50,7 +52,7 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
     if (why := why_torch_has_no_gpu()) and suite not in _WITHOUT_A_GPU:
         if suite != "all":
             raise HotrowError(f"`hotrow bench {suite}` needs a GPU, but {why}")
-        remark(f"running the host and convert benchmarks only, as {why}")
+        logger.info(f"running the host and convert benchmarks only, as {why}")
         suites &= set(_WITHOUT_A_GPU)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as folder:

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.hps_config.config import HpsConfig
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.table import Table
 
 WIDTH = 128
 MODEL = "bench"

@@ -14,13 +14,13 @@ from hotrow.benchmarks.quality import run_train
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.timing import summarise
 from hotrow.common.errors import HotrowError
-from hotrow.features.batches import read_batches
-from hotrow.features.encoding import KEY_INPUT, Encoding
-from hotrow.features.keys import keys_of
-from hotrow.features.log import Log
-from hotrow.features.roles import Choices, assign_roles
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import KEY_INPUT, Encoding
+from hotrow.features.encoding.keys import keys_of
+from hotrow.features.encoding.roles import Choices, assign_roles
+from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
-from hotrow.graph_surgery.tensorflow_source import import_tensorflow
+from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
 from hotrow.training.settings import PRESETS
 
 _LOG_ROWS, _READ_COPIES = 200_000, 20

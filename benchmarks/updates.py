@@ -18,10 +18,10 @@ from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.scene_b import CACHED_SHARE, Driver, Traffic
 from hotrow.benchmarks.tables import MODEL, keys_of, values_of, write_config
 from hotrow.benchmarks.timing import summarise
-from hotrow.hps_config.delta import Delta, read_delta, write_delta
-from hotrow.hps_config.table import LOG_FILE
+from hotrow.bundle.delta import Delta, read_delta, write_delta
+from hotrow.bundle.table_files import LOG_FILE
 from hotrow.plugin import _native
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.table import Table
 from hotrow.plugin.updates.live import LiveTable
 
 _DELTA_ROWS, _DISTINCT_DELTAS, _ROWS_A_SECOND = 100_000, 5, 1_000_000

@@ -1,5 +1,6 @@
-"""Progress and remarks go to standard error, which leaves standard output to results."""
+"""Progress bars go to standard error, which leaves standard output to results."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,7 @@ Report = Callable[[float, float], None]
 """Takes the work done so far and the work in all."""
 
 _QUIET_SECONDS = 0.5
-_console = Console(stderr=True, markup=False, highlight=False)
-
-
-def remark(message: str) -> None:
-    _console.print(message, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False)
 
 
 @contextmanager
@@ -26,10 +23,11 @@ def progress(description: str, *, only_if_slow: bool = False) -> Iterator[Report
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-        console=_console,
-        auto_refresh=_console.is_terminal,
+        console=console,
+        auto_refresh=console.is_terminal,
         redirect_stdout=False,
         redirect_stderr=False,
+        disable=not logging.getLogger(__name__).isEnabledFor(logging.INFO),
     )
     task = bar.add_task(description, total=None)
     started = time.monotonic()

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from hotrow.common.atomic import replacing_file
-from hotrow.features.criteo import DENSE_COLUMNS, ID_COLUMNS
+from hotrow.features.readers.criteo import DENSE_COLUMNS, ID_COLUMNS
 
 _MISSING_SHARE = 0.1
 

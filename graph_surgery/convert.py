@@ -11,23 +11,23 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from hotrow.bundle.bundle import CONFIG, GRAPH, TABLES, TableRecord, write_manifest
+from hotrow.bundle.table_files import map_table
 from hotrow.common.errors import HotrowError, warn
-from hotrow.graph_surgery.embedding_bag import pool_bag_loops
-from hotrow.graph_surgery.hps_graph import HpsImport
-from hotrow.graph_surgery.interaction import fuse_interactions
-from hotrow.graph_surgery.keys import float_limit
-from hotrow.graph_surgery.lookup_nodes import Lookup
-from hotrow.graph_surgery.lookups import merge_lookups, simplify_lone_lookups, swap_lookups
-from hotrow.graph_surgery.nodes import all_nodes
-from hotrow.graph_surgery.pooling import pool_lookups
-from hotrow.graph_surgery.protos import export_graph
-from hotrow.graph_surgery.signature import read_signature
-from hotrow.graph_surgery.source import SourceModel, as_onnx
-from hotrow.graph_surgery.stages import Interpreter
-from hotrow.graph_surgery.tables import FoundTable, find_tables
-from hotrow.hps_config.bundle import CONFIG, GRAPH, TABLES, TableRecord, write_manifest
+from hotrow.graph_surgery.analysis.keys import float_limit
+from hotrow.graph_surgery.analysis.signature import read_signature
+from hotrow.graph_surgery.importers.hps_graph import HpsImport
+from hotrow.graph_surgery.importers.source import SourceModel, as_onnx
+from hotrow.graph_surgery.ir.interpreter import Interpreter
+from hotrow.graph_surgery.ir.lookup_nodes import Lookup
+from hotrow.graph_surgery.ir.nodes import all_nodes
+from hotrow.graph_surgery.ir.protos import export_graph
+from hotrow.graph_surgery.passes.embedding_bag import pool_bag_loops
+from hotrow.graph_surgery.passes.interaction import fuse_interactions
+from hotrow.graph_surgery.passes.lookups import merge_lookups, simplify_lone_lookups, swap_lookups
+from hotrow.graph_surgery.passes.pooling import pool_lookups
+from hotrow.graph_surgery.passes.tables import FoundTable, find_tables
 from hotrow.hps_config.config import HpsConfig, ModelConfig
-from hotrow.hps_config.table import map_table
 
 _PROTOBUF_LIMIT = 2_000_000_000
 # We are exact at any threshold; this one makes HPS exact on the same file.

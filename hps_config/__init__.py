@@ -1,1 +1,1 @@
-"""On-disk formats: the HPS JSON, key/vector tables and bundles."""
+"""The HPS JSON and its parameter classes."""

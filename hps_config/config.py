@@ -1,4 +1,4 @@
-"""The HPS JSON configuration. plugin/core/config.cpp reads the same files for the lookup."""
+"""The HPS JSON configuration. plugin/core/config/config.cpp reads the same files for the lookup."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from hotrow.common.errors import HotrowError, warn
-from hotrow.hps_config.remarks import idle_keys, unknown_keys
+from hotrow.hps_config.ignored_keys import idle_keys, unknown_keys
 from hotrow.hps_config.stores import Count as Count
 from hotrow.hps_config.stores import (
     Milliseconds,
@@ -22,7 +22,9 @@ from hotrow.hps_config.stores import (
     UpdateSource,
     VolatileDb,
 )
-from hotrow.hps_config.table import MAX_WIDTH
+
+MAX_WIDTH = 16384
+"""The most values in a row."""
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _URL = re.compile("([a-z][a-z0-9+]*)://+(.*)", re.S)

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from hotrow.hps_config.document import Document
+from hotrow.common.document import Document
 
 Count = Annotated[int, Field(ge=1, le=2**63 - 1)]
 Share = Annotated[float, Field(ge=0, le=1)]

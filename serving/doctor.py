@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from hotrow.bundle.bundle import PLAN, Bundle
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import PLAN, Bundle
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
 from hotrow.serving.gpus import Gpu
 from hotrow.serving.machine import Machine

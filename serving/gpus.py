@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
-from hotrow.hps_config.document import Document
+from hotrow.common.document import Document
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 

@@ -11,10 +11,10 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import triton_to_np_dtype
 
+from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.signature import DYNAMIC, TensorSpec
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import CONFIG, Bundle
 from hotrow.hps_config.config import HpsConfig
-from hotrow.hps_config.signature import DYNAMIC, TensorSpec
 from hotrow.serving.runtimes.base import Precision
 from hotrow.serving.settings import ServingSettings
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from hotrow.hps_config.bundle import MAX_BATCH, SERVING, Bundle
+from hotrow.bundle.bundle import MAX_BATCH, SERVING, Bundle
+from hotrow.common.document import Document
 from hotrow.hps_config.config import Name
-from hotrow.hps_config.document import Document
 from hotrow.serving.runtimes.base import Precision
 
 _Positive = Annotated[int, Field(ge=1, lt=2**31)]

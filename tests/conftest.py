@@ -5,8 +5,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from hotrow.plugin.table import why_no_gpu
+from hotrow.bundle.bundle import Bundle
+from hotrow.plugin.lookup.table import why_no_gpu
+from hotrow.serving.triton.installation import ensure_triton
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow
+from support.serving import picky_bundle
 
 settings.register_profile(
     "seeded",
@@ -77,3 +82,13 @@ def criteo_demo(real_data, tmp_path_factory):
     printed = hotrow("demo", real_data / "criteo" / "train_10k.tsv", "--out", folder)
     (folder / "printed.txt").write_text(printed)
     return folder
+
+
+@pytest.fixture(scope="session")
+def server(fixtures, tmp_path_factory):
+    """A real Triton on loopback, with the models "fixture" and "m". With a GPU, it runs there."""
+    ensure_triton()
+    folders = [fixtures / "bundle_v1", picky_bundle(tmp_path_factory.mktemp("a folder"))]
+    options = ServeOptions(Address.unused(), drain_seconds=0)
+    with serving([Bundle.open(folder) for folder in folders], options) as running:
+        yield running

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
 from hotrow.common.atomic import replacing_file
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.document import Document
 
 State = Mapping[str, NDArray[Any]]
 LATEST = "checkpoint.npz"

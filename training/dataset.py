@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.features.bad_rows import BadRow
-from hotrow.features.batches import read_batches
-from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT, Encoding, compress
-from hotrow.features.log import Log
-from hotrow.features.schema import DenseColumn
-from hotrow.hps_config.signature import Arrays
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, compress
+from hotrow.features.encoding.schema import DenseColumn
+from hotrow.features.readers.bad_rows import BadRow
+from hotrow.features.readers.log import Log
 from hotrow.training.spool import Records, Spool, part_by_time, record_type
 
 OUTPUT = "output_1"

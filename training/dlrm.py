@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from hotrow.features.bags import PADDING_KEY
-from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT, Encoding
+from hotrow.features.encoding.bags import PADDING_KEY
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding
 from hotrow.training.dataset import key_slots
 from hotrow.training.settings import Settings
 from hotrow.training.tables import Floats

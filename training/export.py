@@ -6,10 +6,10 @@ from pathlib import Path
 import onnx
 import tensorflow as tf
 
-from hotrow.features.encoding import DENSE_INPUT, KEY_INPUT
-from hotrow.graph_surgery.export import trace_tensorflow
-from hotrow.hps_config.delta import write_delta
-from hotrow.hps_config.table import chunk_slices, write_table_chunks
+from hotrow.bundle.delta import write_delta
+from hotrow.bundle.table_files import chunk_slices, write_table_chunks
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
+from hotrow.graph_surgery.importers.export import trace_tensorflow
 from hotrow.training.dataset import OUTPUT, key_slots
 from hotrow.training.history import table_parts
 from hotrow.training.learner import Learner

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding import Encoding
-from hotrow.features.keys import fold_to_int32
-from hotrow.features.names import Header
-from hotrow.plugin.stored import StoredTable
+from hotrow.features.encoding.encoder import Encoding
+from hotrow.features.encoding.keys import fold_to_int32
+from hotrow.features.readers.names import Header
+from hotrow.plugin.updates.stored_table import StoredTable
 from hotrow.training.settings import FrozenFeature
 from hotrow.training.tables import Floats
 from hotrow.training.vocabulary import FIRST_ROW, Group, Keys, Vocabulary, table_suffix

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from pydantic import TypeAdapter
 
+from hotrow.bundle.bundle import TRAINING, Bundle
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding import Encoding, encoding_of
-from hotrow.hps_config.bundle import TRAINING, Bundle
-from hotrow.plugin.stored import StoredTable
+from hotrow.features.encoding.encoder import Encoding, encoding_of
+from hotrow.plugin.updates.stored_table import StoredTable
 from hotrow.training.settings import Settings
 from hotrow.training.tables import Floats, Tables
 from hotrow.training.vocabulary import Group, Vocabulary, linear_table, slot_groups

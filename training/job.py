@@ -99,7 +99,7 @@ def main(parent: int, failure_descriptor: int) -> None:
         return
     job: Job = pickle.load(sys.stdin.buffer)
     try:
-        from hotrow.graph_surgery.tensorflow_source import import_tensorflow
+        from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
 
         errors = import_tensorflow().errors
         from hotrow.training.session import train

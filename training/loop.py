@@ -1,5 +1,6 @@
 """Epochs until the validation loss stops falling, then one pass that takes in the held-out rows."""
 
+import logging
 import time
 from pathlib import Path
 
@@ -7,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import progress, remark
+from hotrow.common.progress import progress
 from hotrow.training.checkpoint import Checkpoints, Epoch, Place
 from hotrow.training.cluster import Cluster
 from hotrow.training.dataset import Dataset
 from hotrow.training.learner import Learner
 from hotrow.training.spool import Spool, shuffled
 from hotrow.training.tables import Floats
+
+logger = logging.getLogger(__name__)
 
 # The blend's prior, in nats: it rules while there are too few validation rows to say better.
 _USUAL_DEEP_SHARE, _SHARE_PRIOR = 0.25, 12.0
@@ -68,10 +71,10 @@ class Loop:
         found = self._cluster.is_chief and latest.exists()
         if self._cluster.chiefs(found and self._checkpoints.place(latest).run == run):
             place = self._restore(latest)
-            remark(f"resuming from the checkpoint at step {place.steps:,}")
+            logger.info(f"resuming from the checkpoint at step {place.steps:,}")
             return place
         if found:
-            remark(f"starting afresh, as {latest} is of another log or other settings")
+            logger.info(f"starting afresh, as {latest} is of another log or other settings")
         adapts = self._fixed_share is None
         settling = min(_SETTLING_EPOCHS, _SETTLING_ROWS // len(self._dataset.train) + 1)
         return Place(run=run, fewest_epochs=settling if adapts else 1)
@@ -142,7 +145,7 @@ class Loop:
             number = len(place.epochs) + 1
             self._pass_over([train], place, f"epoch {number}")
             place.epochs.append(epoch := self._validate(place))
-            remark(f"epoch {number}: validation log-loss {epoch.validation_loss:.4f}")
+            logger.info(f"epoch {number}: validation log-loss {epoch.validation_loss:.4f}")
             # After just one epoch, small weights only mean that they have not grown yet.
             if number > 1 and self._fixed_share is None:
                 self._learner.tables.adapt_strictness(self._dataset.click_rate)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from hotrow.bundle.bundle import TABLES
+from hotrow.bundle.table_files import KEY_FILE, LOG_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
-from hotrow.features.files import stamps_of
-from hotrow.features.log import Log
-from hotrow.features.roles import Choices, Roles, assign_roles, keep_roles
-from hotrow.features.schema import KeyType
-from hotrow.hps_config.bundle import TABLES
-from hotrow.hps_config.table import KEY_FILE, LOG_FILE, VECTOR_FILE
+from hotrow.features.encoding.roles import Choices, Roles, assign_roles, keep_roles
+from hotrow.features.encoding.schema import KeyType
+from hotrow.features.readers.files import stamps_of
+from hotrow.features.readers.log import Log
 from hotrow.training.dataset import Dataset, fit_numbers
 from hotrow.training.frozen import describe_frozen
 from hotrow.training.history import History

@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
+import logging
 import zlib
 
 import numpy as np
 
+from hotrow.bundle.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import Tally, describe_quality
-from hotrow.common.progress import progress, remark
-from hotrow.graph_surgery.export import save_whole, save_with_stubs
-from hotrow.hps_config.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
+from hotrow.common.progress import progress
+from hotrow.graph_surgery.importers.export import save_whole, save_with_stubs
 from hotrow.training.checkpoint import Place
 from hotrow.training.cluster import Cluster
 from hotrow.training.dlrm import Dlrm
@@ -30,6 +31,8 @@ from hotrow.training.vocabulary import (
     slot_groups,
     slot_spaces,
 )
+
+logger = logging.getLogger(__name__)
 
 
 def start_learner(job: Job, cluster: Cluster) -> Learner:
@@ -151,7 +154,7 @@ def train(job: Job) -> None:
     _check_workers_agree(job, learner, cluster)
     fixed_share = earlier.deep_share if earlier else None
     before = evaluate(learner, earlier.deep_share, job.dataset.test) if earlier else None
-    remark(f"training on {cluster.devices}, in batches of {learner.batch_size:,}")
+    logger.info(f"training on {cluster.devices}, in batches of {learner.batch_size:,}")
     place = Loop(
         learner,
         job.dataset,

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.features.cells import compiled
-from hotrow.hps_config.table import chunk_slices
+from hotrow.bundle.table_files import chunk_slices
+from hotrow.features.readers.cells import compiled
 from hotrow.training.settings import Settings
 from hotrow.training.vocabulary import ABSENT_ROW, FIRST_ROW, Vocabulary
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, model_validator
 
-from hotrow.hps_config.document import Document
+from hotrow.common.document import Document
 
 
 class _Task(Document):

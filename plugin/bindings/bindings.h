@@ -5,7 +5,7 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
-#include "core/pooling.h"
+#include "core/table/pooling.h"
 
 namespace hotrow {
 

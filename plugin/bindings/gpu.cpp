@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
-#include "cuda/interaction.h"
-#include "cuda/lookup.h"
-#include "cuda/plain_gather.h"
+#include "cuda/kernels/interaction.h"
+#include "cuda/kernels/lookup.h"
+#include "cuda/kernels/plain_gather.h"
 
 namespace hotrow {
 namespace {

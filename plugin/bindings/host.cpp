@@ -1,10 +1,10 @@
 #include <pybind11/functional.h>
 
 #include "bindings/bindings.h"
-#include "core/available_memory.h"
-#include "core/cache_plan.h"
-#include "core/host_table.h"
-#include "core/hot_keys.h"
+#include "core/base/available_memory.h"
+#include "core/lookup/host_table.h"
+#include "core/table/cache_plan.h"
+#include "core/table/hot_keys.h"
 
 namespace hotrow {
 namespace {

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "core/base/log.h"
 #include "tensorrt/registration.h"
 
 PYBIND11_MODULE(_native, module) {
@@ -7,6 +8,9 @@ PYBIND11_MODULE(_native, module) {
   const py::handle error = py::register_local_exception<hotrow::Error>(
       module, "NativeError", py::module_::import("hotrow.common.errors").attr("HotrowError"));
   py::register_local_exception<hotrow::StoreError>(module, "StoreError", error);
+  py::register_local_exception<hotrow::DeviceError>(module, "DeviceError", error);
+  hotrow::send_log_to(
+      py::module_::import("hotrow.common.logs").attr("receive_native_messages")().cast<int>());
   module.def("register_plugins", &hotrow::register_plugins);
   hotrow::bind_host(module);
   hotrow::bind_updates(module);

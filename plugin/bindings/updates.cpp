@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
-#include "core/checksum.h"
-#include "core/config.h"
-#include "core/follower_status.h"
-#include "core/update_log.h"
+#include "core/base/checksum.h"
+#include "core/config/config.h"
+#include "core/updates/follower_status.h"
+#include "core/updates/update_log.h"
 
 namespace hotrow {
 namespace {

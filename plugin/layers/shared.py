@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hotrow.common.errors import HotrowError
-from hotrow.plugin.hps import HPS
+from hotrow.plugin.lookup.hps import HPS
 
 _opened: dict[str, HPS] = {}
 _lock = threading.Lock()

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError, require, warn
 from hotrow.common.progress import progress
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE
 from hotrow.plugin import _native
 
 _RECEIPT = ".downloaded"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.table import map_table
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import map_table
 from hotrow.plugin.stores.tier import Answer, Layout
 from hotrow.plugin.updates.log import Keys
 

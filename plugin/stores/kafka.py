@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError, require
-from hotrow.common.progress import remark
-from hotrow.hps_config.delta import Delta
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin import _native
 from hotrow.plugin.stores.tier import Layout
 from hotrow.plugin.updates.live import as_logged
 from hotrow.plugin.updates.log import TableLog, key_note
 from hotrow.plugin.updates.writer import writing
+
+logger = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<4sI")
 _MESSAGE_BYTES = 256 << 10
@@ -140,7 +141,7 @@ class _Topic:
                 held += len(deltas[-1].keys)
             except HotrowError as error:
                 place = f"partition {message.partition()}, offset {message.offset()}"
-                remark(f"warning: {self.layout.tag}, {place}: skipped: {error}")
+                logger.warning(f"{self.layout.tag}, {place}: skipped: {error}")
             if message is messages[-1] or held >= rows:
                 keys = np.concatenate([delta.keys for delta in deltas])
                 yield Delta.of(keys, np.concatenate([delta.vectors for delta in deltas])), offsets
@@ -173,7 +174,7 @@ class _Complaints(logging.Handler):
         self._said = {k: at for k, at in self._said.items() if now - at < _QUIET_SECONDS}
         if (kind or problem) not in self._said:
             self._said[kind or problem] = now
-            remark(f"warning: updates from Kafka at {self._brokers}: {problem}")
+            logger.warning(f"updates from Kafka at {self._brokers}: {problem}")
 
     def emit(self, record: logging.LogRecord) -> None:
         kind, _, rest = record.getMessage().partition(" ")
@@ -261,14 +262,16 @@ class Consumer:
         expected = self._resumed_at.pop((tag, partition), offset)
         found = f"warning: {tag}, partition {partition}: found offset {offset}, expected {expected}"
         if offset < expected:
-            remark(f"{found}; the topic seems to be a new one, and is read from its start")
+            logger.warning(f"{found}; the topic seems to be a new one, and is read from its start")
         elif offset > expected:
             # A transaction's marker also leaves a gap, and loses nothing.
             place, oldest = self._kafka.TopicPartition(tag, partition), offset
             with suppress(self._kafka.KafkaException):
                 oldest, _ = self._consumer.get_watermark_offsets(place, _METADATA_SECONDS)
             if oldest > expected:
-                remark(f"{found}; the brokers have deleted those updates, so the table lacks them")
+                logger.warning(
+                    f"{found}; the brokers have deleted those updates, so the table lacks them"
+                )
 
     def _logged(
         self, tag: str, delta: Delta, offsets: dict[str, int], stopping: threading.Event

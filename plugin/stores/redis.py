@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.delta import Delta
 from hotrow.hps_config.stores import NO_LIMIT
 from hotrow.plugin.stores.redis_client import Command, RedisClient
 from hotrow.plugin.stores.tier import Answer, Layout

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError, require
-from hotrow.hps_config.delta import Delta
 from hotrow.hps_config.stores import PersistentDb
 from hotrow.plugin.stores.tier import Answer, Layout
 from hotrow.plugin.updates.log import Keys

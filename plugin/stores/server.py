@@ -1,4 +1,4 @@
-"""The store's end of the socket. plugin/core/store_client.cpp describes the protocol."""
+"""The store's end of the socket. plugin/core/tiers/store_client.cpp describes the protocol."""
 
 import mmap
 import os

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from hotrow.bundle.table_files import KEY_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.hps_config.stores import Database
-from hotrow.hps_config.table import KEY_FILE
 from hotrow.plugin import _native
 from hotrow.plugin.stores.files import FileRows, Overlaid
 from hotrow.plugin.stores.kafka import Consumer

@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.delta import Delta
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import Keys, Rows
 

@@ -9,11 +9,11 @@ from typing import ClassVar, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.document import Document
-from hotrow.hps_config.table import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
 from hotrow.plugin import _native
 from hotrow.plugin.stores.tier import Layout, Tier
 from hotrow.plugin.updates.live import as_logged

@@ -1,6 +1,7 @@
 """Keeps a configuration's store running for as long as this process has a table that needs it."""
 
 import fcntl
+import logging
 import os
 import socket
 import subprocess
@@ -11,9 +12,10 @@ import weakref
 from pathlib import Path
 
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import remark
 from hotrow.plugin import _native
 from hotrow.plugin.stores.download import download_tables
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS, _RETRY_SECONDS, _STOP_SECONDS = 0.05, 1, 5
 
@@ -117,7 +119,7 @@ class _Watcher:
             if is_repeating:
                 self._stopping.wait(_RETRY_SECONDS)
             else:
-                remark(f"warning: starting the store again: {problem}")
+                logger.warning(f"starting the store again: {problem}")
             last_problem, last_time = problem, time.monotonic()
 
 

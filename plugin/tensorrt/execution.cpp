@@ -4,8 +4,8 @@
 #include <numeric>
 
 #ifdef HOTROW_WITH_CUDA
-#include "cuda/interaction.h"
-#include "cuda/lookup.h"
+#include "cuda/kernels/interaction.h"
+#include "cuda/kernels/lookup.h"
 #include "triton/metrics.h"
 #endif
 

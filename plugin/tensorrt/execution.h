@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/host_table.h"
+#include "core/lookup/host_table.h"
 #include "tensorrt/plugin_data.h"
 
 namespace hotrow {

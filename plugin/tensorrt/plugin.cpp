@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/base/log.h"
 #include "tensorrt/execution.h"
 
 namespace hotrow {
@@ -24,9 +25,9 @@ Result guarded(NodeKind kind, Result failure, Work work) noexcept {
   try {
     return work();
   } catch (const std::exception& error) {
-    log(concat(name_of(kind), ": ", error.what()));
+    log_error(concat(name_of(kind), ": ", error.what()));
   } catch (...) {
-    log(concat(name_of(kind), ": an unknown exception"));
+    log_error(concat(name_of(kind), ": an unknown exception"));
   }
   return failure;
 }

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "core/pooling.h"
-#include "core/row_format.h"
+#include "core/config/row_format.h"
+#include "core/table/pooling.h"
 
 namespace hotrow {
 namespace {

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 
+#include "core/base/log.h"
 #include "tensorrt/plugin.h"
 
 namespace hotrow {
@@ -60,7 +61,7 @@ void try_register(const char* name, int flags) noexcept {
   try {
     if (void* library = dlopen(name, RTLD_LAZY | flags)) register_with(library);
   } catch (const std::exception& error) {
-    log(concat("cannot register a plugin with ", name, ": ", error.what()));
+    log_error(concat("cannot register a plugin with ", name, ": ", error.what()));
   }
 }
 
@@ -69,7 +70,7 @@ __attribute__((constructor)) void register_on_load() {
   // LD_PRELOAD also reaches every shell and stub that Triton starts, and those must pay nothing.
   const char* chosen = std::getenv("HOTROW_TENSORRT_LIBRARY");
   if (chosen && *chosen) {
-    if (!dlopen(chosen, RTLD_LAZY)) log(concat("HOTROW_TENSORRT_LIBRARY: ", dlerror()));
+    if (!dlopen(chosen, RTLD_LAZY)) log_error(concat("HOTROW_TENSORRT_LIBRARY: ", dlerror()));
     try_register(chosen, RTLD_NOLOAD);
   } else if (std::strcmp(program_invocation_short_name, "tritonserver") == 0) {
     for (const char* name : kTensorRtLibraries) try_register(name, 0);

@@ -7,10 +7,11 @@
 #include <mutex>
 #include <thread>
 
+#include "core/base/log.h"
 #include "triton/api.h"
 
 #ifdef HOTROW_WITH_CUDA
-#include "cuda/cache.h"
+#include "cuda/cache/cache.h"
 #endif
 
 namespace hotrow::triton {
@@ -73,7 +74,8 @@ class Publisher {
       }
       return true;
     } catch (const std::exception& error) {
-      log(concat("cannot publish the counters of ", watched.source.table, ": ", error.what()));
+      log_warning(
+          concat("cannot publish the counters of ", watched.source.table, ": ", error.what()));
       return false;
     }
   }

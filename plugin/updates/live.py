@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import KEY_FILE, chunk_slices, map_table
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.table import KEY_FILE, chunk_slices, map_table
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import (
     Keys,

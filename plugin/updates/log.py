@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import LOG_FILE, chunk_slices
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.document import Document
-from hotrow.hps_config.table import LOG_FILE, chunk_slices
 from hotrow.plugin import _native
 
 _TOO_MANY_VERSIONS = 2**62

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.delta import Delta
-from hotrow.hps_config.table import LOG_DRAFT_FILE, LOG_FILE
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import Keys, Rows, TableLog
 
 FORMAT_VERSION = 1
-# plugin/core/update_log.cpp reads these. The first is followed by its checksum, and the second
-# follows "DLTA" and its checksum.
+# plugin/core/updates/update_log.cpp reads these. The first is followed by its checksum, and the
+# second follows "DLTA" and its checksum.
 _FILE_HEADER = struct.Struct("<7sBIIQ4x")
 _RECORD_HEADER = struct.Struct("<QQQIII4x")
 _FILE_HEADER_BYTES, _RECORD_HEADER_BYTES = _FILE_HEADER.size + 4, _RECORD_HEADER.size + 8

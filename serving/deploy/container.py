@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from hotrow.bundle.bundle import TEXT, Bundle
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import TEXT, Bundle
 from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment
 from hotrow.serving.settings import ServingSettings
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from hotrow.client import _turns
 from hotrow.common.errors import HotrowError
-from hotrow.serving.client import _turns
 from hotrow.serving.triton.activation import SITE_PACKAGES
 
 BACKEND_NEEDS = ("numpy", "onnx", "onnx-graphsurgeon", "onnxruntime", "pydantic", "rich")

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import os
 import re
 import shutil
@@ -11,26 +12,28 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from hotrow.bundle.bundle import CONFIG, REPORT, TRAINING, Bundle
+from hotrow.client.transports.base import TRITON_TYPES
 from hotrow.common.errors import HotrowError, require, warn
-from hotrow.common.progress import progress, remark
-from hotrow.hps_config.bundle import CONFIG, REPORT, TRAINING, Bundle
+from hotrow.common.progress import progress
 from hotrow.plugin import _native
-from hotrow.serving.client.transports.base import TRITON_TYPES
 from hotrow.serving.deploy.files import fill, writing_deployment
 from hotrow.serving.deploy.packing import (
     BACKEND_NEEDS,
     package_files,
 )
 from hotrow.serving.environment import BUNDLES_VARIABLE
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.samples import sample_inputs
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
-from hotrow.serving.triton.deployment import Deployment, Machine, Wishes, deploy_bundle
-from hotrow.serving.triton.ensemble import STRINGS_ENVIRONMENT, front_config
-from hotrow.serving.triton.launch import preloaded_libraries
-from hotrow.serving.triton.repository import MODEL_CONFIG, write_models
+from hotrow.serving.triton.repository.deployment import Deployment, Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.ensemble import STRINGS_ENVIRONMENT, front_config
+from hotrow.serving.triton.repository.layout import MODEL_CONFIG, write_models
+from hotrow.serving.triton.server.launch import preloaded_libraries
 from hotrow.serving.triton.strings_environment import ensure_numpy_1, write_strings_environment
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.verify.checks import draw_inputs
+from hotrow.text.description import Description
+from hotrow.text.samples import sample_inputs
+
+logger = logging.getLogger(__name__)
 
 ARCHIVE, SCRIPT, REQUEST = "model.tar.gz", "endpoint.py", "request.json"
 _UNPACKED_AT = Path("/opt/ml/model")
@@ -130,7 +133,7 @@ def write_sagemaker(bundle: Bundle, wishes: Wishes, out: Path) -> None:
             f"{bundle.folder / CONFIG}: found an outside store, expected none, since SageMaker's "
             "image cannot run `hotrow store`; use `hotrow deploy kubernetes`"
         )
-    remark(deployment.explain())
+    logger.info(deployment.explain())
     python = sysconfig.get_python_version()
     if (deployment.text or deployment.executor != "tensorrt_plan") and python != _IMAGES_PYTHON:
         warn(

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.graph_surgery.precision import Precision
-from hotrow.graph_surgery.protos import read_bundle_graph
-from hotrow.hps_config.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.graph_surgery.ir.protos import read_bundle_graph
+from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.builder import Order
 from hotrow.serving.engine.library import installed_flavour, link_rtx_library
 from hotrow.serving.engine.origin import note_built_here
@@ -20,7 +20,7 @@ from hotrow.serving.engine.profile import Range, plan_shapes
 from hotrow.serving.engine.record import EngineRecord, settle_engine_record
 from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.gpus import find_driver
-from hotrow.serving.text.description import Description
+from hotrow.text.description import Description
 
 
 def build_engine(

@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from hotrow.bundle.bundle import Bundle
 from hotrow.common.atomic import replacing_file
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.nodes import INTERACTION, LOOKUP, all_nodes
-from hotrow.graph_surgery.precision import Precision, lower_precision
-from hotrow.graph_surgery.protos import export_graph, graphs_in, import_graph, read_bundle_graph
-from hotrow.hps_config.bundle import Bundle
-from hotrow.hps_config.document import Document
+from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes
+from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.serving.engine.library import Flavour, error_collector, import_tensorrt
 from hotrow.serving.engine.profile import Shapes
 

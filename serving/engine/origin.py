@@ -6,9 +6,9 @@ The notes lie outside any bundle, where its maker cannot write, and are named by
 import os
 from pathlib import Path
 
+from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.trust import how_to_grant
 from hotrow.common.errors import HotrowError, warn
-from hotrow.hps_config.bundle import PLAN, Bundle
-from hotrow.hps_config.trust import how_to_grant
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
 
 

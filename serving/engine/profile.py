@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import onnx
 
+from hotrow.bundle.signature import DYNAMIC, Signature
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.document import Document
-from hotrow.hps_config.signature import DYNAMIC, Signature
 
 _LARGEST_SIZE = 2**31 - 1
 

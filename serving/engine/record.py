@@ -5,11 +5,11 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.precision import Precision
-from hotrow.hps_config.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.hps_config.config import Count
-from hotrow.hps_config.document import Document
 from hotrow.serving.engine.library import Flavour
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.gpus import Gpu

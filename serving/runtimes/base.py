@@ -6,9 +6,9 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from hotrow.graph_surgery.precision import Precision as Precision
-from hotrow.hps_config.bundle import Bundle
-from hotrow.hps_config.signature import Arrays
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.signature import Arrays
+from hotrow.graph_surgery.passes.precision import Precision as Precision
 
 RuntimeName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
 

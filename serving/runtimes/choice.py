@@ -1,17 +1,19 @@
 """`hotrow.load`: a bundle in the runtime that was asked for, or the best that works here."""
 
 import importlib.util
+import logging
 import os
 from typing import get_args
 
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.trust import granted
 from hotrow.common.errors import HotrowError, require
-from hotrow.common.progress import remark
-from hotrow.hps_config.bundle import Bundle
-from hotrow.hps_config.trust import granted
-from hotrow.plugin.table import why_no_gpu
+from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime, RuntimeName
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.model import TextModel
+from hotrow.text.description import Description
+from hotrow.text.model import TextModel
+
+logger = logging.getLogger(__name__)
 
 
 def why_torch_has_no_gpu() -> str:
@@ -94,6 +96,8 @@ def choose_runtime(
         except HotrowError as error:
             refusals.append(f"{name}: {error}")
             continue
-        remark(f"runtime: {name} ({'; '.join(f'not {r}' for r in refusals) or 'the first choice'})")
+        logger.info(
+            f"runtime: {name} ({'; '.join(f'not {r}' for r in refusals) or 'the first choice'})"
+        )
         return chosen
     raise HotrowError("no runtime can load this bundle:\n  " + "\n  ".join(refusals))

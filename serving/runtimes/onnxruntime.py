@@ -1,11 +1,11 @@
 """ONNX Runtime on the CPU. The graph is cut at its lookups, which the host tables answer."""
 
-from hotrow.graph_surgery.interaction import expand_interactions
-from hotrow.graph_surgery.protos import import_graph, read_bundle_graph
-from hotrow.graph_surgery.stages import Interpreter
-from hotrow.hps_config.bundle import GRAPH, Bundle
-from hotrow.hps_config.signature import Arrays
-from hotrow.plugin.table import open_tables
+from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.signature import Arrays
+from hotrow.graph_surgery.ir.interpreter import Interpreter
+from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.interaction import expand_interactions
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Runtime
 
 

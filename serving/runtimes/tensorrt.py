@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import PLAN, Bundle
-from hotrow.hps_config.signature import Arrays
-from hotrow.plugin.staging import THREAD_STREAM, Staging, using_device
-from hotrow.plugin.table import why_no_gpu
+from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device
+from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.engine.library import error_collector, import_tensorrt
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.environment import BUNDLES_VARIABLE, prepended

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import torch
 
+from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.signature import DYNAMIC, Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.precision import SUFFIX
-from hotrow.graph_surgery.protos import import_graph, read_bundle_graph
-from hotrow.hps_config.bundle import GRAPH, Bundle
-from hotrow.hps_config.signature import DYNAMIC, Arrays
-from hotrow.plugin.table import open_tables
+from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.precision import SUFFIX
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.lowering.captured import CapturedProgram, Shapes
 from hotrow.serving.runtimes.lowering.program import Program, check_operators

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hotrow.features.bad_rows import BadRow
-from hotrow.features.batches import Batch
-from hotrow.hps_config.signature import Arrays, join_batches
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.features.encoding.batches import Batch
+from hotrow.features.readers.bad_rows import BadRow
 
 
 @dataclass(frozen=True)

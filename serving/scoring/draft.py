@@ -7,19 +7,21 @@ and scored again, so no row is lost or doubled.
 
 import base64
 import fcntl
+import logging
 import os
 import time
 from pathlib import Path
 from typing import BinaryIO, ClassVar, Literal, Self
 
 from hotrow.common.csv_text import csv_line
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import Tally
-from hotrow.common.progress import remark
-from hotrow.features.bad_rows import BAD_ROWS_HEADER, as_csv, remove_stale_bad_rows
-from hotrow.hps_config.document import Document
+from hotrow.features.readers.bad_rows import BAD_ROWS_HEADER, as_csv, remove_stale_bad_rows
 from hotrow.serving.scoring.blocks import Block
 from hotrow.serving.scoring.lines import SCORE, Lines
+
+logger = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 1.0
 _SCORES, _BAD_ROWS, _RESUME = "partial", "partial-bad-rows", "resume"
@@ -84,7 +86,7 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         with self._scores, self._bad:
             if self._checkpoint.exists():
-                remark(f"the same command will go on from {self._checkpoint}")
+                logger.info(f"the same command will go on from {self._checkpoint}")
                 return
             for file in (self._bad, self._scores):
                 Path(file.name).unlink(missing_ok=True)
@@ -129,7 +131,7 @@ class Draft:
                 why = "its rows are gone"
             else:
                 return saved
-        remark(f"cannot resume the earlier run, so starting again: {why}")
+        logger.info(f"cannot resume the earlier run, so starting again: {why}")
         self._checkpoint.unlink()
         return None
 
@@ -140,7 +142,7 @@ class Draft:
         if saved:
             self.position, self.rows, self.bad_rows = saved.position, saved.rows, saved.bad_rows
             self.tally = Tally.from_bytes(base64.b64decode(saved.tally))
-            remark(f"resuming after {self.rows:,} rows")
+            logger.info(f"resuming after {self.rows:,} rows")
 
     def _save(self, job: str) -> None:
         Checkpoint(

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.bundle import FEATURES, Bundle
+from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.features.batches import read_batches
-from hotrow.features.encoding import Encoding, encoding_of
-from hotrow.features.log import Log
-from hotrow.hps_config.bundle import FEATURES, Bundle
-from hotrow.hps_config.signature import Arrays
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.files import TextColumns
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import Encoding, encoding_of
+from hotrow.features.readers.log import Log
+from hotrow.text.description import Description
+from hotrow.text.files import TextColumns
 
 
 def holds_arrays(path: Path) -> bool:

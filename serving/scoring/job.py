@@ -10,18 +10,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hotrow.bundle.signature import Arrays
 from hotrow.common.atomic import check_outside, check_spares
 from hotrow.common.errors import warn
 from hotrow.common.progress import progress
-from hotrow.features.batches import read_batches
-from hotrow.features.encoding import Encoding
-from hotrow.features.log import Log
-from hotrow.hps_config.signature import Arrays
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import Encoding
+from hotrow.features.readers.log import Log
 from hotrow.serving.scoring.blocks import Block, gather
 from hotrow.serving.scoring.draft import Draft, written_for
 from hotrow.serving.scoring.inputs import holds_arrays, read_arrays, require_encoding
 from hotrow.serving.scoring.lines import Lines, as_lines
-from hotrow.serving.text.files import TextColumns
+from hotrow.text.files import TextColumns
 
 Predict = Callable[[Arrays], Arrays]
 BLOCK_ROWS = 1 << 16

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hotrow.bundle.signature import Arrays
 from hotrow.common.csv_text import csv_cells
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import Arrays
 
 SCORE = "score"
 

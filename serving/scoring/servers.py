@@ -1,20 +1,22 @@
 """Spreads rows over servers that hold the same model, and does without those that fail."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.client.served import ServedModel, Statistics
+from hotrow.client.session import Session
+from hotrow.client.transports.base import Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import remark
-from hotrow.features.encoding import FEATURES_PARAMETER, Encoding
-from hotrow.hps_config.signature import Arrays, join_batches
-from hotrow.serving.client.served import ServedModel, Statistics
-from hotrow.serving.client.session import Session
-from hotrow.serving.client.transports.base import Endpoint, UnavailableError
-from hotrow.serving.text.files import TextColumns
+from hotrow.features.encoding.encoder import FEATURES_PARAMETER, Encoding
+from hotrow.text.files import TextColumns
+
+logger = logging.getLogger(__name__)
 
 _RETRIES = 6
 
@@ -128,4 +130,4 @@ class Servers:
                 raise error
             if server in self._servers:
                 self._servers.remove(server)
-                remark(f"going on without {error}")
+                logger.warning(f"going on without {error}")

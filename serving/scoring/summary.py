@@ -1,6 +1,6 @@
 """Where a scoring run's time went, and what would shorten it."""
 
-from hotrow.serving.client.served import ServedModel
+from hotrow.client.served import ServedModel
 from hotrow.serving.scoring.job import Scored
 from hotrow.serving.scoring.servers import Traffic
 

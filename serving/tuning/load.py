@@ -21,10 +21,10 @@ import httptools
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.signature import Arrays, split
+from hotrow.client.transports.base import Endpoint
+from hotrow.client.transports.http import Response, infer_message
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import Arrays, split
-from hotrow.serving.client.transports.base import Endpoint
-from hotrow.serving.client.transports.http import Response, infer_message
 from hotrow.serving.tuning.workload import count_rows
 
 # A sender manages some 40,000 requests a second, and Triton needs about four times its share.

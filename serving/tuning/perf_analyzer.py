@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from hotrow.client.transports.base import Endpoint
 from hotrow.common.errors import HotrowError
-from hotrow.serving.client.transports.base import Endpoint
 from hotrow.serving.tuning.load import Point
 
 _PROGRAM = "perf_analyzer"

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotrow.common.errors import HotrowError
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.deployment import Deployment
+from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.tuning.load import Point
 
 Measure = Callable[[int, float], Point]

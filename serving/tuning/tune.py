@@ -2,22 +2,21 @@
 
 import contextlib
 import dataclasses
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.signature import Arrays, join_batches, split
+from hotrow.client import Client
 from hotrow.common.errors import HotrowError
-from hotrow.common.progress import remark
-from hotrow.hps_config.bundle import PLAN, Bundle
-from hotrow.hps_config.signature import Arrays, join_batches, split
-from hotrow.serving.client import Client
-from hotrow.serving.comparison import compare
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.deployment import Deployment, Wishes, deploy_bundle
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, Server, serving
+from hotrow.serving.triton.repository.deployment import Deployment, Wishes, deploy_bundle
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 from hotrow.serving.tuning.load import Load, Point
 from hotrow.serving.tuning.perf_analyzer import (
     has_perf_analyzer,
@@ -26,6 +25,9 @@ from hotrow.serving.tuning.perf_analyzer import (
 )
 from hotrow.serving.tuning.search import UNTUNED, Budget, Measure, Search, Trial, ladders
 from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer
+from hotrow.serving.verify.comparison import compare
+
+logger = logging.getLogger(__name__)
 
 _WARMING_ROWS = 8192
 # A request counts until just after its answer, so a tight bound would refuse even a few callers.
@@ -96,7 +98,7 @@ def _report(trial: Trial) -> None:
         )
     else:
         found = trial.failure or "over the budget"
-    remark(f"{trial.label}: {found}")
+    logger.info(f"{trial.label}: {found}")
 
 
 def tune(bundle: Bundle, wishes: Wishes, inputs: Arrays, goal: Goal, exported: Path) -> Outcome:
@@ -137,7 +139,7 @@ def tune(bundle: Bundle, wishes: Wishes, inputs: Arrays, goal: Goal, exported: P
                 command = perf_analyzer_command(url, *shape)
                 second_opinion = run_perf_analyzer(command, goal.budget.seconds)
             except HotrowError as error:
-                remark(str(error))
+                logger.info(str(error))
     served_as = dataclasses.replace(first, settings=winner.settings)
     command = perf_analyzer_command(Address().url, *shape)
     return Outcome(served_as, goal, search.trials, baseline, winner, second_opinion, command)

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding import encoding_of
-from hotrow.hps_config.bundle import Bundle
-from hotrow.hps_config.signature import Arrays, join_batches
+from hotrow.features.encoding.encoder import encoding_of
 from hotrow.serving.scoring.inputs import read_inputs
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.files import read_texts
-from hotrow.serving.text.samples import sample_inputs
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.verify.checks import draw_inputs
+from hotrow.text.description import Description
+from hotrow.text.files import read_texts
+from hotrow.text.samples import sample_inputs
 
 _ROWS = 100_000
 _TEXTS = 1024

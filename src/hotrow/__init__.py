@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotrow import plugin
 from hotrow.common.errors import HotrowError
+from hotrow.common.logs import log_to_console_by_default
 from hotrow.hps_config.parameters import (
     DatabaseOverflowPolicy_t,
     DatabaseType_t,
@@ -23,11 +24,11 @@ from hotrow.hps_config.parameters import (
 
 if TYPE_CHECKING:
     from hotrow import inference
-    from hotrow.graph_surgery.checkpoints import export_table
-    from hotrow.hps_config.delta import write_delta
-    from hotrow.hps_config.table import write_table
-    from hotrow.plugin.hps import HPS
-    from hotrow.serving.client import Client, UnavailableError
+    from hotrow.bundle.delta import write_delta
+    from hotrow.bundle.table_files import write_table
+    from hotrow.client import Client, UnavailableError
+    from hotrow.graph_surgery.importers.checkpoints import export_table
+    from hotrow.plugin.lookup.hps import HPS
     from hotrow.serving.runtimes.choice import load
 
 __all__ = [
@@ -52,15 +53,17 @@ __all__ = [
     "write_table",
 ]
 
+log_to_console_by_default()
+
 # Imported on first use, so that a client never loads CUDA and the CLI starts quickly.
 _HOMES = {
-    "Client": "hotrow.serving.client",
-    "HPS": "hotrow.plugin.hps",
-    "UnavailableError": "hotrow.serving.client",
-    "export_table": "hotrow.graph_surgery.checkpoints",
+    "Client": "hotrow.client",
+    "HPS": "hotrow.plugin.lookup.hps",
+    "UnavailableError": "hotrow.client",
+    "export_table": "hotrow.graph_surgery.importers.checkpoints",
     "load": "hotrow.serving.runtimes.choice",
-    "write_delta": "hotrow.hps_config.delta",
-    "write_table": "hotrow.hps_config.table",
+    "write_delta": "hotrow.bundle.delta",
+    "write_table": "hotrow.bundle.table_files",
 }
 
 

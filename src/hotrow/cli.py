@@ -1,14 +1,19 @@
 """The `hotrow` command. Each subcommand imports its heavy dependencies only when it runs."""
 
 import importlib
+import logging
 import pkgutil
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
 from hotrow import commands
 from hotrow.common.errors import HotrowError
+from hotrow.common.logs import log_to_console
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Exact, fast serving of recommenders whose embedding tables outgrow GPU memory.",
@@ -26,8 +31,20 @@ for found in pkgutil.iter_modules(commands.__path__):
         app.command()(getattr(module, found.name))
 
 
+@app.callback()
+def _set_log_level(
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log details too.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Log only problems.")] = False,
+) -> None:
+    if verbose:
+        log_to_console(logging.DEBUG)
+    elif quiet:
+        log_to_console(logging.WARNING)
+
+
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    log_to_console(logging.INFO)
+    warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
     try:
         app(prog_name="hotrow")
     except HotrowError as error:

@@ -8,7 +8,7 @@ from hotrow.hps_config.parameters import (
     UpdateSourceParams,
     VolatileDatabaseParams,
 )
-from hotrow.plugin.hps import HPS
+from hotrow.plugin.lookup.hps import HPS
 
 __all__ = [
     "HPS",

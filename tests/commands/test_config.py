@@ -86,7 +86,8 @@ def test_the_plan_is_the_host_memory_that_a_load_takes(tmp_path):
     assert "349,990 rows" in printed
     assert "GPU 1 in all" in printed
     script = (
-        "import sys; from hotrow.plugin.table import Table; t = Table.open(sys.argv[1], 'm', 0);"
+        "import sys; from hotrow.plugin.lookup.table import Table;"
+        "t = Table.open(sys.argv[1], 'm', 0);"
         "print(open('/proc/self/status').read().split('RssShmem:')[1].split()[0])"
     )
     taken = 1024 * int(subprocess.check_output([sys.executable, "-c", script, case.config]))

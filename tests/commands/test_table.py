@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError, write_table
-from hotrow.graph_surgery.interchange import export_file, import_file
-from hotrow.hps_config import table
-from hotrow.hps_config.delta import Delta, read_delta
-from hotrow.plugin.stored import Difference, StoredTable
+from hotrow.bundle import table_files
+from hotrow.bundle.delta import Delta, read_delta
+from hotrow.graph_surgery.importers.interchange import export_file, import_file
+from hotrow.plugin.updates.stored_table import Difference, StoredTable
 from support.cli import hotrow, hotrow_error
 from support.graphs import save_model, to_bundle, weights
 from support.tables import model_entry, write_config
@@ -18,7 +18,7 @@ from support.updates import live_table
 
 @pytest.fixture(autouse=True)
 def several_pieces(monkeypatch):
-    monkeypatch.setattr(table, "_CHUNK_BYTES", 3 * 2 * 4)
+    monkeypatch.setattr(table_files, "_CHUNK_BYTES", 3 * 2 * 4)
 
 
 def contents(folder):

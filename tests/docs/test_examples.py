@@ -18,9 +18,9 @@ import pytest
 import typer
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
 from hotrow.cli import app
 from hotrow.features.synthetic import write_synthetic_log
-from hotrow.hps_config.bundle import Bundle
 from hotrow.hps_config.config import HpsConfig
 from support.graphs import save_model, weights
 from support.serving import serve_command
@@ -35,7 +35,7 @@ NOT_RUN = {
     "compute-sanitizer": "needs a GPU",
     "docker compose": "needs Docker; tests/serving/test_deploy.py",
     "endpoint.py": "needs AWS; tests/serving/test_deploy_sagemaker.py",
-    "import ctypes, tensorrt": "needs TensorRT; tests/plugin/test_tensorrt_registry.py",
+    "import ctypes, tensorrt": "needs TensorRT; tests/plugin/tensorrt/test_tensorrt_registry.py",
     "hotrow store": "tests/plugin/stores",
     "hotrow tune": "tests/serving/test_tuning.py",
     "hotrow train": "tests/training/test_recipes.py and test_training.py",

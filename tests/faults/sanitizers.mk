@@ -15,17 +15,17 @@ FIXED_ADDRESSES := $$(setarch -R true 2>/dev/null && echo setarch -R)
 SANITIZED := $(FIXED_ADDRESSES) env $(OPTIONS)
 QUIET_PYTEST := $(BIN)/pytest -q -m "not gpu" -p no:cacheprovider
 
-THREADED_TESTS := tests/faults/test_sanitizers.py tests/plugin/test_lookup.py \
-	tests/plugin/test_updates.py tests/plugin/test_against_a_dictionary.py \
-	tests/plugin/stores/test_rocksdb.py tests/serving/test_client_waking.py
+THREADED_TESTS := tests/faults/test_sanitizers.py tests/plugin/lookup/test_lookup.py \
+	tests/plugin/updates/test_updates.py tests/plugin/updates/test_against_a_dictionary.py \
+	tests/plugin/stores/test_rocksdb.py tests/client/test_client_waking.py
 TESTS_thread := $(THREADED_TESTS)
 TESTS_address := $(THREADED_TESTS) tests/faults/test_fuzzing.py tests/faults/test_limits.py \
-	tests/hps_config/test_config.py tests/plugin/test_cache_plan.py tests/plugin/test_update_log.py \
-	tests/plugin/test_available_memory.py
+	tests/hps_config/test_config.py tests/plugin/core/test_cache_plan.py tests/plugin/updates/test_update_log.py \
+	tests/plugin/core/test_available_memory.py
 
-CORE := $(wildcard plugin/core/*.cpp)
+CORE := $(wildcard plugin/core/*/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
-IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) \
+IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) plugin/core/base/log.cpp \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
@@ -49,7 +49,7 @@ build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 build/$1/libtriton_parts.so: $$(IN_TRITON:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) $$^ -o $$@
 
-build/$1/_turns.so: serving/client/turns.cpp | build/$1/libcore.so
+build/$1/_turns.so: client/turns.cpp | build/$1/libcore.so
 	@$$(CXX) -std=c++17 -g1 -shared -fPIC $$(SANITIZE_$1) -isystem $$(PYTHON_HEADERS) $$< -o $$@
 
 # Starts the sanitizer first. Started from p11-kit's constructor, it breaks glibc's locale lock, and

@@ -17,13 +17,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.delta import read_delta
 from hotrow.hps_config.config import read_config
-from hotrow.hps_config.delta import read_delta
 from hotrow.plugin import _native
-from hotrow.plugin.table import Table
-from hotrow.serving.triton.deployment import Machine, Wishes, deploy_bundle
-from hotrow.serving.triton.ensemble import front_config
+from hotrow.plugin.lookup.table import Table
+from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.ensemble import front_config
 from support.cli import hotrow_error
 from support.graphs import save_model, weights
 from support.tables import DEFAULT, assert_same_bits, make_case, model_entry

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
 from hotrow.features.synthetic import write_synthetic_log
-from hotrow.hps_config.bundle import Bundle
 from hotrow.serving.engine.origin import read_trusted_engine
 from support.cli import COMMAND
 from support.graphs import save_model, weights

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.hps_config.config import HpsConfig
 from hotrow.plugin import _native
 from hotrow.serving.settings import ServingSettings

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.triton.deployment import Wishes, deploy_bundle
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
+from hotrow.bundle.bundle import Bundle
+from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.graphs import weights
 from support.serving import lookup_bundle, scrape, traffic
 from support.waiting import eventually
@@ -22,7 +22,7 @@ TABLE, KEYS = weights(50, 4), np.arange(80).reshape(40, 2) % 50
 def library(monkeypatch):
     if not (paths := list(map(Path, os.environ.get("HOTROW_TEST_IN_TRITON", "").split()))):
         pytest.skip("runs under `make sanitize`")
-    monkeypatch.setattr("hotrow.serving.triton.launch.preloaded_libraries", lambda: paths)
+    monkeypatch.setattr("hotrow.serving.triton.server.launch.preloaded_libraries", lambda: paths)
     # Triton is not instrumented, so its own atomics would pass for races.
     monkeypatch.setenv(
         "TSAN_OPTIONS", f"{os.environ['TSAN_OPTIONS']}:ignore_noninstrumented_modules=1"

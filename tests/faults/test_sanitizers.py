@@ -31,4 +31,4 @@ def test_the_sanitised_core_is_the_one_that_runs(tmp_path):
     command = [sys.executable, "-c", _PLANT, make_case(tmp_path).config, sanitizer]
     report = subprocess.run(command, capture_output=True, text=True).stderr
     assert {"address": "heap-buffer-overflow", "thread": "data race"}[sanitizer] in report
-    assert "plugin/core/host_lookup.cpp" in report
+    assert "plugin/core/lookup/host_lookup.cpp" in report

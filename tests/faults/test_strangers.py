@@ -13,11 +13,11 @@ from tritonclient.grpc import model_config_pb2
 
 import hotrow
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle, writing_bundle
+from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.serving.engine.origin import note_built_here
 from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.runtimes import tensorrt
-from hotrow.serving.triton.model_config import quoted
+from hotrow.serving.triton.repository.model_config import quoted
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.tables import merge_json

@@ -4,8 +4,8 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotrow.features.cells import frozen_bytes
-from hotrow.features.delimited import split, whole_rows
+from hotrow.features.readers.cells import frozen_bytes
+from hotrow.features.readers.delimited import split, whole_rows
 
 ROWS = st.lists(st.lists(st.text('a,"\n é', max_size=4), min_size=3, max_size=3), min_size=1)
 

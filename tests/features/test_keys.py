@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.features.keys import canonical_id, fold_to_int32, keys_of
-from hotrow.features.names import canonical_name
+from hotrow.features.encoding.keys import canonical_id, fold_to_int32, keys_of
+from hotrow.features.readers.names import canonical_name
 
 PIECES = [
     "0",

@@ -11,14 +11,14 @@ import pyarrow.parquet as parquet
 import pytest
 
 from hotrow import HotrowError
-from hotrow.features import text_file
-from hotrow.features.bad_rows import BadRow, saving_bad_rows
-from hotrow.features.batches import read_batches
-from hotrow.features.criteo import DENSE_COLUMNS, ID_COLUMNS
-from hotrow.features.encoding import KEY_INPUT, Encoding
-from hotrow.features.keys import keys_of
-from hotrow.features.log import Log, Spelling
-from hotrow.features.schema import DenseColumn
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import KEY_INPUT, Encoding
+from hotrow.features.encoding.keys import keys_of
+from hotrow.features.encoding.schema import DenseColumn
+from hotrow.features.readers import text_file
+from hotrow.features.readers.bad_rows import BadRow, saving_bad_rows
+from hotrow.features.readers.criteo import DENSE_COLUMNS, ID_COLUMNS
+from hotrow.features.readers.log import Log, Spelling
 from support.logs import read_whole
 
 HEADER = ["label", *DENSE_COLUMNS, *ID_COLUMNS]

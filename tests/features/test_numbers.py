@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotrow.features.cells import Cells
-from hotrow.features.numbers import decimal_mark, read_number, read_numbers, read_time
+from hotrow.features.readers.cells import Cells
+from hotrow.features.readers.numbers import decimal_mark, read_number, read_numbers, read_time
 
 
 def read(texts, mark, *how):

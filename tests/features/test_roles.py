@@ -6,11 +6,11 @@ import pyarrow.parquet as parquet
 import pytest
 
 from hotrow import HotrowError
-from hotrow.features.encoding import KEY_INPUT
-from hotrow.features.guess import guess_role
-from hotrow.features.keys import keys_of
-from hotrow.features.log import Log
-from hotrow.features.roles import Choices, assign_roles, keep_roles
+from hotrow.features.encoding.encoder import KEY_INPUT
+from hotrow.features.encoding.guess import guess_role
+from hotrow.features.encoding.keys import keys_of
+from hotrow.features.encoding.roles import Choices, assign_roles, keep_roles
+from hotrow.features.readers.log import Log
 from support.logs import read_whole, shop_log, write_csv
 
 RANDOM = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import hotrow
-from hotrow.hps_config import table
+from hotrow.bundle import table_files
 from support.graphs import weights
 
 ROWS = weights(50, 8)
@@ -11,11 +11,11 @@ ROWS = weights(50, 8)
 
 @pytest.fixture(autouse=True)
 def several_pieces(monkeypatch):
-    monkeypatch.setattr(table, "_CHUNK_BYTES", 16 * 8 * 4)
+    monkeypatch.setattr(table_files, "_CHUNK_BYTES", 16 * 8 * 4)
 
 
 def assert_written(folder, keys=range(50), rows=ROWS):
-    stored = table.map_table(folder, 8)
+    stored = table_files.map_table(folder, 8)
     assert stored[0].tolist() == list(keys)
     np.testing.assert_array_equal(stored[1], rows)
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowWarning
-from hotrow.graph_surgery import tables
-from hotrow.hps_config.bundle import Bundle
+from hotrow.graph_surgery.passes import tables
 from hotrow.plugin import _native
 from support.cli import hotrow as cli
 from support.cli import hotrow_error

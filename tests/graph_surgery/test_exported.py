@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.references import source_model
-from hotrow.serving.verify import CPU_TOLERANCE, Skipped, Unsafe, verify_scores
+from hotrow.bundle.bundle import Bundle
+from hotrow.serving.verify.checks import CPU_TOLERANCE, Skipped, Unsafe, verify_scores
+from hotrow.serving.verify.references import source_model
 from support.cli import hotrow as cli
 from support.graphs import assert_close, operators, run_original, to_bundle
 from support.recommenders import NAMES, rows_for

@@ -15,10 +15,10 @@ import pytest
 import yaml
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close

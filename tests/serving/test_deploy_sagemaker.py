@@ -19,7 +19,7 @@ from tritonclient.grpc import model_config_pb2
 
 import hotrow
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address, stop_group
+from hotrow.serving.triton.server.process import Address, stop_group
 from support.cli import hotrow as cli
 from support.serving import answers, compile_preload, group_of
 from support.waiting import eventually

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.doctor import diagnose
 from hotrow.serving.gpus import Driver, Gpu, find_driver
 from hotrow.serving.machine import Machine, TensorRt, Torch, Triton, _find_triton

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.plugin import library_path
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.engine.builder import graph_for_engine

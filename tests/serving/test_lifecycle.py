@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle, write_manifest
-from hotrow.serving.triton.process import Address
+from hotrow.bundle.bundle import Bundle, write_manifest
+from hotrow.serving.triton.server.process import Address
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, weights

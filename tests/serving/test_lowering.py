@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.runtimes.lowering.operators import OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT
 from hotrow.serving.runtimes.torch import TorchRuntime

@@ -12,15 +12,15 @@ from tritonclient.grpc import model_config_pb2
 
 import hotrow
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle, sha256_of
-from hotrow.serving.client.served import ServedModel
+from hotrow.bundle.bundle import Bundle, sha256_of
+from hotrow.client.served import ServedModel
 from hotrow.serving.engine.record import EngineRecord
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.deployment import Machine, Wishes, deploy_bundle
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address, stop_group
-from hotrow.serving.triton.repository import Repository
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.layout import Repository
+from hotrow.serving.triton.server.process import Address, stop_group
+from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle, weights

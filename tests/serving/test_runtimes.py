@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
 from hotrow.common.metrics import auc
-from hotrow.hps_config.bundle import Bundle
 from hotrow.plugin import _native
-from hotrow.plugin.table import open_tables
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
 from hotrow.serving.runtimes.torch import TorchRuntime
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.verify.checks import draw_inputs
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.logs import criteo_test_rows
 

@@ -16,14 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hotrow
+from hotrow.bundle.bundle import Bundle, write_manifest
+from hotrow.bundle.delta import Delta
+from hotrow.client.served import Statistics
 from hotrow.commands.score import score
 from hotrow.common.metrics import auc, describe_quality, log_loss
-from hotrow.features.encoding import encoding_of
-from hotrow.hps_config.bundle import Bundle, write_manifest
-from hotrow.hps_config.delta import Delta
+from hotrow.features.encoding.encoder import encoding_of
 from hotrow.plugin import _native
 from hotrow.plugin.updates.live import LiveTable
-from hotrow.serving.client.served import Statistics
 from hotrow.serving.scoring import draft, job, score_file
 from hotrow.serving.scoring.job import Scored, Times
 from hotrow.serving.scoring.servers import Traffic
@@ -141,8 +141,8 @@ def test_a_killed_run_resumes_with_its_quality_unless_the_model_differs(
 ):
     program = """
 import itertools, os, pathlib, sys, time, hotrow
-from hotrow.features.encoding import encoding_of
-from hotrow.hps_config.bundle import Bundle
+from hotrow.features.encoding.encoder import encoding_of
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.scoring import draft, job, score_file
 job.BLOCK_ROWS = 1
 bundle, parts, out = map(pathlib.Path, sys.argv[1:])

@@ -17,13 +17,13 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import hotrow
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.client import UnavailableError
 from hotrow.plugin import _native
-from hotrow.serving.client import UnavailableError
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
-from hotrow.serving.verify import draw_inputs
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
+from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle
 from support.serving import (
@@ -89,10 +89,10 @@ def test_the_ports_offer_no_way_to_load_or_unload(server, protocol):
 
 def test_a_triton_without_the_gate_is_stopped(monkeypatch):
     monkeypatch.setattr(
-        "hotrow.serving.triton.launch.preloaded_libraries",
+        "hotrow.serving.triton.server.launch.preloaded_libraries",
         lambda: [Path(hotrow.plugin.library_path())],
     )
-    monkeypatch.setattr("hotrow.serving.triton.process._GATE_SECONDS", 0.2)
+    monkeypatch.setattr("hotrow.serving.triton.server.process._GATE_SECONDS", 0.2)
     with (
         pytest.raises(hotrow.HotrowError, match="no answer from libhotrow_gate"),
         serving([], ServeOptions(Address.unused())),

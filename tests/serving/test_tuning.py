@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.deployment import Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
 from hotrow.serving.tuning.load import Point
 from hotrow.serving.tuning.report import cost_per_million
 from hotrow.serving.tuning.search import UNTUNED, Budget, Search, ladders

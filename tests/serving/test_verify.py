@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.comparison import compare
-from hotrow.serving.verify import draw_inputs
+from hotrow.bundle.bundle import Bundle
+from hotrow.serving.verify.checks import draw_inputs
+from hotrow.serving.verify.comparison import compare
 from support.cli import hotrow, hotrow_error
 from support.graphs import save_model, to_bundle, weights
 

@@ -5,9 +5,9 @@ import onnxruntime
 from onnx import numpy_helper
 
 import hotrow
+from hotrow.bundle.bundle import writing_bundle
 from hotrow.graph_surgery.convert import convert
-from hotrow.graph_surgery.protos import graphs_in
-from hotrow.hps_config.bundle import writing_bundle
+from hotrow.graph_surgery.ir.protos import graphs_in
 
 
 def save_model(folder, text, opset=17, **constants):

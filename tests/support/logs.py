@@ -2,10 +2,10 @@ import csv
 
 import numpy as np
 
-from hotrow.features.batches import read_batches
-from hotrow.features.encoding import Encoding
-from hotrow.features.log import Log
-from hotrow.hps_config.signature import join_batches
+from hotrow.bundle.signature import join_batches
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import Encoding
+from hotrow.features.readers.log import Log
 
 
 def read_whole(log, encoding):

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address
+from hotrow.serving.triton.server.process import Address
 from support.cli import COMMAND
 from support.graphs import save_model, to_bundle, weights
 

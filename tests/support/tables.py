@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import hotrow
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.table import Table
 
 DEFAULT = -7.5
 STORAGES = ["fp32", "fp16", "bf16", "int8"]

@@ -4,14 +4,14 @@ import warnings
 
 import pytest
 
-from hotrow.hps_config.bundle import writing_bundle
+from hotrow.bundle.bundle import writing_bundle
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
 def export(model, folder, task=None, max_new_tokens=4, **options):
-    from hotrow.serving.text.export import export_text
-    from hotrow.serving.text.source import SourceText
+    from hotrow.text.export import export_text
+    from hotrow.text.source import SourceText
 
     with warnings.catch_warnings(action="ignore"), writing_bundle(folder) as draft:
         source = SourceText.load(str(model), task)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from hotrow.hps_config.delta import Delta
+from hotrow.bundle.delta import Delta
 from hotrow.plugin import _native
 from hotrow.plugin.updates.live import LiveTable
 from support.tables import DEFAULT, as_stored, assert_same_bits
@@ -59,7 +59,7 @@ class Mirror:
 _SERVER = """
 import sys
 import numpy as np
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.table import Table
 table = Table.open(sys.argv[1], "m", 0)
 for line in sys.stdin:
     print(eval(line), flush=True)

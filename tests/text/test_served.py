@@ -10,12 +10,12 @@ import pyarrow as pa
 import pytest
 
 import hotrow
-from hotrow.features.encoding import encoding_of
-from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.triton.deployment import deploy_bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.features.encoding.encoder import encoding_of
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
+from hotrow.serving.triton.repository.deployment import deploy_bundle
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
 from support.text import export
 from support.waiting import eventually

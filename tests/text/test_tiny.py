@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 import hotrow
 from hotrow import HotrowError
-from hotrow.hps_config.bundle import Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.serving.engine.build import build_engine
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.files import read_texts
-from hotrow.serving.text.quality import Standard, verify_text
-from hotrow.serving.text.source import SourceText
-from hotrow.serving.triton.deployment import Wishes, deploy_bundle
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
+from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from hotrow.serving.tuning import tune as tuning
 from hotrow.serving.tuning.search import Budget
 from hotrow.serving.tuning.workload import workload
+from hotrow.text.description import Description
+from hotrow.text.files import read_texts
+from hotrow.text.quality import Standard, verify_text
+from hotrow.text.source import SourceText
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, operators

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.features.encoding import compress
-from hotrow.features.log import Log
-from hotrow.features.roles import Choices, assign_roles
+from hotrow.features.encoding.encoder import compress
+from hotrow.features.encoding.roles import Choices, assign_roles
+from hotrow.features.readers.log import Log
 from hotrow.training import spool as spools
 from hotrow.training import vocabulary as vocabularies
 from hotrow.training.checkpoint import Checkpoints, Epoch, Place

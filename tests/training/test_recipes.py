@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from hotrow.bundle.bundle import Bundle
 from hotrow.common.metrics import auc
-from hotrow.hps_config.bundle import Bundle
-from hotrow.serving.triton.process import Address
-from hotrow.serving.triton.serve import ServeOptions, serving
+from hotrow.serving.triton.server.process import Address
+from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow
 
 pytest.importorskip("tensorflow")

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hotrow.features.roles import Choices
+from hotrow.features.encoding.roles import Choices
 from hotrow.training.checkpoint import Checkpoints
 
 

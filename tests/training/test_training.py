@@ -15,14 +15,14 @@ import pyarrow.parquet as parquet
 import pytest
 
 import hotrow
+from hotrow.bundle.delta import read_delta
+from hotrow.bundle.table_files import map_table
 from hotrow.common.metrics import auc
-from hotrow.features.encoding import Encoding
-from hotrow.features.keys import keys_of
-from hotrow.features.log import Log
-from hotrow.features.roles import Choices
+from hotrow.features.encoding.encoder import Encoding
+from hotrow.features.encoding.keys import keys_of
+from hotrow.features.encoding.roles import Choices
+from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
-from hotrow.hps_config.delta import read_delta
-from hotrow.hps_config.table import map_table
 from hotrow.training.history import History
 from hotrow.training.plan import Plan
 from hotrow.training.settings import PRESETS

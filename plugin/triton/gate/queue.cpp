@@ -9,6 +9,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "core/base/log.h"
 #include "triton/gate/gate.h"
 
 namespace hotrow::triton {
@@ -136,7 +137,7 @@ HOTROW_API Failure* TRITONSERVER_ServerInferAsync(Server* server, Request* reque
       return unavailable(refusal);
     }
   } catch (const std::exception& error) {
-    log(concat("cannot bound the queue: ", error.what()));
+    log_error(concat("cannot bound the queue: ", error.what()));
   }
   Failure* failure = next(server, request, trace);
   if (failure) {  // Triton did not take the request, so it will not release it.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hotrow.hps_config.signature import Arrays, Signature
+from hotrow.bundle.signature import Arrays, Signature
 from hotrow.serving.runtimes.lowering.program import Program
 from hotrow.serving.runtimes.lowering.step import Values, Workspace, torch_dtype
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import torch
 
-from hotrow.graph_surgery.nodes import (
+from hotrow.graph_surgery.ir.nodes import (
     INTERACTION,
     PADDING_COLUMN,
     add_node,

@@ -6,10 +6,10 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
-from hotrow.graph_surgery.lookup_nodes import Lookup
-from hotrow.graph_surgery.stages import look_up
+from hotrow.graph_surgery.ir.interpreter import look_up
+from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.plugin import _native
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.table import Table
 from hotrow.serving.runtimes.lowering.step import Step, Values, Workspace, torch_dtype
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
-from hotrow.graph_surgery.interaction import expand_interactions
-from hotrow.graph_surgery.lookup_nodes import lookups_of
-from hotrow.graph_surgery.nodes import INTERACTION, LOOKUP, all_nodes, producer, scalar_value
-from hotrow.graph_surgery.precision import Precision, lower_precision
-from hotrow.plugin.table import Table
+from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
+from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes, producer, scalar_value
+from hotrow.graph_surgery.passes.interaction import expand_interactions
+from hotrow.graph_surgery.passes.precision import Precision, lower_precision
+from hotrow.plugin.lookup.table import Table
 from hotrow.serving.runtimes.lowering.linear import LINEAR, fuse_linear_layers, linear_step
 from hotrow.serving.runtimes.lowering.lookups import interaction_step, lookup_step
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS

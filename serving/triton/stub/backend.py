@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hotrow.plugin.staging import stay_on_device
+from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.serving.environment import TABLE_OWNER_VARIABLE, prepended
 from hotrow.serving.triton.stub.base import Backend
 from hotrow.serving.triton.stub.metrics import CacheMetrics

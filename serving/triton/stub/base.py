@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import triton_python_backend_utils as triton
 
+from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.signature import Arrays
 from hotrow.plugin._native import StoreError
 from hotrow.serving.triton.stub.tensors import check_round_trip, to_numpy, to_triton
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import triton_python_backend_utils as triton
 
-from hotrow.plugin.staging import stay_on_device
-from hotrow.plugin.table import Table
+from hotrow.plugin.lookup.staging import stay_on_device
+from hotrow.plugin.lookup.table import Table
 
 _INTERVAL_SECONDS = 1.0
 _COUNTERS = {

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.signature import DYNAMIC, Arrays, join_batches
+from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.bundle import CONFIG, Bundle
 from hotrow.hps_config.config import HpsConfig
-from hotrow.hps_config.signature import DYNAMIC, Arrays, join_batches
-from hotrow.hps_config.trust import EVERYTHING
-from hotrow.plugin.hps import HPS
-from hotrow.plugin.table import open_model_tables, open_tables
+from hotrow.plugin.lookup.hps import HPS
+from hotrow.plugin.lookup.table import open_model_tables, open_tables
 from hotrow.serving.runtimes.choice import choose_runtime
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.model import TokenModel
-from hotrow.serving.text.tokens import SHORT_LENGTHS
-from hotrow.serving.triton.deployment import KEYS, NUMKEYS, ROWS
+from hotrow.serving.triton.repository.deployment import KEYS, NUMKEYS, ROWS
+from hotrow.text.description import Description
+from hotrow.text.model import TokenModel
+from hotrow.text.tokens import SHORT_LENGTHS
 
 
 class BundleModel:

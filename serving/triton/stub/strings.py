@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from hotrow.hps_config.bundle import TEXT
-from hotrow.serving.text.description import Description
-from hotrow.serving.text.steps import AnswerStep, TokeniseStep
+from hotrow.bundle.bundle import TEXT
 from hotrow.serving.triton.stub.base import Backend
+from hotrow.text.description import Description
+from hotrow.text.steps import AnswerStep, TokeniseStep
 
 
 class TritonPythonModel(Backend):

@@ -18,8 +18,8 @@ def check(
     tables: Annotated[bool, typer.Option(help="Check the tables' files too.")] = True,
 ) -> None:
     """Validate a configuration, without connecting to anything."""
+    from hotrow.bundle.table_files import KEY_FILE, count_rows
     from hotrow.hps_config.config import read_config
-    from hotrow.hps_config.table import KEY_FILE, count_rows
     from hotrow.plugin.updates.log import TableLog
 
     config = read_config(path)
@@ -56,7 +56,7 @@ def plan(
 ) -> None:
     """Predict the memory that the tables take, on the host and on each GPU."""
     from hotrow.hps_config.config import read_config
-    from hotrow.plugin.memory_plan import plan_memory
+    from hotrow.plugin.lookup.memory_plan import plan_memory
 
     tables = sum(len(model.sparse_files) for model in read_config(path).models)
     if rows and len(rows) != tables:

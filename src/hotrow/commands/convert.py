@@ -63,10 +63,10 @@ def convert(
     ] = None,
 ) -> None:
     """Move a model's embedding tables out of its graph, into a bundle."""
+    from hotrow.bundle.bundle import writing_bundle
     from hotrow.common.atomic import check_outside
     from hotrow.common.progress import progress
     from hotrow.graph_surgery import convert as surgery
-    from hotrow.hps_config.bundle import writing_bundle
 
     if out is None and not dry_run:
         raise HotrowError("expected --out BUNDLE, or --dry-run")

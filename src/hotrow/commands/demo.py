@@ -7,12 +7,12 @@ import typer
 
 from hotrow.commands.engine import engine
 from hotrow.commands.serve import stop_on_termination
-from hotrow.commands.training import train_bundle
+from hotrow.pipelines.training import train_bundle
 from hotrow.training.settings import PRESETS
 
 if TYPE_CHECKING:
-    from hotrow.hps_config.signature import Arrays
-    from hotrow.serving.client import Client
+    from hotrow.bundle.signature import Arrays
+    from hotrow.client import Client
 
 _TIMED_REQUESTS = 200
 
@@ -40,18 +40,18 @@ def demo(
     ),
 ) -> None:
     """Run the whole path: train, convert, verify, build, serve, score."""
+    from hotrow.bundle.bundle import Bundle
+    from hotrow.client import Client
     from hotrow.common.metrics import auc, describe_quality, log_loss
-    from hotrow.features.encoding import encoding_of
+    from hotrow.features.encoding.encoder import encoding_of
     from hotrow.features.synthetic import write_synthetic_log
-    from hotrow.hps_config.bundle import Bundle
-    from hotrow.plugin.table import why_no_gpu
-    from hotrow.serving.client import Client
-    from hotrow.serving.comparison import compare
+    from hotrow.plugin.lookup.table import why_no_gpu
     from hotrow.serving.scoring import score_file
     from hotrow.serving.triton.installation import ensure_triton
-    from hotrow.serving.triton.process import Address
-    from hotrow.serving.triton.serve import ServeOptions, serving
-    from hotrow.serving.verify import CPU_TOLERANCE, GPU_TOLERANCE
+    from hotrow.serving.triton.server.process import Address
+    from hotrow.serving.triton.server.serve import ServeOptions, serving
+    from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE
+    from hotrow.serving.verify.comparison import compare
 
     ensure_triton()
     if data is None:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, Runtime, TrustEngine, TrustStores
 from hotrow.commands.serve_options import Gpus, parse_gpus
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.trust import granted
 
 if TYPE_CHECKING:
     from hotrow.serving.deploy.container import Container
@@ -26,7 +26,7 @@ _TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.09-py3"
 def _container(
     bundle: Path, gpus: str | None, image: str, source: Path | None, trust_stores: bool
 ) -> "Container":
-    from hotrow.hps_config.bundle import Bundle
+    from hotrow.bundle.bundle import Bundle
     from hotrow.serving.deploy.container import Container, find_source
 
     if image.split() != [image]:
@@ -86,9 +86,9 @@ def sagemaker(
     trust_engine: TrustEngine = False,
 ) -> None:
     """A model.tar.gz with this Python environment packed, and a script for its endpoint."""
-    from hotrow.hps_config.bundle import Bundle
+    from hotrow.bundle.bundle import Bundle
     from hotrow.serving.deploy.sagemaker import SCRIPT, write_sagemaker
-    from hotrow.serving.triton.deployment import Wishes
+    from hotrow.serving.triton.repository.deployment import Wishes
 
     # A store is refused there whatever the trust, with the reason.
     opened = Bundle.open(bundle, granted(engine=trust_engine, stores=True))

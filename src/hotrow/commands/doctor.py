@@ -14,7 +14,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Check that the driver, CUDA, TensorRT, Triton and a bundle fit each other."""
-    from hotrow.hps_config.bundle import Bundle
+    from hotrow.bundle.bundle import Bundle
     from hotrow.serving.doctor import diagnose
     from hotrow.serving.machine import Machine
 

@@ -31,7 +31,7 @@ def engine(
     ] = None,
 ) -> None:
     """Build model.plan with TensorRT, or else TensorRT-RTX."""
-    from hotrow.hps_config.bundle import PLAN, Bundle
+    from hotrow.bundle.bundle import PLAN, Bundle
     from hotrow.serving.engine.build import build_engine
     from hotrow.serving.engine.profile import parse_axes
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 if TYPE_CHECKING:
-    from hotrow.features.log import Log
+    from hotrow.features.readers.log import Log
 
 Separator = Annotated[
     str | None, typer.Option(metavar="CHAR", help="Between cells, if the guess is wrong; or tab.")
@@ -30,7 +30,7 @@ SkipBadRows = Annotated[
 def open_log(
     path: Path, separator: Separator, decimal: Decimal, encoding: TextEncoding, join: Join
 ) -> "Log":
-    from hotrow.features.log import Log, Spelling
+    from hotrow.features.readers.log import Log, Spelling
 
     spelling = Spelling(
         "\t" if separator in ("tab", "\\t") else separator,

@@ -27,9 +27,9 @@ def migrate(
     engine: Annotated[bool, typer.Option(help="Rebuild each plan.")] = True,
 ) -> None:
     """Turn a Triton repository made for HPS into bundles of the same names and batching."""
+    from hotrow.bundle.bundle import SERVING, Bundle, writing_bundle
     from hotrow.common.atomic import check_outside
     from hotrow.graph_surgery.convert import convert, model_name_for
-    from hotrow.hps_config.bundle import SERVING, Bundle, writing_bundle
     from hotrow.serving.engine.build import build_engine
     from hotrow.serving.migration import OldModel
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from hotrow.bundle.trust import granted
 from hotrow.commands.options import TrustEngine, TrustStores
 from hotrow.commands.serve_options import (
     BatchLimit,
@@ -16,7 +17,6 @@ from hotrow.commands.serve_options import (
     ServedPrecision,
 )
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.trust import granted
 
 app = typer.Typer(help="Change or show what a running server serves.", no_args_is_help=True)
 
@@ -29,7 +29,7 @@ _LOCAL = "localhost:8000"
 
 def _order(url: str, action: str, name: str | None, **details: object) -> None:
     from hotrow.common.progress import progress
-    from hotrow.serving.triton.control import ask
+    from hotrow.serving.triton.server.control import ask
 
     with progress(action):
         result = ask(url, {"action": action, "name": name, **details})
@@ -93,6 +93,6 @@ def unload(model: Model = None, url: Url = _LOCAL) -> None:
 @app.command()
 def status(url: Url = _LOCAL) -> None:
     """Show each model's version, source and traffic. Works from any machine."""
-    from hotrow.serving.client.status import describe_models
+    from hotrow.client.status import describe_models
 
     print(describe_models(url))

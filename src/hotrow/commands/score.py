@@ -102,7 +102,7 @@ def score(
         skip_bad_rows=skip_bad_rows,
     )
     if bundle:
-        from hotrow.hps_config.bundle import Bundle
+        from hotrow.bundle.bundle import Bundle
         from hotrow.plugin.updates.log import TableLog
         from hotrow.serving.runtimes.choice import load
         from hotrow.serving.scoring.inputs import reading_for
@@ -124,7 +124,7 @@ def score(
         scored = run(loaded.predict, reading_for(opened), model_id=model_id)
         summary = summarise(scored, None, None)
     else:
-        from hotrow.serving.client.transports.base import Certificates, Endpoint
+        from hotrow.client.transports.base import Certificates, Endpoint
         from hotrow.serving.scoring.servers import Servers
 
         headers, trusted = _parse_headers(header or []), Certificates(ca_certificate)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hotrow.bundle.trust import granted
 from hotrow.commands.options import Runtime, TrustEngine, TrustStores
 from hotrow.commands.serve_options import (
     BatchLimit,
@@ -21,7 +22,6 @@ from hotrow.commands.serve_options import (
     parse_gpus,
 )
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.trust import granted
 
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
@@ -82,12 +82,12 @@ def serve(
         raise HotrowError("--repository goes with --write-only")
     if not bundles and (runtime != "auto" or precision):
         raise HotrowError("--runtime and --precision go with a BUNDLE; bare tables have no model")
-    from hotrow.hps_config.bundle import Bundle
-    from hotrow.serving.triton.control import Listener
-    from hotrow.serving.triton.deployment import Wishes
-    from hotrow.serving.triton.process import Address
-    from hotrow.serving.triton.serve import ServeOptions, Source, serving, write_repository
-    from hotrow.serving.triton.supervisor import Supervisor
+    from hotrow.bundle.bundle import Bundle
+    from hotrow.serving.triton.repository.deployment import Wishes
+    from hotrow.serving.triton.server.control import Listener
+    from hotrow.serving.triton.server.process import Address
+    from hotrow.serving.triton.server.serve import ServeOptions, Source, serving, write_repository
+    from hotrow.serving.triton.server.supervisor import Supervisor
 
     wishes = Wishes(runtime, parse_gpus(gpus)).with_settings(
         instances=instances,

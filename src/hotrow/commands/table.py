@@ -27,8 +27,8 @@ def info(
     ],
 ) -> None:
     """Print a table's size and ranges, with its updates applied."""
-    from hotrow.hps_config.bundle import MANIFEST, Bundle
-    from hotrow.plugin.stored import StoredTable
+    from hotrow.bundle.bundle import MANIFEST, Bundle
+    from hotrow.plugin.updates.stored_table import StoredTable
 
     folders = [folder]
     if (folder / MANIFEST).exists():
@@ -49,9 +49,9 @@ def diff(
     """Count what turns one table into another, and write it as a delta."""
     import numpy as np
 
-    from hotrow.hps_config.delta import write_delta
-    from hotrow.hps_config.table import chunk_slices
-    from hotrow.plugin.stored import Difference, StoredTable
+    from hotrow.bundle.delta import write_delta
+    from hotrow.bundle.table_files import chunk_slices
+    from hotrow.plugin.updates.stored_table import Difference, StoredTable
 
     if out:
         _check_apart(out, old, new)
@@ -86,8 +86,8 @@ def import_(
     ] = None,
 ) -> None:
     """Write a table from a file. Without keys, a row's key is its number."""
-    from hotrow.graph_surgery.interchange import import_file
-    from hotrow.plugin.stored import StoredTable
+    from hotrow.graph_surgery.importers.interchange import import_file
+    from hotrow.plugin.updates.stored_table import StoredTable
 
     _check_apart(out, file)
     import_file(file, out, name, keys)
@@ -100,8 +100,8 @@ def export(
     out: Annotated[Path, typer.Option(metavar="FILE", help="An .npz or .parquet file, to write.")],
 ) -> None:
     """Write a table, with its updates applied, as the arrays or columns `key` and `vector`."""
-    from hotrow.graph_surgery.interchange import export_file
-    from hotrow.plugin.stored import StoredTable
+    from hotrow.graph_surgery.importers.interchange import export_file
+    from hotrow.plugin.updates.stored_table import StoredTable
 
     _check_apart(out, folder)
     table = StoredTable.open(folder)

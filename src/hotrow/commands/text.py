@@ -37,11 +37,11 @@ def export(
     """Export a text model as a bundle that takes strings, and compare it with its source."""
     for module in ("torch", "transformers", "onnxscript"):
         require(module, "text")
+    from hotrow.bundle.bundle import Bundle, writing_bundle
     from hotrow.graph_surgery.convert import model_name_for
-    from hotrow.hps_config.bundle import Bundle, writing_bundle
-    from hotrow.serving.text.export import export_text
-    from hotrow.serving.text.quality import Standard
-    from hotrow.serving.text.source import SourceText
+    from hotrow.text.export import export_text
+    from hotrow.text.quality import Standard
+    from hotrow.text.source import SourceText
 
     inputs = [path for path in (Path(model), int8) if path and path.exists()]
     with writing_bundle(out, inputs) as draft:
@@ -64,7 +64,7 @@ def _embedder(
     bundle: Path | None, runtime: Runtime, url: str | None, model: str | None, is_trusted: bool
 ) -> Iterator[Callable[[Any], Any]]:
     if url:
-        from hotrow.serving.client import Client
+        from hotrow.client import Client
 
         with Client(url, model) as client:
             yield client.predict
@@ -73,7 +73,7 @@ def _embedder(
 
         yield load(bundle, runtime).predict
     else:
-        from hotrow.serving.text.source import SourceText
+        from hotrow.text.source import SourceText
 
         source = SourceText.load(model or _USUAL_MODEL, "embed", is_trusted)
         yield functools.partial(source.predict, description=source.describe(1))
@@ -107,7 +107,7 @@ def embed(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a table with a vector for each item, keyed as training keys its id."""
-    from hotrow.serving.text.items import embed_items
+    from hotrow.text.items import embed_items
 
     if bundle and (url or model):
         raise HotrowError("found --bundle, expected no --url or --model beside it")

@@ -15,7 +15,7 @@ from hotrow.commands.log_options import (
     open_log,
 )
 from hotrow.commands.options import BundleOut, CacheFraction, Fuse, MaxBatch, named_paths
-from hotrow.commands.training import CHECKPOINT_SECONDS, train_bundle
+from hotrow.pipelines.training import CHECKPOINT_SECONDS, train_bundle
 from hotrow.training.settings import PRESETS, Settings
 
 
@@ -102,7 +102,7 @@ def train(
     The last 20% of the rows are the test set, which training never sees. After a kill, the same
     command resumes. With TF_CONFIG set, run it on each worker.
     """
-    from hotrow.features.roles import Choices
+    from hotrow.features.encoding.roles import Choices
 
     options: dict[str, Any] = {
         "width": width,

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, Runtime, TrustEngine, TrustStores
 from hotrow.commands.serve import stop_on_termination
 from hotrow.commands.serve_options import Gpus, parse_gpus
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.trust import granted
 
 
 def tune(
@@ -35,8 +35,8 @@ def tune(
     trust_stores: TrustStores = False,
 ) -> None:
     """Find the settings that serve the most rows within a budget, and save them in the bundle."""
-    from hotrow.hps_config.bundle import SERVING, Bundle
-    from hotrow.serving.triton.deployment import Wishes
+    from hotrow.bundle.bundle import SERVING, Bundle
+    from hotrow.serving.triton.repository.deployment import Wishes
     from hotrow.serving.tuning.report import headline, write_tuning_report
     from hotrow.serving.tuning.search import Budget
     from hotrow.serving.tuning.tune import Goal

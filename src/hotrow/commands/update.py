@@ -63,9 +63,9 @@ def update(
     ] = 30,
 ) -> None:
     """Change a table's rows, in its running servers too."""
-    from hotrow.hps_config.bundle import CONFIG, MANIFEST, Bundle
+    from hotrow.bundle.bundle import CONFIG, MANIFEST, Bundle
+    from hotrow.bundle.delta import read_delta
     from hotrow.hps_config.config import HpsConfig
-    from hotrow.hps_config.delta import read_delta
     from hotrow.plugin.stores.kafka import publish
     from hotrow.plugin.updates.live import LiveTable
 

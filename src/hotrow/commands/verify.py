@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, TrustEngine, TrustRemoteCode, TrustStores
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.trust import granted
 
 
 def verify(
@@ -39,14 +39,14 @@ def verify(
     trust_stores: TrustStores = False,
 ) -> None:
     """Check a bundle's checksums, and that every runtime gives the same scores."""
-    from hotrow.features.encoding import encoding_of
-    from hotrow.hps_config.bundle import PLAN, TEXT, Bundle
-    from hotrow.hps_config.signature import join_batches
+    from hotrow.bundle.bundle import PLAN, TEXT, Bundle
+    from hotrow.bundle.signature import join_batches
+    from hotrow.features.encoding.encoder import encoding_of
     from hotrow.serving.engine.record import read_engine_record
-    from hotrow.serving.references import served_model, source_model
     from hotrow.serving.scoring import read_inputs
     from hotrow.serving.settings import ServingSettings
-    from hotrow.serving.verify import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
+    from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
+    from hotrow.serving.verify.references import served_model, source_model
 
     if model and not url:
         raise HotrowError("found --model, expected it only with --url")
@@ -59,7 +59,7 @@ def verify(
     print(f"checksums: {files} files match")
     served = (url, model or settings.name or opened.manifest.model) if url else None
     if (bundle / TEXT).exists():
-        from hotrow.serving.text.quality import verify_text
+        from hotrow.text.quality import verify_text
 
         for loss in verify_text(
             opened, against, trust_remote_code, data, served, in_use, tolerance

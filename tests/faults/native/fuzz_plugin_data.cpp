@@ -7,7 +7,7 @@
 #include <memory>
 #include <random>
 
-#include "core/config.h"
+#include "core/config/config.h"
 #include "tensorrt/plugin.h"
 
 namespace {

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.hps_config.delta import Delta, write_delta
+from hotrow.bundle.delta import Delta, write_delta
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin.stores.kafka import Consumer, decode_message, encode_messages, publish
 from hotrow.plugin.stores.tier import Layout

@@ -9,7 +9,7 @@ import pytest
 
 from hotrow import HotrowError
 from hotrow.benchmarks.redis_servers import address_of, redis_program, running_redis
-from hotrow.hps_config.delta import Delta
+from hotrow.bundle.delta import Delta
 from hotrow.hps_config.stores import VolatileDb
 from hotrow.plugin.stores import redis as redis_module
 from hotrow.plugin.stores.redis import RedisTier

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from hotrow import HotrowError
-from hotrow.hps_config.delta import Delta
+from hotrow.bundle.delta import Delta
 from hotrow.hps_config.stores import PersistentDb
 from hotrow.plugin import _native
-from hotrow.plugin.bags import Bags
+from hotrow.plugin.lookup.bags import Bags
 from hotrow.plugin.stores.rocksdb import RocksDb, RocksTier
 from hotrow.plugin.stores.tier import Layout
 from hotrow.plugin.stores.tiered_table import Bookmark

@@ -1,0 +1,194 @@
+"""A bundle: a relocatable folder with everything needed to score. See docs/formats.md."""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+
+from hotrow.bundle.signature import Signature
+from hotrow.bundle.table_files import (
+    KEY_FILE,
+    LOG_DRAFT_FILE,
+    LOG_FILE,
+    TABLE_FILES,
+    VECTOR_FILE,
+    count_rows,
+)
+from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
+from hotrow.common.atomic import check_replaceable, replacing_folder
+from hotrow.common.document import Document
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.config import Count, ModelConfig, Name, read_config
+
+MANIFEST, CONFIG, GRAPH, TABLES = "manifest.json", "hps.json", "model.onnx", "tables"
+FEATURES, METRICS, PLAN, ENGINE = "features.json", "metrics.json", "model.plan", "engine.json"
+SERVING, REPORT, TRAINING = "serving.json", "report.html", "training.npz"
+TEXT, TOKENIZER, SAMPLES = "text.json", "tokenizer.json", "samples.json"
+NEXT_ENGINE = ".engine.json.next"
+MAX_BATCH = 2**24
+_OPTIONAL_SCORING_FILES = (FEATURES, TEXT, TOKENIZER, SAMPLES)
+_OWN_NAMES = (
+    *(MANIFEST, CONFIG, GRAPH, TABLES),
+    *(FEATURES, METRICS, REPORT, TRAINING),
+    *(TEXT, TOKENIZER, SAMPLES),
+    *(PLAN, ENGINE, NEXT_ENGINE, SERVING),
+)
+
+
+class TableRecord(Document):
+    name: Name
+    rows: Count
+    width: Count
+    default_value: float
+
+
+class Manifest(Signature):
+    NEWEST_VERSION: ClassVar[int] = 2
+
+    format_version: Literal[1, 2]
+    id: str
+    model: Name
+    tables: list[TableRecord]
+    checksums: dict[str, str]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _scoring_files(
+    folder: Path, tables: list[TableRecord], present: Collection[str]
+) -> dict[str, Path]:
+    """The files that decide the scores. hps.json is left out, because users tune it."""
+    names = [GRAPH, *(name for name in _OPTIONAL_SCORING_FILES if name in present)]
+    names += [f"{TABLES}/{t.name}/{file}" for t in tables for file in (KEY_FILE, VECTOR_FILE)]
+    return {name: folder / name for name in names}
+
+
+def check_bundle_target(folder: Path, elsewhere: Sequence[Path] = ()) -> None:
+    """Fail if writing a bundle here would lose something, such as one of the files `elsewhere`."""
+    for path in elsewhere:
+        if path.resolve().is_relative_to(folder.resolve()):
+            raise HotrowError(f"{path}: expected a path outside {folder}, which will be replaced")
+    try:
+        tables = [table.name for table in Manifest.read(folder / MANIFEST).tables]
+    except HotrowError:  # Other tools have a manifest.json too.
+        return check_replaceable(folder, ())
+    check_replaceable(folder, _OWN_NAMES)
+    check_replaceable(folder / TABLES, tables)
+    for table in tables:
+        check_replaceable(folder / TABLES / table, (*TABLE_FILES, LOG_FILE, LOG_DRAFT_FILE))
+
+
+def writing_bundle(folder: Path, elsewhere: Sequence[Path] = ()) -> AbstractContextManager[Path]:
+    check_bundle_target(folder, elsewhere)
+    return replacing_folder(folder, _OWN_NAMES)
+
+
+def write_manifest(
+    folder: Path, model: str, signature: Signature, tables: list[TableRecord]
+) -> None:
+    files = _scoring_files(folder, tables, [path.name for path in folder.iterdir()])
+    checksums = {name: sha256_of(path) for name, path in files.items()}
+    contents = json.dumps([checksums, [table.default_value for table in tables]], sort_keys=True)
+    Manifest(
+        format_version=2,
+        id=hashlib.sha256(contents.encode()).hexdigest()[:32],
+        model=model,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        independent_rows=signature.independent_rows,
+        tables=tables,
+        checksums=checksums,
+    ).write(folder / MANIFEST)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    config: ModelConfig
+    trust: frozenset[Trust] = frozenset()
+    stores: Sequence[str] = ()
+    """The sections of its hps.json that name Redis, RocksDB or Kafka."""
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str], trust: Collection[Trust] = ()) -> Self:
+        """Check that the parts are there and agree in size. Reads no table."""
+        path = Path(folder).absolute()
+        if not (path / MANIFEST).is_file():
+            raise HotrowError(
+                f"{folder}: found no {MANIFEST}, expected a bundle from `hotrow train` or "
+                "`hotrow convert`"
+            )
+        if "links" not in (trusted := granted().union(trust)):
+            check_links(path)
+        manifest, config = Manifest.read(path / MANIFEST), read_config(path / CONFIG)
+        model = config.model_named(manifest.model, path / CONFIG)
+        bundle = cls(path, manifest, model, trusted, config.stores_of(model))
+        bundle._check_parts()
+        return bundle
+
+    def check_stores_allowed(self) -> None:
+        """Comes before anything opens the tables, which would start the store."""
+        if self.stores and "stores" not in self.trust:
+            raise HotrowError(
+                f"{self.folder / CONFIG}: found an outside store in {' and '.join(self.stores)}, "
+                f"which a bundle may use only when asked to; {how_to_grant('stores')}"
+            )
+
+    def _check_parts(self) -> None:
+        if not (self.folder / GRAPH).is_file():
+            raise HotrowError(f"{self.folder / GRAPH}: the bundle's graph is missing")
+        tables, config = self.manifest.tables, self.config
+        if config.max_batch_size > MAX_BATCH:
+            raise HotrowError(
+                f"{self.folder / CONFIG}: max_batch_size: found {config.max_batch_size}, "
+                f"expected at most {MAX_BATCH}"
+            )
+        defaults = [config.default_value(i) for i in range(len(config.sparse_files))]
+        for key, found, expected in (
+            ("sparse_files", config.sparse_files, [f"{TABLES}/{t.name}" for t in tables]),
+            (
+                "embedding_vecsize_per_table",
+                config.embedding_vecsize_per_table,
+                [t.width for t in tables],
+            ),
+            (
+                "default_value_for_each_table",
+                np.array(defaults, np.float32).tolist(),
+                [t.default_value for t in tables],
+            ),
+        ):
+            if found != expected:
+                raise HotrowError(
+                    f"{self.folder / CONFIG}: {key}: found {found}, "
+                    f"expected {expected} as in {MANIFEST}"
+                )
+        for table_id, table in enumerate(tables):
+            folder = self.table_folder(table_id)
+            if (rows := count_rows(folder, table.width)) != table.rows:
+                raise HotrowError(f"{folder}: found {rows} rows, expected {table.rows}")
+
+    def table_folder(self, table_id: int) -> Path:
+        return self.folder / TABLES / self.manifest.tables[table_id].name
+
+    def verify_checksums(self) -> int:
+        """Read every file that decides the scores. Returns how many there are."""
+        recorded = self.manifest.checksums
+        files = _scoring_files(self.folder, self.manifest.tables, recorded)
+        for name, path in files.items():
+            found = sha256_of(path) if path.is_file() else "no file"
+            if found != recorded.get(name):
+                raise HotrowError(
+                    f"{path}: changed since the bundle was written: found checksum {found}, "
+                    f"expected {recorded.get(name)}"
+                )
+        return len(files)

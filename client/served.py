@@ -1,0 +1,142 @@
+"""What a server says of a model: how to call it, and where its time has gone."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, split
+from hotrow.client.transports.base import NUMPY_TYPES, Connection, Json
+from hotrow.common.errors import HotrowError
+
+MAX_ROWS_PARAMETER = "max_rows"
+_NO_LIMIT = 2**31
+
+
+def _spec(tensor: Json, url: str) -> Json:
+    dtype = NUMPY_TYPES[tensor["datatype"]].name if tensor["datatype"] in NUMPY_TYPES else None
+    if dtype not in ("object", *get_args(DataType)):
+        raise HotrowError(
+            f"{url}: {tensor['name']}: found {tensor['datatype']}, "
+            f"expected one of {', '.join(get_args(DataType))}"
+        )
+    return {
+        "name": tensor["name"],
+        "dtype": "string" if dtype == "object" else dtype,
+        "shape": list(map(int, tensor.get("shape", []))),
+    }
+
+
+def is_step(name: str) -> bool:
+    """Whether a model is only part of a text model's ensemble."""
+    return re.fullmatch(r".+\.\d+\.(tokenise|model|answer)", name) is not None
+
+
+def newest_version(metadata: Json) -> str:
+    return str(max(map(int, metadata["versions"])))
+
+
+class ServedModel:
+    """One version of a model."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        metadata, url = connection.metadata(name), connection.endpoint.url
+        self.version = newest_version(metadata)
+        config = connection.config(name, self.version)
+        self.is_batched = bool(config.get("max_batch_size"))
+        """Only then may rows be split and joined: a leading free axis alone may be ragged."""
+        specs = {side: [_spec(t, url) for t in metadata[side]] for side in ("inputs", "outputs")}
+        self.signature = Signature.model_validate({**specs, "independent_rows": self.is_batched})
+        self.parameters: dict[str, str] = {
+            key: value.get("string_value", "")
+            for key, value in config.get("parameters", {}).items()
+        }
+        self.identity = [self.parameters.get(key, "") for key in ("bundle_id", "frozen_tables")]
+        """What decides the scores. Servers that agree on it may still number versions apart."""
+        self.max_batch: int = config.get("max_batch_size") or int(
+            self.parameters.get(MAX_ROWS_PARAMETER, _NO_LIMIT)
+        )
+        # An ensemble's instances and batches are those of its model's step.
+        steps = [
+            step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])
+        ]
+        self._worker = next((s for s in steps if is_step(s) and s.endswith(".model")), name)
+        if self._worker != name:
+            config = connection.config(self._worker, self.version)
+        self.instances: int = sum(
+            group["count"] * max(1, len(group.get("gpus", [])))
+            for group in config.get("instance_group", [])
+        )
+        self.forms_batches = self.is_batched and "dynamic_batching" in config
+        self._row_layout = [
+            (spec.name, np.dtype(spec.dtype), tuple(spec.shape[1:]))
+            for spec in self.signature.inputs
+            if spec.dtype != "string"  # Those are always checked in full.
+        ]
+        self.rows_are_alike = self.is_batched and not any(
+            DYNAMIC in spec.shape[1:] for spec in (*self.signature.inputs, *self.signature.outputs)
+        )
+        """Whether any two calls can travel as one request."""
+
+    def statistics(self, connection: Connection) -> "Statistics":
+        return Statistics.of(connection.statistics(self._worker))
+
+    def conform(self, inputs: Mapping[str, Any]) -> tuple[Arrays, int | None]:
+        """Checked inputs, and their rows if they have a batch axis."""
+        # Arrays that are already right skip the full check, which costs more than a joined call.
+        if self.is_batched and len(inputs) == len(self._row_layout) == len(self.signature.inputs):
+            arrays, rows = {}, None
+            for name, dtype, row_shape in self._row_layout:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype != dtype or not array.ndim:
+                    break
+                rows = len(array) if rows is None else rows
+                if array.shape != (rows, *row_shape):
+                    break
+                arrays[name] = array
+            else:
+                return arrays, rows
+        arrays = self.signature.conform(inputs)
+        return arrays, len(next(iter(arrays.values()))) if self.is_batched else None
+
+    def requests(self, arrays: Arrays, rows: int | None) -> list[Arrays]:
+        """What `conform` gave, in pieces that the model takes."""
+        return [arrays] if rows is None else split(arrays, rows, self.max_batch)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A server's totals for all its clients. Subtract two to cover the time between them."""
+
+    requests: int = 0
+    rows: int = 0
+    batches: int = 0
+    queue_seconds: float = 0.0
+    server_seconds: float = 0.0
+    """Both summed over the requests. The time in the server includes that in its queue."""
+
+    @classmethod
+    def of(cls, versions: Iterable[Json]) -> "Statistics":
+        total = cls()
+        for version in versions:
+            stages = version["inference_stats"]
+            total += cls(
+                int(stages["success"].get("count", 0)),
+                int(version.get("inference_count", 0)),
+                int(version.get("execution_count", 0)),
+                int(stages["queue"].get("ns", 0)) / 1e9,
+                int(stages["success"].get("ns", 0)) / 1e9,
+            )
+        return total
+
+    @property
+    def mean_batch(self) -> float:
+        return self.rows / max(1, self.batches)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: "Statistics") -> "Statistics":
+        return Statistics(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))

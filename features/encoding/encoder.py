@@ -1,0 +1,71 @@
+"""features.json: how raw rows become a trained model's inputs."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.bundle.bundle import FEATURES, Bundle
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.features.encoding.schema import Schema
+from hotrow.features.readers.names import canonical_name
+
+# Numba and Arrow load only once there are rows to encode.
+if TYPE_CHECKING:
+    from hotrow.features.encoding.parser import Parsed
+    from hotrow.features.readers.log import Log
+
+KEY_INPUT, DENSE_INPUT = "categorical_features", "numerical_features"
+FEATURES_PARAMETER = "features"
+"""The parameter of a served model that carries its features.json to clients."""
+FARTHEST_NUMBER = 8.0
+"""In deviations. A wild value would otherwise swamp every other feature."""
+
+
+def compress(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A signed logarithm, since counts span many magnitudes."""
+    compressed: NDArray[np.float64] = np.copysign(np.log1p(np.abs(values)), values)
+    return compressed
+
+
+class Encoding(Schema):
+    def standardise(self, numbers: NDArray[np.float64]) -> NDArray[np.float32]:
+        columns = self.dense_columns
+        mean, deviation = (
+            np.array([getattr(c, n) for c in columns]) for n in ("mean", "deviation")
+        )
+        values = (compress(numbers) - mean) / deviation
+        if self.format_version > 1:
+            values.clip(-FARTHEST_NUMBER, FARTHEST_NUMBER, out=values)
+        missing = [-c.mean / c.deviation if c.missing is None else c.missing for c in columns]
+        return np.where(np.isnan(values), missing, values).astype(np.float32)
+
+    def key_inputs(self, parsed: "Parsed") -> Arrays:
+        from hotrow.features.encoding.keys import fold_to_int32
+
+        inputs = {KEY_INPUT: parsed.keys} if self.id_columns else {}
+        inputs |= {bag.input: keys for bag, keys in zip(self.bag_columns, parsed.bags, strict=True)}
+        if self.key_type == "int32":
+            return {name: fold_to_int32(keys) for name, keys in inputs.items()}
+        return inputs
+
+    def inputs(self, parsed: "Parsed") -> Arrays:
+        dense = {DENSE_INPUT: self.standardise(parsed.numbers)} if self.dense_columns else {}
+        return self.key_inputs(parsed) | dense
+
+    def encode(self, table: Any) -> Arrays:
+        """From the raw columns of an Arrow table, a DataFrame or a dict."""
+        from hotrow.features.encoding.in_memory import parse_table
+
+        return join_batches([self.inputs(parsed) for parsed in parse_table(self, table)])
+
+    def row_id_columns(self, log: "Log") -> list[str]:
+        """The columns of `log` that identify its rows, as it spells them."""
+        wanted = {"ID", *self.row_ids} - set(self.feature_names)
+        return [name for name in log.columns if canonical_name(name) in wanted]
+
+
+def encoding_of(bundle: Bundle) -> Encoding | None:
+    return (
+        Encoding.read(bundle.folder / FEATURES) if FEATURES in bundle.manifest.checksums else None
+    )

@@ -1,0 +1,137 @@
+"""Guesses what a column is for, from its name and some of its cells."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from hotrow.features.encoding.bags import split_bags
+from hotrow.features.readers.cells import as_strings
+from hotrow.features.readers.names import canonical_name, declared_type
+from hotrow.features.readers.numbers import MISSING_WORDS, Mark, read_number
+
+Role = Literal["id", "number", "bag", "ignore"]
+IDENTIFIES_ROWS = "it identifies each row"
+ANY_SEPARATOR = "|;, "
+
+_ID_NAME = re.compile(
+    r"(^|_)(IDS?|UU?ID|GUID|KEY|CODE|ZIP|SKU|HASH|TYPE|CAT(EGORY)?|AD|CAMPAIGN)$"
+    r"|(USER|ITEM|MOVIE|PRODUCT|CUSTOMER|SESSION|REQUEST)(ID)?$"
+)
+_QUANTITY_NAME = re.compile(
+    r"(^|_)(COUNT|CNT|NUM|N|TOTAL|SUM|AVG|MEAN|AMOUNT|AMN?T|QUANTITY|QTY|PRICE|COST|AGE|SCORE"
+    r"|DURATION|LENGTH|DISTANCE|DAYS|SECONDS|MS|CLICKS|VIEWS|VISITS)(_|$)"
+)
+_TIME_NAME = re.compile(r"(^|_)(TIME(STAMP)?|TS|DATE(TIME)?|AT)(_M?S)?$")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}")
+_CODE = re.compile(r"0\d+|-?\d{16,}")
+_EARLIEST_STAMP = 1e7
+_FEW_VALUES = 16
+_LONGEST_GUESSED_BAG = 64
+
+
+@dataclass(frozen=True)
+class Guess:
+    role: Role
+    why: str = ""
+
+
+def count_cells(text: pa.Array) -> Counter[str]:
+    """How often each cell that is not missing occurs."""
+    cells = Counter(cell.strip() for cell in text.to_pylist())
+    return Counter({cell: n for cell, n in cells.items() if cell.lower() not in MISSING_WORDS})
+
+
+def _items(cells: Counter[str], separators: str) -> tuple[list[str], int]:
+    """The items of the distinct cells, and the most that one has."""
+    slots = split_bags(pa.array(list(cells), pa.string()), separators, _LONGEST_GUESSED_BAG)
+    used = slots.ends > slots.starts
+    return as_strings(slots.binary(used)).to_pylist(), int(used.sum(axis=1).max(initial=0))
+
+
+def _is_listed(cells: Counter[str]) -> bool:
+    return bool(cells) and all(cell[0] + cell[-1] == "[]" for cell in cells)
+
+
+def bag_separators(cells: Counter[str]) -> str:
+    if _is_listed(cells):
+        # So that the same lists, joined in any usual way, read alike.
+        inside = "".join(_items(cells, "|")[0])
+        return "".join(s for s in ANY_SEPARATOR if s not in inside) or "|"
+    holding = {s: sum(s in cell for cell in cells) for s in ANY_SEPARATOR}
+    # Spaces also occur inside items and after commas, so they count only where little else does.
+    holding[" "] = (holding[" "] + 2) // 3
+    commonest = max(holding, key=holding.__getitem__)
+    return commonest if holding[commonest] else ANY_SEPARATOR
+
+
+def bag_length(cells: Counter[str], separators: str) -> int:
+    """A power of two, which leaves room for longer cells than those seen."""
+    return 1 << max(_items(cells, separators)[1] - 1, 3).bit_length()
+
+
+def _is_bag(cells: Counter[str]) -> bool:
+    """Items come again in other cells, where the words of names such as New York do not."""
+    if _is_listed(cells):
+        return True
+    separators = bag_separators(cells)
+    if len(separators) > 1 or 10 * sum(separators in cell for cell in cells) < len(cells):
+        return False
+    items = _items(cells, separators)[0]
+    if separators == "|" or all(re.search(r"\d$", item) for item in items):
+        return True
+    return len(set(items)) < len(cells) or (len(items) > 4 * len(cells) > 2 * cells.total())
+
+
+def _numbers(cells: Counter[str], mark: Mark) -> Counter[float] | None:
+    """None unless nearly all cells are numbers. The few others are then bad rows, not ids."""
+    values, allowed = Counter[float](), cells.total() // 50 + (cells.total() >= 20)
+    for cell, count in cells.items():
+        if _CODE.fullmatch(cell) or cell.lower() in ("true", "false", "yes", "no"):
+            return None
+        try:
+            values[read_number(cell, mark or ("," if re.search(r",\d*$", cell) else "."))] += count
+        except ValueError:
+            if (allowed := allowed - count) < 0:
+                return None
+    return values
+
+
+def _is_quantity(values: Counter[float]) -> bool:
+    """Neighbouring amounts are about as common as each other, and neighbouring codes are not."""
+    if len(values) <= _FEW_VALUES:
+        return False
+    if 3 * len(values) > values.total():
+        return True
+    ordered, counts = np.array(sorted(values.items())).T
+    low, high = np.searchsorted(np.cumsum(counts), np.array([0.1, 0.75]) * counts.sum())
+    if 2 * (high - low) < ordered[high] - ordered[low]:
+        return False
+    level = np.log(counts) - np.log(counts).mean()
+    return bool(2 * level[1:] @ level[:-1] > level @ level + 1e-9)
+
+
+def guess_role(name: str, cells: Counter[str], mark: Mark) -> Guess:
+    words = canonical_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    declared = declared_type(name)
+    if not cells:
+        return Guess("ignore", "it is empty")
+    if declared in ("token", "token_seq"):
+        return Guess("id" if declared == "token" else "bag")
+    values = _numbers(cells, mark)
+    stamped = values and min(values) > _EARLIEST_STAMP and _TIME_NAME.search(words)
+    if stamped or all(_DATE.match(cell) for cell in cells):
+        return Guess("ignore", "it is a time; --time splits the rows by one")
+    if values is None and _is_bag(cells):
+        return Guess("bag")
+    named_id = _ID_NAME.search(words)
+    fractional = values and not all(value.is_integer() for value in values)
+    if values and not named_id and (declared or fractional or _QUANTITY_NAME.search(words)):
+        return Guess("number")
+    counted = values and max(values) - min(values) < 2 * len(values)
+    if len(cells) == cells.total() > _FEW_VALUES and (values is None or named_id or counted):
+        return Guess("ignore", IDENTIFIES_ROWS)
+    return Guess("number" if values and not named_id and _is_quantity(values) else "id")

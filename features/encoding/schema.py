@@ -1,0 +1,64 @@
+"""Which columns a model reads, and as what. Names here are canonical; see names.py."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from hotrow.common.document import Document
+
+KeyType = Literal["int64", "int32"]
+Separators = Annotated[str, Field(pattern=r"^[\x01-\x7f]+$")]
+LONGEST_BAG = 4096
+
+
+class Label(Document):
+    """Without a rule, the column holds 0 and 1."""
+
+    name: str
+    at_least: float | None = None
+    equals: str | None = None
+
+    def __str__(self) -> str:
+        if self.at_least is not None:
+            return f"{self.name}>={self.at_least:g}"
+        return self.name if self.equals is None else f"{self.name}={self.equals}"
+
+
+class DenseColumn(Document):
+    name: str
+    mean: float = 0.0
+    deviation: Annotated[float, Field(gt=0)] = 1.0
+    missing: float | None = None
+    """The model's input for a missing number. In version 1 that of zero."""
+
+
+class BagColumn(Document):
+    name: str
+    separators: Separators
+    length: Annotated[int, Field(ge=1, le=LONGEST_BAG)]
+    pooling: Literal["mean", "sum"]
+    input: str
+    """The name of the model's input."""
+
+
+class Schema(Document):
+    NEWEST_VERSION: ClassVar[int] = 2
+
+    format_version: Literal[1, 2]
+    key_type: KeyType
+    label: Label = Label(name="LABEL")
+    id_columns: list[str]
+    bag_columns: list[BagColumn] = Field(default_factory=list)
+    dense_columns: list[DenseColumn]
+    key_spaces: dict[str, str] = Field(default_factory=dict)
+    """For a column whose ids are another's, the name that its keys are made with."""
+    row_ids: list[str] = Field(default_factory=list)
+    """Columns that identify a row. The model does not read them."""
+
+    @property
+    def feature_names(self) -> list[str]:
+        bags, numbers = (c.name for c in self.bag_columns), (c.name for c in self.dense_columns)
+        return [*self.id_columns, *bags, *numbers]
+
+    def key_space(self, column: str) -> str:
+        return self.key_spaces.get(column, column)

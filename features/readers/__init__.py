@@ -1,0 +1,1 @@
+"""Reads click logs, as text or Parquet, into rows of cells."""

@@ -1,0 +1,90 @@
+"""Works out from a text file's first lines how it is laid out."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotrow.common.errors import HotrowError
+from hotrow.features.readers.cells import NOT_UTF8, as_strings
+from hotrow.features.readers.criteo import headerless_columns
+from hotrow.features.readers.delimited import split
+from hotrow.features.readers.numbers import looks_like_a_number
+
+_SEPARATORS = "\t,;|\x01"
+_SAMPLE_LINES, _MOST_TITLE_ROWS = 200, 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    data_start: int
+    """The bytes of title and header to pass over."""
+
+
+def _commonest_width(fields: list[int]) -> int:
+    """Weighted by cells, so that in a short file the table outvotes its title."""
+    rows = Counter(fields)
+    return max(rows, key=lambda width: width * rows[width], default=0)
+
+
+def _likeliest_separator(sample: bytes) -> str:
+    def evenness(separator: str) -> tuple[bool, int, int]:
+        fields = split(sample, separator, 1).fields.tolist()
+        width = _commonest_width(fields)
+        even = fields.count(width)
+        return width > 1 and even * width * 2 > sum(fields), even, width
+
+    if declared := re.match(rb'"?sep=([ -~\t])"?\r?\n', sample):
+        return declared[1].decode()
+    return max(_SEPARATORS, key=evenness)
+
+
+def _name_count(row: list[str]) -> int:
+    names = {cell for cell in row if cell and not looks_like_a_number(cell)}
+    # pandas leaves its index without a name.
+    return len(names) + (row[0] == "" and all(row[1:]))
+
+
+def recognise(path: Path, head: bytes, separator: str | None) -> Layout:
+    """`head` is the start of the file in UTF-8, up to the end of a line."""
+    sample = b"\n".join(head.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]) + b"\n"
+    separator = separator or _likeliest_separator(sample)
+    fields = split(sample, separator, 1).fields.tolist()
+    if not fields:
+        raise HotrowError(f"{path}: found no rows, expected a log")
+    records, width = split(sample, separator, max(fields)), _commonest_width(fields)
+    rows = [
+        [cell.strip() for cell in as_strings(records.cells.binary((n, slice(count)))).to_pylist()]
+        for n, count in enumerate(fields)
+    ]
+
+    if criteo := headerless_columns(rows, width):
+        first, names = criteo
+        return Layout(separator, names, int(records.spans[first, 0]))
+
+    candidates = [n for n, count in enumerate(fields[:_MOST_TITLE_ROWS]) if count <= width + 1]
+    header = max(candidates or [0], key=lambda n: _name_count(rows[n]))
+    names, below = rows[header], rows[header + 1 :]
+    place = f"{path}: line {records.lines[header] + 1}"
+    if any("\N{REPLACEMENT CHARACTER}" in name for name in names):
+        raise HotrowError(f"{place}: found other bytes in the header, {NOT_UTF8}")
+    if 2 * _name_count(names) <= sum(map(bool, names)) or _is_data(names, below):
+        raise HotrowError(
+            f"{place}: found {len(names)} fields that look like data, expected a header, or "
+            "Criteo's 40 fields (a label, 13 numbers, 26 ids) or 39 without the label"
+        )
+    # A separator may end every line but the header's, or only the header's.
+    if width == len(names) + 1 and not any(row[-1] for row in below if len(row) == width):
+        names = [*names, ""]
+    elif not names[-1] and _commonest_width([len(row) for row in below]) == len(names) - 1:
+        names = names[:-1]
+    return Layout(separator, names, int(records.spans[header, 1]) + 1)
+
+
+def _is_data(names: list[str], below: list[list[str]]) -> bool:
+    """A header's names do not come again in their columns, unless the whole header does."""
+    others = [row for row in below if row != names and len(row) == len(names)]
+    repeated = sum(bool(n) and any(row[i] == n for row in others) for i, n in enumerate(names))
+    return 2 * repeated > len(names)

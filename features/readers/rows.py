@@ -1,0 +1,117 @@
+"""Some rows of a log, before any column has a meaning."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from hotrow.features.readers.cells import Cells, as_strings
+from hotrow.features.readers.delimited import Records
+from hotrow.features.readers.names import Header
+from hotrow.features.readers.typed import id_text
+
+
+@dataclass(frozen=True)
+class Rows(ABC):
+    """Columns go by their position in the header."""
+
+    header: Header
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def array(self, column: int) -> pa.Array: ...
+
+    @abstractmethod
+    def place(self, row: int) -> tuple[str, int]:
+        """Where a person finds the row: ("line", 7) or ("row", 6), counting from 1."""
+
+    @abstractmethod
+    def text(self, row: int) -> str: ...
+
+    def typed(self, column: int) -> pa.Array | None:
+        """None for a column of a text file."""
+        return self.array(column)
+
+    def cells(self, columns: Sequence[int]) -> Cells:
+        return Cells.of([id_text(self.array(column)) for column in columns])
+
+    def strings(self, column: int) -> pa.Array:
+        return as_strings(id_text(self.array(column))).fill_null("")
+
+    def origin(self, column: int) -> int:
+        """Equal for the columns of one file, and 0 for the log's own."""
+        return 0
+
+    def ragged(self) -> dict[int, str]:
+        """What is wrong with each row that has too few or too many cells, or cannot be joined."""
+        return {}
+
+
+@dataclass(frozen=True)
+class TextRows(Rows):
+    chunk: bytes
+    records: Records
+    first_line: int
+
+    def __len__(self) -> int:
+        return len(self.records.fields)
+
+    def array(self, column: int) -> pa.Array:
+        return self.records.cells.binary((slice(None), column))
+
+    def place(self, row: int) -> tuple[str, int]:
+        return "line", self.first_line + int(self.records.lines[row])
+
+    def text(self, row: int) -> str:
+        return self.chunk[slice(*self.records.spans[row])].decode(errors="replace").rstrip("\r")
+
+    def typed(self, column: int) -> None:
+        return None
+
+    def cells(self, columns: Sequence[int]) -> Cells:
+        return self.records.cells.select(columns)
+
+    def ragged(self) -> dict[int, str]:
+        fields, expected = self.records.fields, len(self.header.names)
+        return {
+            row: f"found {fields[row]} fields, expected {expected}"
+            for row in np.flatnonzero(fields != expected).tolist()
+        }
+
+
+@dataclass(frozen=True)
+class TypedRows(Rows):
+    count: int
+    fetch: Callable[[int], pa.Array]
+    first_row: int = 1
+    _fetched: dict[int, pa.Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def array(self, column: int) -> pa.Array:
+        if column not in self._fetched:
+            self._fetched[column] = self.fetch(column)
+        return self._fetched[column]
+
+    def place(self, row: int) -> tuple[str, int]:
+        return "row", self.first_row + row
+
+    def text(self, row: int) -> str:
+        """The columns that have been read."""
+        return "; ".join(
+            f"{self.header.names[column]}={as_strings(id_text(values[row : row + 1]))[0]}"
+            for column, values in sorted(self._fetched.items())
+        )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows that have been read but not yet split, which is work for any thread."""
+
+    load: Callable[[], Rows]
+    bytes_done: int

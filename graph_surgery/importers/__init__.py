@@ -1,0 +1,1 @@
+"""Reads models and tables from other frameworks' files."""

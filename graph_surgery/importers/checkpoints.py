@@ -1,0 +1,137 @@
+"""`hotrow.export_table`: a table folder from a framework's module or checkpoint, in pieces."""
+
+import contextlib
+import functools
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hotrow.bundle.table_files import as_keys, chunk_slices, write_table_chunks
+from hotrow.common.errors import HotrowError, blaming, require
+from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
+from hotrow.hps_config.config import MAX_WIDTH
+
+_TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class _Weights:
+    shape: tuple[int, ...]
+    rows: Any
+    """Something whose slices are rows, or a function that reads it."""
+
+
+def _ready(arrays: Mapping[str, Any]) -> dict[str, _Weights]:
+    return {name: _Weights(tuple(a.shape), a) for name, a in arrays.items()}
+
+
+def _flattened(nested: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if hasattr(nested, "shape"):
+        yield prefix, nested
+    elif hasattr(nested, "items"):
+        for name, inner in nested.items():
+            yield from _flattened(inner, f"{prefix}/{name}" if prefix else str(name))
+
+
+def _in_object(source: Any) -> dict[str, _Weights]:
+    if hasattr(source, "state_dict"):
+        return _ready(dict(_flattened(source.state_dict())))
+    if hasattr(source, "weights"):
+        return _ready({getattr(each, "path", each.name): each for each in source.weights})
+    return _ready(dict(_flattened(source)))
+
+
+def _in_file(path: Path, stack: contextlib.ExitStack) -> dict[str, _Weights]:
+    if not path.exists() and not path.with_name(f"{path.name}.index").exists():
+        raise HotrowError(f"{path}: cannot open: No such file or directory")
+    if path.suffix == ".npy":
+        return _ready({"": np.load(path, mmap_mode="r")})
+    if path.suffix == ".safetensors":
+        require("torch", "torch")
+        file = stack.enter_context(require("safetensors", "torch").safe_open(path, "pt"))
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {n: _Weights(tuple(s.get_shape()), s) for n, s in slices.items()}
+    if path.suffix in _TORCH_SUFFIXES and path.is_file():
+        # weights_only refuses a pickle that would run code.
+        return _in_object(require("torch", "torch").load(path, "cpu", weights_only=True, mmap=True))
+    if path.suffix in (".h5", ".keras"):
+        stored: Any = path
+        if path.suffix == ".keras":
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            stored = stack.enter_context(archive.open("model.weights.h5"))
+        return _in_object(stack.enter_context(require("h5py", "train").File(stored, "r")))
+    # TensorFlow's reader has no way to give part of a tensor.
+    prefix = path / "variables" / "variables" if (path / "saved_model.pb").exists() else path
+    reader = import_tensorflow().train.load_checkpoint(str(prefix))
+    return {
+        name: _Weights(tuple(shape), functools.partial(reader.get_tensor, name))
+        for name, shape in reader.get_variable_to_shape_map().items()
+    }
+
+
+def _choose(weights: Mapping[str, _Weights], name: str | None, source: object) -> _Weights:
+    matrices = {known: each for known, each in weights.items() if len(each.shape) == 2}
+    matches = [name] if name in matrices else [known for known in matrices if (name or "") in known]
+    if len(matches) != 1:
+        listed = ", ".join(
+            f"{known} {list(matrices[known].shape)}" for known in matches or matrices
+        )
+        raise HotrowError(
+            f"{source}: found {len(matches)} matrices{f' named {name!r}' if name else ''}, "
+            f"expected one; it has {listed or 'none'}"
+        )
+    return matrices[matches[0] or ""]
+
+
+def _as_array(rows: Any, source: object) -> NDArray[Any]:
+    if hasattr(rows, "detach"):
+        rows = (rows if rows.is_complex() else rows.float()).detach().cpu()
+    if (array := np.asarray(rows)).dtype.kind in "cUSO":
+        raise HotrowError(f"{source}: found {array.dtype}, expected real numbers")
+    return array
+
+
+def export_table(
+    source: Any,
+    folder: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    keys: ArrayLike | None = None,
+) -> None:
+    """Write one matrix of weights as a table folder, without copying it whole.
+
+    `source` is a PyTorch module, tensor or state dict; a Keras model, layer or variable; an array;
+    or the path of a .pt, .safetensors, .keras, .h5 or .npy file, or of a TensorFlow checkpoint.
+    `name` is any part of the matrix's name, where there are several. Row i gets `keys[i]`, or i.
+    """
+    is_path = isinstance(source, str | os.PathLike)
+    label = source if is_path else type(source).__name__
+    with contextlib.ExitStack() as stack:
+        with blaming(label, "read its weights"):
+            found = _in_file(Path(source), stack) if is_path else _in_object(source)
+            chosen = _choose(found, name, label)
+            matrix = chosen.rows() if callable(chosen.rows) else chosen.rows
+        rows, width = chosen.shape
+        if rows == 0 or not 1 <= width <= MAX_WIDTH:
+            raise HotrowError(
+                f"{label}: found shape {[rows, width]}, expected rows of 1 to {MAX_WIDTH} values"
+            )
+        given = None if keys is None else as_keys(keys)
+        if given is not None and given.shape != (rows,):
+            raise HotrowError(f"keys: found shape {list(given.shape)}, expected [{rows}]")
+        write_table_chunks(
+            Path(folder),
+            (
+                (
+                    np.arange(p.start, p.stop) if given is None else given[p],
+                    _as_array(matrix[p], label),
+                )
+                for p in chunk_slices(rows, width)
+            ),
+        )

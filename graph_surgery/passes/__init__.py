@@ -1,0 +1,1 @@
+"""Rewrites a graph: moves its tables out, fuses lookups and lowers its precision."""

@@ -1,0 +1,45 @@
+#include "core/base/json_field.h"
+
+#include "core/base/file.h"
+
+namespace hotrow {
+namespace {
+
+// common/document.py has the same two. Printing a value recurses once for each level.
+constexpr uint64_t kMostBytes = 64 << 20;
+constexpr int kMostDepth = 64;
+constexpr size_t kLongestCause = 300;
+
+}  // namespace
+
+Json read_json(const std::string& path) {
+  const InputFile file(path);
+  if (file.size() > kMostBytes) {
+    fail(path, ": found ", file.size(), " bytes of JSON, expected at most ", kMostBytes);
+  }
+  const std::string bytes = file.read_all();
+  const auto limit_depth = [&](int depth, Json::parse_event_t event, Json&) {
+    const bool opens =
+        event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start;
+    if (opens && depth >= kMostDepth) {
+      fail(path, ": found deeper nesting, expected at most ", kMostDepth, " levels");
+    }
+    return true;
+  };
+  const bool little_endian = bytes.rfind("\xFF\xFE", 0) == 0;
+  try {
+    if (!little_endian && bytes.rfind("\xFE\xFF", 0) != 0) return Json::parse(bytes, limit_depth);
+    std::u16string text;
+    for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
+      text += uint8_t(bytes[at + little_endian]) << 8 | uint8_t(bytes[at + !little_endian]);
+    }
+    return Json::parse(text, limit_depth);
+  } catch (const Json::exception& error) {
+    // What it last read may be a password, or bytes that are no text.
+    const std::string cause = error.what();
+    fail(path,
+         ": not valid JSON: ", cause.substr(0, std::min(cause.find("; last read"), kLongestCause)));
+  }
+}
+
+}  // namespace hotrow

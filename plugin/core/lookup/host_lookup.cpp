@@ -1,0 +1,185 @@
+// Lookups on the CPU.
+#include <algorithm>
+
+#include "core/base/parallel.h"
+#include "core/lookup/host_table.h"
+#include "core/tiers/host_tier.h"
+
+namespace hotrow {
+namespace {
+
+// Keys whose cache misses overlap; about what a core can have outstanding.
+constexpr uint64_t kBatch = 32;
+constexpr uint64_t kCacheLine = 64;
+// Past this the hardware prefetcher has picked the row up.
+constexpr uint64_t kRowPrefetchBytes = 512;
+// Enough work to repay starting a thread.
+constexpr uint64_t kTaskBytes = 2 << 20;
+
+uint64_t keys_per_task(RowFormat format) { return kTaskBytes / (format.bytes() + 2 * kCacheLine); }
+
+}  // namespace
+
+// The rows of one call's keys, all from one generation of the table.
+class HostTable::RowFinder {
+ public:
+  RowFinder(const HostTable& table, const int64_t* keys, uint64_t count,
+            const Pooling& pooling = {})
+      : table_(table),
+        snapshot_(table.epochs().snapshot()),
+        index_(table.memory().index()),
+        rows_(table.memory().rows()),
+        row_bytes_(table.format().bytes()),
+        keys_(keys) {
+    if (table.store_) find_in_all_tiers(count, pooling);
+  }
+
+  // Calls visit(i, row) for each key from `begin` to `end`, with null for an absent key. A batch's
+  // index reads are all started before the first is needed, and so are its row reads.
+  template <typename Visit>
+  void visit_rows(uint64_t begin, uint64_t end, Visit visit) const {
+    if (outside_) {
+      for (uint64_t i = begin; i < end; ++i) visit(i, found_[i]);
+      return;
+    }
+    const Epoch epoch = snapshot_.epoch();
+    const HostIndex index = index_;  // Or every ordered load would make it be read again.
+    for (uint64_t i = begin; i < std::min(begin + kBatch, end); ++i) index.prefetch(key_at(i));
+    for (uint64_t first = begin; first < end; first += kBatch) {
+      const uint64_t last = std::min(first + kBatch, end);
+      const std::byte* found[kBatch];
+      for (uint64_t i = first; i < last; ++i) {
+        if (i + kBatch < end) index.prefetch(key_at(i + kBatch));
+        const std::byte* row = row_at(index.locate(key_at(i), epoch).row);
+        for (uint64_t at = 0; row && at < std::min(row_bytes_, kRowPrefetchBytes);
+             at += kCacheLine) {
+          __builtin_prefetch(row + at);
+        }
+        found[i - first] = row;
+      }
+      for (uint64_t i = first; i < last; ++i) visit(i, found[i - first]);
+    }
+  }
+
+ private:
+  int64_t key_at(uint64_t i) const { return index_key(keys_[i], table_.keys_are_32_bit()); }
+
+  const std::byte* row_at(uint32_t row) const {
+    return row == kNowhere ? nullptr : rows_ + row * row_bytes_;
+  }
+
+  void find_in_all_tiers(uint64_t count, const Pooling& pooling) {
+    found_.resize(count);
+    std::vector<int64_t> lacking;
+    std::vector<uint64_t> positions;
+    for (uint64_t i = 0; i < count; ++i) {
+      if (i + kBatch < count) index_.prefetch(key_at(i + kBatch));
+      if (!pooling.is_member(keys_[i])) continue;
+      const HostIndex::Found held = index_.locate(key_at(i), snapshot_.epoch());
+      if ((found_[i] = row_at(held.row))) {
+        note_use(table_.memory(), table_.config_.tier.policy, held.entry);
+      } else {
+        lacking.push_back(key_at(i));
+        positions.push_back(i);
+      }
+    }
+    outside_.emplace(table_.fetch(lacking));
+    for (uint64_t i = 0; i < positions.size(); ++i) found_[positions[i]] = outside_->rows[i];
+  }
+
+  const HostTable& table_;
+  const Snapshot snapshot_;
+  const HostIndex index_;
+  const std::byte* const rows_;
+  const uint64_t row_bytes_;
+  const int64_t* const keys_;
+  std::optional<OutsideRows> outside_;
+  std::vector<const std::byte*> found_;
+};
+
+OutsideRows HostTable::fetch(const std::vector<int64_t>& keys) const {
+  // Each key is asked for once, in the place of its last appearance.
+  const LocalIndex last_places(keys);
+  std::vector<int64_t> distinct;
+  std::vector<uint32_t> last(keys.size()), number(keys.size());
+  for (uint64_t i = 0; i < keys.size(); ++i) {
+    last[i] = last_places.view().find(keys[i])->location;
+    number[i] = distinct.size();
+    if (last[i] == i) distinct.push_back(keys[i]);
+  }
+  OutsideRows outside{{}, store_->fetch(distinct), {}};
+  const RowFormat format = config_.format;
+  if (format.storage != Storage::kFp32) outside.converted.resize(distinct.size() * format.bytes());
+  std::vector<const std::byte*> rows(distinct.size());
+  for (uint64_t i = 0; i < distinct.size(); ++i) {
+    const float* values = outside.answer.rows[i];
+    if (!values) continue;
+    note_miss(memory(), distinct[i]);
+    rows[i] = reinterpret_cast<const std::byte*>(values);
+    if (outside.converted.empty()) continue;
+    std::byte* row = &outside.converted[i * format.bytes()];
+    if (!encode_row(format, values, row)) fail_to_encode(format, concat("key ", distinct[i]));
+    rows[i] = row;
+  }
+  for (const uint32_t place : last) outside.rows.push_back(rows[number[place]]);
+  return outside;
+}
+
+void HostTable::note_uses(const std::vector<int64_t>& keys) const {
+  if (config_.tier.policy == OverflowPolicy::kRandom) return;
+  const Snapshot snapshot = epochs().snapshot();
+  const HostIndex index = memory().index();
+  for (const int64_t key : keys) {
+    const IndexEntry* entry = index.locate(key, snapshot.epoch()).entry;
+    if (entry) note_use(memory(), config_.tier.policy, entry);
+  }
+}
+
+void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value, float* out) const {
+  const RowFormat format = config_.format;
+  const RowFinder finder(*this, keys, count);
+  const uint64_t step = keys_per_task(format);
+  parallel_for((count + step - 1) / step, [&](uint64_t task, bool) {
+    finder.visit_rows(task * step, std::min(count, (task + 1) * step),
+                      [&](uint64_t i, const std::byte* row) {
+                        float* values = out + i * format.width;
+                        if (row) {
+                          decode_row(format, row, values);
+                        } else {
+                          std::fill_n(values, format.width, default_value);
+                        }
+                      });
+  });
+}
+
+void HostTable::pool(const int64_t* keys, uint64_t count, const Pooling& pooling,
+                     float default_value, float* out) const {
+  const RowFormat format = config_.format;
+  const RowFinder finder(*this, keys, count, pooling);
+  const uint64_t bags = pooling.bags;
+  const uint64_t step = std::max<uint64_t>(1, keys_per_task(format) * bags / (count + bags + 1));
+  parallel_for((bags + step - 1) / step, [&](uint64_t task, bool) {
+    std::vector<float> values(format.width);
+    for (uint64_t bag = task * step; bag < std::min(bags, (task + 1) * step); ++bag) {
+      const Pooling::Range range = pooling.range(bag, count);
+      float* sums = out + bag * format.width;
+      std::fill_n(sums, format.width, 0.0f);
+      float total = 0;
+      const auto add = [&](uint64_t i, const std::byte* row) {
+        if (!pooling.is_member(keys[i])) return;
+        const float weight = pooling.weights ? pooling.weights[i] : 1;
+        if (row) decode_row(format, row, values.data());
+        for (uint32_t column = 0; column < format.width; ++column) {
+          sums[column] += weight * (row ? values[column] : default_value);
+        }
+        total += pooling.share(weight);
+      };
+      if (range.begin < range.end) finder.visit_rows(range.begin, range.end, add);
+      for (uint32_t column = 0; column < format.width; ++column) {
+        sums[column] = pooling.finish(sums[column], total);
+      }
+    }
+  });
+}
+
+}  // namespace hotrow

@@ -1,0 +1,20 @@
+// A table folder's optional `hot_keys` file: "HOTKEYS", a version byte, then int64 keys, hottest
+// first. It only decides which rows a cache starts with.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/error.h"
+
+namespace hotrow {
+
+// Nothing if the folder has no such file.
+HOTROW_API std::optional<std::vector<int64_t>> read_hot_keys(const std::string& table_folder);
+// For a start, which a damaged hint must not fail.
+std::vector<int64_t> hot_keys_or_none(const std::string& table_folder);
+HOTROW_API void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys);
+
+}  // namespace hotrow

@@ -1,0 +1,170 @@
+#include "core/updates/table_writer.h"
+
+#include <thread>
+
+namespace hotrow {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kReaderPause = 200us;
+constexpr int kPausesPerCheckForTheDead = 100;
+
+void set_location(IndexEntry& entry, uint32_t location) {
+  __atomic_store_n(&entry.location, location, __ATOMIC_RELEASE);
+}
+
+// Calls visit(change, its entry).
+template <typename Visit>
+void for_entries(const IndexView& index, const std::vector<Change>& changes, Visit visit) {
+  for (uint64_t i = 0; i < changes.size(); ++i) {
+    if (i + kPrefetchDistance < changes.size()) {
+      __builtin_prefetch(index.entries + changes[i + kPrefetchDistance].entry);
+    }
+    visit(changes[i], index.entries[changes[i].entry]);
+  }
+}
+
+}  // namespace
+
+TableWriter::TableWriter(const TableConfig& config, TableMemory memory, Epochs& epochs,
+                         const std::atomic<bool>& stopping)
+    : config_(config),
+      memory_(memory),
+      index_(memory.index()),
+      epochs_(epochs),
+      stopping_(stopping) {
+  if (memory_.header().differs_from_files) {
+    recover();
+  } else {
+    const TableShape& shape = memory_.shape();
+    for (uint64_t row = shape.row_room(); row-- > shape.rows;) free_rows_.push_back(row);
+  }
+}
+
+// Marks of the current generation are completed, and those of the next are withdrawn.
+void TableWriter::recover() {
+  wait_for_old_readers();
+  const Epoch epoch = epochs_.snapshot().epoch();
+  std::vector<bool> used(memory_.shape().row_room());
+  for (IndexEntry* entry = index_.entries; entry < index_.entries + index_.size(); ++entry) {
+    const uint32_t row = index_.resolve(entry->location, epoch);
+    if (row != entry->location) set_location(*entry, row);
+    if (entry->heat != 0) entry->heat = 0;
+    if (row != kNowhere) used[row] = true;
+  }
+  for (uint64_t row = used.size(); row-- > 0;) {
+    if (!used[row]) free_rows_.push_back(row);
+  }
+  // Readers may still hold the marks, so see them out before the list of changes is rewritten.
+  publish({}, epoch.depth, memory_.version());
+}
+
+uint64_t TableWriter::room() const { return std::min(spare_rows(), memory_.shape().max_changes()); }
+
+bool TableWriter::apply(const Delta& delta, uint64_t version) {
+  Plan plan;
+  plan.depth = memory_.header().epochs.depth;
+  try {
+    if (!claim(delta, plan)) {
+      release(plan);
+      return false;
+    }
+    std::byte* const rows = memory_.rows();
+    const RowFormat format = config_.format;
+    const auto write_row = [&](uint64_t i, const float* values) {
+      if (!encode_row(format, values, rows + uint64_t{plan.rows[i]} * format.bytes())) {
+        fail_to_encode(format, concat("key ", delta.keys[i]));
+      }
+    };
+    if (delta.read_rows) delta.read_rows(write_row);
+  } catch (...) {
+    release(plan);
+    throw;
+  }
+  release(plan);
+  free_rows_.resize(free_rows_.size() - plan.rows_taken);
+  publish(plan.changes, plan.depth, version);
+  return true;
+}
+
+bool TableWriter::claim(const Delta& delta, Plan& plan) {
+  const auto key_at = [&](const std::vector<int64_t>& keys, uint64_t i) {
+    const auto spelled = [&](int64_t key) { return index_key(key, config_.keys_are_32_bit); };
+    if (i + kPrefetchDistance < keys.size()) index_.prefetch(spelled(keys[i + kPrefetchDistance]));
+    return spelled(keys[i]);
+  };
+  for (uint64_t i = 0; i < delta.deleted.size(); ++i) {
+    claim_entry(key_at(delta.deleted, i), false, plan);
+  }
+  for (uint64_t i = 0; i < delta.keys.size(); ++i) {
+    Change* change = claim_entry(key_at(delta.keys, i), true, plan);
+    if (!change) return false;
+    if (change->after == kNowhere) {
+      if (plan.rows_taken == free_rows_.size()) return false;
+      change->after = free_rows_[free_rows_.size() - ++plan.rows_taken];
+    }
+    plan.rows.push_back(change->after);
+  }
+  return plan.changes.size() <= memory_.shape().max_changes();
+}
+
+// A claimed entry's heat is the number of its change, plus one.
+Change* TableWriter::claim_entry(int64_t key, bool may_add, Plan& plan) {
+  const auto is_taken = [](const IndexEntry& e) { return e.location != kNowhere || e.heat != 0; };
+  const auto first_place = [&](uint32_t rounds, auto suits) -> std::pair<IndexEntry*, uint32_t> {
+    for (uint32_t round = 0; round < rounds; ++round) {
+      for (const uint32_t which : {0, 2, 1, 3}) {
+        if (IndexEntry* place = index_.place(key, which, round); suits(*place))
+          return {place, round};
+      }
+    }
+    return {nullptr, 0};
+  };
+  auto [entry, round] =
+      first_place(plan.depth + 1, [&](const IndexEntry& e) { return e.key == key && is_taken(e); });
+  if (!entry && may_add) {
+    std::tie(entry, round) = first_place(kMaxRounds, std::not_fn(is_taken));
+    if (entry) __atomic_store_n(&entry->key, key, __ATOMIC_RELAXED);
+    plan.depth = std::max(plan.depth, round);
+  }
+  if (!entry) return nullptr;
+  if (entry->heat == 0) {
+    plan.changes.push_back({uint64_t(entry - index_.entries), entry->location, kNowhere});
+    entry->heat = plan.changes.size();
+  }
+  return &plan.changes[entry->heat - 1];
+}
+
+void TableWriter::release(const Plan& plan) {
+  for_entries(index_, plan.changes, [](const Change&, IndexEntry& entry) { entry.heat = 0; });
+}
+
+void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version) {
+  TableHeader& header = memory_.header();
+  const Epoch next{(epochs_.generation() + 1) % 2, depth};
+  Change* const shared = memory_.changes();
+  for_entries(index_, changes, [&](const Change& change, IndexEntry& entry) {
+    const uint32_t mark = next.mark(&change - changes.data());
+    shared[mark - kFirstMark] = change;
+    set_location(entry, mark);
+  });
+  header.change_counts[next.parity] = changes.size();
+  header.versions[next.parity] = version;
+  epochs_.advance(depth);
+  wait_for_old_readers();
+  for_entries(index_, changes, [&](const Change& change, IndexEntry& entry) {
+    set_location(entry, change.after);
+    if (change.before != kNowhere) free_rows_.push_back(change.before);
+  });
+}
+
+void TableWriter::wait_for_old_readers() const {
+  for (int pauses = 1; epochs_.has_old_readers(); ++pauses) {
+    if (stopping_) throw Stopped();
+    if (pauses % kPausesPerCheckForTheDead == 0) epochs_.free_seats_of_the_dead();
+    std::this_thread::sleep_for(kReaderPause);
+  }
+}
+
+}  // namespace hotrow

@@ -1,0 +1,253 @@
+#include "cuda/cache/admission.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <set>
+#include <utility>
+
+#include "core/base/log.h"
+#include "core/table/hot_keys.h"
+#include "cuda/kernels/update_round.h"
+
+namespace hotrow {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Hashing makes each slice a fair sample of the keys, so each can be balanced by itself.
+constexpr uint64_t kSliceEntries = 1 << 20;
+// Heat halves each time this many keys have been looked up for each cache slot. Under a power law
+// the marginal key is then seen a few times a half-life, which is enough to rank it.
+constexpr uint64_t kHalfLifePerSlot = 128;
+// Keeps a round short, because a caller's cudaDeviceSynchronize waits for it.
+constexpr uint64_t kRoundBytes = 2 << 20;
+constexpr std::chrono::microseconds kBusyPause = 100us, kSettledPause = 20ms;
+// Saves are this far apart, or further if they would take over a 200th of the time.
+constexpr auto kSavePause = 5s;
+constexpr int kPausePerSave = 200;
+using Clock = std::chrono::steady_clock;
+
+struct Running {
+  std::mutex mutex;
+  std::set<Admission*> all;
+  const pid_t process = getpid();
+};
+
+Running& running() {
+  static auto& instance = *new Running;
+  return instance;
+}
+
+}  // namespace
+
+Admission::Admission(int device, const AdmissionView& view, const HostTable& table,
+                     const WarmRows* warm)
+    : device_(device),
+      view_(view),
+      table_(table),
+      snapshot_(new Snapshot(table.epochs().snapshot())),
+      slice_ages_((view.cache.index.size() + kSliceEntries - 1) / kSliceEntries) {
+  void* pinned;
+  check(cudaMallocHost(&pinned, sizeof(AdmissionState)), "allocating pinned memory");
+  state_.reset(static_cast<AdmissionState*>(pinned));
+  load_admission_kernels();
+  load_update_kernels();
+  view_.epoch = snapshot_->epoch();
+  check(cudaMemsetAsync(view_.state, 0, sizeof(AdmissionState), stream_), "clearing the cache");
+  reset_async(view_, stream_);
+  if (warm) link(*warm);
+  stream_.wait();
+}
+
+void Admission::link(const WarmRows& warm) {
+  const uint32_t list_length = view_.cache.misses.length;
+  for (uint64_t done = 0; done < warm.count(); done += list_length) {
+    const uint32_t count = std::min<uint64_t>(list_length, warm.count() - done);
+    check(cudaMemcpyAsync(view_.candidates, warm.entries() + done, count * sizeof(uint64_t),
+                          cudaMemcpyHostToDevice, stream_),
+          "sending the list of warm rows");
+    link_warm_async(view_, view_.candidates, done, count,
+                    warm.generation() == snapshot_->generation(), stream_);
+  }
+}
+
+Admission::~Admission() {
+  const std::lock_guard lock(running().mutex);
+  running().all.erase(this);
+  stop();
+}
+
+void Admission::start(std::string hot_keys_folder) {
+  hot_keys_folder_ = std::move(hot_keys_folder);
+  [[maybe_unused]] static const int registered = std::atexit(stop_all);
+  const std::lock_guard lock(running().mutex);
+  running().all.insert(this);
+  thread_ = std::thread([this] {
+    try {
+      run();
+    } catch (const std::exception& error) {
+      log_error(
+          concat("a GPU cache has stopped following its traffic and updates: ", error.what()));
+    }
+  });
+}
+
+void Admission::stop_all() {
+  if (getpid() != running().process) return;  // A forked child has none of the threads.
+  const std::lock_guard lock(running().mutex);
+  for (Admission* admission : running().all) admission->stop();
+}
+
+void Admission::stop() {
+  if (!thread_.joinable()) return;
+  stopping_ = true;
+  table_.epochs().wake_all();
+  thread_.join();
+  save_hot_keys();
+}
+
+void Admission::save_hot_keys() noexcept {
+  if (hot_keys_folder_.empty()) return;
+  try {
+    // A cache that has served nothing since knows no better than the list on disk.
+    const uint64_t hits = counters().hits;
+    if (std::exchange(hits_when_saved_, hits) != hits) write_hot_keys(hot_keys_folder_, hot_keys());
+  } catch (const std::exception& error) {
+    log_warning(concat("the hot keys were not saved: ", error.what()));
+  }
+}
+
+// The host is never more than one generation ahead, because it waits for our snapshot to go.
+void Admission::follow_table() {
+  std::unique_ptr<const Snapshot> next(new Snapshot(table_.epochs().snapshot()));
+  view_.epoch = next->epoch();
+  run_update_async(view_, table_.memory().header().change_counts[view_.epoch.parity], stream_);
+  stream_.wait();
+  snapshot_ = std::move(next);
+}
+
+void Admission::run() {
+  check(cudaSetDevice(device_), "selecting the cache's GPU");
+  const BackgroundScope scope(device_);
+  std::chrono::microseconds pause = kSettledPause;
+  uint64_t lookups = 0;
+  uint64_t rounds_owed = 0;  // Until every slice has been seen since the last change.
+  Clock::time_point next_save = Clock::now() + kSavePause;
+  while (!stopping_) {
+    table_.epochs().wait_past(snapshot_->generation(), pause);
+    std::unique_lock lock(mutex_);
+    if (table_.epochs().generation() != snapshot_->generation()) follow_table();
+    if (!view_.cache.counts_heat) continue;
+    Round round{};
+    if (rounds_owed > 0) {
+      --rounds_owed;
+      round = next_round(lookups);
+      run_round_async(view_, round, stream_);
+    }
+    const CacheCounters now = read_state();
+    const uint64_t admitted = round.entries > 0 ? state_->admitted : 0;
+    const uint64_t previous = std::exchange(lookups, now.hits + now.misses);
+    if (lookups != previous || admitted > 0) rounds_owed = slice_ages_.size();
+    const bool productive = admitted > 0 && admitted * 8 >= round.limit;
+    pause = productive ? kBusyPause : std::min(pause * 2, kSettledPause);
+    if (const Clock::time_point due = Clock::now(); due >= next_save) {
+      lock.unlock();
+      save_hot_keys();
+      next_save = due + std::max<Clock::duration>(kSavePause, (Clock::now() - due) * kPausePerSave);
+    }
+  }
+}
+
+Round Admission::next_round(uint64_t lookups) {
+  const CacheView& cache = view_.cache;
+  const uint64_t slices = slice_ages_.size(), slice = next_slice_++ % slices;
+  const auto share = [&](uint64_t whole, uint64_t part) { return whole * part / slices; };
+  const uint64_t age = lookups / (kHalfLifePerSlot * cache.capacity);
+  Round round{};
+  round.first_entry = share(cache.index.size(), slice);
+  round.entries = share(cache.index.size(), slice + 1) - round.first_entry;
+  round.quota = share(cache.capacity, slice + 1) - share(cache.capacity, slice);
+  round.limit =
+      std::min<uint64_t>({kRoundBytes / cache.row_bytes, cache.misses.length, cache.capacity});
+  round.halvings = std::min<uint64_t>(age - std::exchange(slice_ages_[slice], age), 8);
+  return round;
+}
+
+CacheCounters Admission::read_state() {
+  check(cudaMemcpyAsync(state_.get(), view_.state, sizeof(AdmissionState), cudaMemcpyDeviceToHost,
+                        stream_),
+        "reading the cache's counters");
+  stream_.wait();
+  CacheCounters counters{0, 0, 0, state_->admissions, state_->evictions};
+  for (const ReaderShard& shard : state_->readers.shards) {
+    counters.hits += shard.hits;
+    counters.misses += shard.misses;
+    counters.absent += shard.absent;
+  }
+  return counters;
+}
+
+CacheCounters Admission::counters() {
+  const BackgroundScope scope(device_);
+  const std::lock_guard lock(mutex_);
+  return read_state();
+}
+
+void Admission::prefetch(const std::vector<int64_t>& keys) {
+  if (keys.empty()) return;
+  const BackgroundScope scope(device_);
+  const std::lock_guard lock(mutex_);
+  const uint32_t list_length = view_.cache.misses.length;
+  // No round is running, so its candidate list is free to carry the keys.
+  auto* staging = reinterpret_cast<int64_t*>(view_.candidates);
+  for (size_t done = 0; done < keys.size(); done += list_length) {
+    const uint32_t count = std::min<size_t>(list_length, keys.size() - done);
+    check(cudaMemcpyAsync(staging, &keys[done], count * sizeof(int64_t), cudaMemcpyHostToDevice,
+                          stream_),
+          "sending keys to prefetch");
+    request_async(view_, staging, count, stream_);
+  }
+  const Round everywhere{0, view_.cache.index.size(), view_.cache.capacity, list_length, 0, true};
+  do {
+    run_round_async(view_, everywhere, stream_);
+    read_state();
+  } while (state_->planned > 0);
+  clear_requests_async(view_, stream_);
+  stream_.wait();
+}
+
+std::vector<int64_t> Admission::hot_keys() {
+  const BackgroundScope scope(device_);
+  const std::lock_guard lock(mutex_);
+  const IndexView& index = view_.cache.index;
+  std::vector<IndexEntry> slice(std::min(kSliceEntries, index.size()));
+  const CacheView& cache = view_.cache;
+  // A partitioned table's list goes on past the cached keys, to choose the next start's warm rows.
+  const uint64_t warm_rows = cache.first_host - cache.first_warm;
+  std::vector<std::vector<int64_t>> by_heat(2 * (kMaxHeat + 1));
+  for (uint64_t first = 0; first < index.size(); first += slice.size()) {
+    const uint64_t count = std::min<uint64_t>(slice.size(), index.size() - first);
+    check(cudaMemcpyAsync(slice.data(), index.entries + first, count * sizeof(IndexEntry),
+                          cudaMemcpyDeviceToHost, stream_),
+          "reading the cache's index");
+    stream_.wait();
+    for (uint64_t i = 0; i < count; ++i) {
+      const auto [key, location, heat] = slice[i];
+      const bool cached = location < cache.capacity;
+      if (location < cache.first_host || (warm_rows > 0 && location != kNowhere && heat > 0)) {
+        by_heat[std::min(heat, kMaxHeat) + (cached ? kMaxHeat + 1 : 0)].push_back(key);
+      }
+    }
+  }
+  std::vector<int64_t> keys;
+  for (auto bin = by_heat.rbegin(); bin != by_heat.rend(); ++bin) {
+    keys.insert(keys.end(), bin->begin(), bin->end());
+  }
+  keys.resize(std::min(keys.size(), cache.capacity + warm_rows));
+  return keys;
+}
+
+}  // namespace hotrow

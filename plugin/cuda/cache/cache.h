@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/lookup/host_table.h"
+#include "core/lookup/ranking.h"
+#include "core/table/cache_plan.h"
+#include "cuda/base/device.h"
+#include "cuda/kernels/cache_view.h"
+
+namespace hotrow {
+
+class Admission;
+class Outside;
+class PinnedTable;
+class WarmRows;
+struct AdmissionView;
+
+// Once the lookups have finished, hits + misses + absent is the number of keys looked up, and
+// admissions - evictions is the number of rows cached.
+struct CacheCounters {
+  uint64_t hits, misses, absent, admissions, evictions;
+};
+
+// One table on one GPU. What it holds changes how long a lookup takes, never its answer.
+// Every method may be called from any thread, beside running lookups.
+class HOTROW_API Cache {
+ public:
+  // Shared with this process's other users of the same table, GPU and settings. Where
+  // deployed_device_list names a GPU more than once, `place` tells its caches apart.
+  static std::shared_ptr<Cache> open(const TableConfig& config, std::shared_ptr<HostTable> table,
+                                     int device, int place = 0);
+  ~Cache();
+
+  int device() const { return device_; }
+  // As its first user gave it.
+  const TableConfig& config() const { return config_; }
+  const HostTable& table() const { return *table_; }
+  bool is_tiered() const { return outside_ != nullptr; }
+  Outside& outside() const { return *outside_; }
+  const CacheView& view() const { return view_; }
+  const CachePlan& plan() const { return plan_; }
+
+  // Caches these keys' rows, earliest first, as far as they fit. Returns when they are in place.
+  void prefetch(const int64_t* keys, uint64_t count);
+  CacheCounters counters();
+  // The cached keys, hottest first.
+  std::vector<int64_t> hot_keys();
+
+ private:
+  Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int device);
+  AdmissionView lay_out();
+  void fill(const std::vector<RankedRow>& rows);
+
+  const TableConfig config_;
+  const int device_;
+  const std::shared_ptr<HostTable> table_;
+  const CachePlan plan_;
+  // Destroyed in reverse: admission stops, cudaFree waits for the GPU, and then the rows unpin.
+  std::unique_ptr<PinnedTable> pinned_;
+  std::unique_ptr<WarmRows> warm_;
+  const DeviceBuffer memory_;
+  CacheView view_;
+  std::unique_ptr<Outside> outside_;
+  std::unique_ptr<Admission> admission_;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,156 @@
+#include "cuda/cache/warm_rows.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/base/checksum.h"
+#include "core/base/parallel.h"
+#include "core/base/process.h"
+#include "core/base/shared_pool.h"
+#include "core/lookup/ranking.h"
+#include "core/table/hot_keys.h"
+#include "cuda/base/device.h"
+#include "cuda/base/runtime.h"
+
+namespace hotrow {
+namespace {
+
+constexpr uint64_t kChunkBytes = 8 << 20;
+
+// Leads a shared segment, and is followed by the entry numbers.
+struct Directory {
+  std::atomic<uint64_t> holder;  // The stamp of the process whose memory the parts are, or zero.
+  uint64_t count;
+  uint32_t generation;
+  cudaIpcMemHandle_t handles[kMaxPlaces];
+};
+
+Directory& directory_in(const Segment& segment) {
+  return *reinterpret_cast<Directory*>(segment.data());
+}
+
+uint64_t* entries_in(const Segment& segment) {
+  return reinterpret_cast<uint64_t*>(segment.data() + sizeof(Directory));
+}
+
+}  // namespace
+
+std::string why_no_peers(const std::vector<int>& devices, int device) {
+  if (devices.size() > kMaxPlaces) return concat("it has more than ", kMaxPlaces, " places");
+  if (std::count(devices.begin(), devices.end(), device) == 0) {
+    return concat("GPU ", device, " is not in deployed_device_list");
+  }
+  for (const int reader : devices) {
+    for (const int holder : devices) {
+      int can = reader == holder;
+      if (!can && cudaDeviceCanAccessPeer(&can, reader, holder) != cudaSuccess) cudaGetLastError();
+      if (!can) return concat("GPU ", reader, " has no peer access to GPU ", holder);
+    }
+  }
+  return "";
+}
+
+class WarmRows::Shared {
+ public:
+  Shared(const std::string& name, const TableConfig& config, const HostTable& table,
+         const CachePlan& plan) {
+    const PathLock turn(config.folder + "/key");
+    segment = Segment::attach([&](const std::string& found) { return found == name; },
+                              [](const Segment& found) {
+                                const uint64_t holder = directory_in(found).holder;
+                                return holder != 0 && process_of(holder) != getpid() &&
+                                       process_stamp(process_of(holder)) == holder;
+                              });
+    if (!segment) fill(name, config, table, plan);
+  }
+
+  ~Shared() {
+    if (!buffers.empty()) directory_in(*segment).holder = 0;
+  }
+
+  std::unique_ptr<Segment> segment;
+  std::vector<std::unique_ptr<DeviceBuffer>> buffers;  // Empty if another process holds the parts.
+
+ private:
+  void fill(const std::string& name, const TableConfig& config, const HostTable& table,
+            const CachePlan& plan) {
+    const std::vector<int>& devices = config.cache.devices;
+    const Snapshot snapshot = table.epochs().snapshot();
+    std::vector<RankedRow> rows = rank_rows(table, snapshot, hot_keys_or_none(config.folder),
+                                            plan.capacity + plan.warm_rows * devices.size(), true);
+    rows.erase(rows.begin(), rows.begin() + std::min(plan.capacity, rows.size()));
+    segment =
+        Segment::create(name, Segment::align(sizeof(Directory) + rows.size() * sizeof(uint64_t)));
+    Directory& directory = directory_in(*segment);
+    directory.count = rows.size();
+    directory.generation = snapshot.generation();
+    for (uint64_t i = 0; i < rows.size(); ++i) entries_in(*segment)[i] = rows[i].entry;
+
+    const std::byte* const host_rows = table.memory().rows();
+    const uint64_t places = devices.size(), step = kChunkBytes / plan.row_bytes;
+    for (uint64_t place = 0; place < places; ++place) {
+      buffers.push_back(std::make_unique<DeviceBuffer>(
+          devices[place], plan.warm_bytes(),
+          concat("Lower gpucacheper for table '", config.name, "'")));
+      const uint64_t count = (rows.size() + places - 1 - place) / places;
+      parallel_for((count + step - 1) / step, [&](uint64_t chunk, bool) {
+        const uint64_t first = chunk * step, length = std::min(step, count - first);
+        std::vector<std::byte> gathered(length * plan.row_bytes);
+        for (uint64_t i = 0; i < length; ++i) {
+          std::memcpy(&gathered[i * plan.row_bytes],
+                      host_rows + rows[(first + i) * places + place].row * plan.row_bytes,
+                      plan.row_bytes);
+        }
+        const BackgroundScope scope(devices[place]);
+        copy_to_gpu(buffers[place]->data() + first * plan.row_bytes, gathered.data(),
+                    gathered.size());
+      });
+      const BackgroundScope scope(devices[place]);
+      check(cudaIpcGetMemHandle(&directory.handles[place], buffers[place]->data()),
+            "sharing the warm rows");
+    }
+    directory.holder = process_stamp(getpid());
+    segment->publish();
+  }
+};
+
+WarmRows::WarmRows(const TableConfig& config, const HostTable& table, const CachePlan& plan,
+                   int device) {
+  static auto& pool = *new SharedPool<Shared>;
+  const std::vector<int>& devices = config.cache.devices;
+  // The same number may be another GPU in a process that sees other devices.
+  std::string identity =
+      concat(table.memory().header().id, ' ', plan.capacity, ' ', plan.warm_rows);
+  for (const int peer : devices) {
+    char bus_id[32];
+    check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, peer), "identifying a GPU");
+    identity += bus_id;
+  }
+  const std::string name = concat("warm-rows1-", std::hex, hash_text(identity));
+  shared_ = pool.get(name, [&] { return std::make_shared<Shared>(name, config, table, plan); });
+
+  for (size_t place = 0; place < devices.size(); ++place) {
+    void* part;
+    if (shared_->buffers.empty()) {
+      check(cudaIpcOpenMemHandle(&part, directory_in(*shared_->segment).handles[place],
+                                 cudaIpcMemLazyEnablePeerAccess),
+            "opening another process's warm rows");
+      imports_.emplace_back(part, cudaIpcCloseMemHandle);
+    } else {
+      part = shared_->buffers[place]->data();
+      const cudaError_t status =
+          devices[place] == device ? cudaSuccess : cudaDeviceEnablePeerAccess(devices[place], 0);
+      if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
+      cudaGetLastError();
+    }
+    parts_.push_back(static_cast<const std::byte*>(part));
+  }
+}
+
+uint64_t WarmRows::count() const { return directory_in(*shared_->segment).count; }
+const uint64_t* WarmRows::entries() const { return entries_in(*shared_->segment); }
+uint32_t WarmRows::generation() const { return directory_in(*shared_->segment).generation; }
+
+}  // namespace hotrow

@@ -1,0 +1,152 @@
+#include "cuda/kernels/maintenance.cuh"
+#include "cuda/kernels/update_round.h"
+
+namespace hotrow {
+namespace {
+
+// Each warp has one row in flight, so this bounds the share of the bus that an update takes.
+constexpr uint32_t kBlocks = 8;
+
+__device__ bool is_cached(const CacheView& cache, uint32_t location) {
+  return location < cache.capacity;
+}
+
+// Calls visit(change) with a whole warp, for each change that `wants` it.
+template <typename Wants, typename Visit>
+__device__ void by_warps(const AdmissionView& view, Wants wants, Visit visit) {
+  const uint32_t count = view.state->change_count;
+  for (uint64_t first = thread_id() - lane_id(); first < count; first += thread_count()) {
+    const uint64_t own = first + lane_id();
+    uint32_t waiting = __ballot_sync(kWholeWarp, own < count && wants(view.changes[own]));
+    for (; waiting != 0; waiting &= waiting - 1) visit(view.changes[first + __ffs(waiting) - 1]);
+  }
+}
+
+// Step 1: turn the host's changes into this index's. A full index has the host's layout. A partial
+// one simply forgets an uncached key, whose lookups then go to the host's index.
+__global__ void translate(const AdmissionView view, uint32_t count) {
+  const CacheView& cache = view.cache;
+  for (uint64_t i = thread_id(); i < count; i += thread_count()) {
+    const uint4 word = __ldcg(
+        reinterpret_cast<const uint4*>(cache.host_changes + (view.epoch.mark(i) - kFirstMark)));
+    const Change on_host = reinterpret_cast<const Change&>(word);
+    const uint32_t after = cache.location_of_host_row(on_host.after);
+    const auto add = [&](IndexEntry* place, uint32_t before) {
+      if (is_cached(cache, before)) view.homes[before] = after;
+      view.changes[atomicAdd(&view.state->change_count, 1)] = {
+          static_cast<uint64_t>(place - cache.index.entries), before, after};
+    };
+    const IndexEntry* host_entry = cache.host_index.entries + on_host.entry;
+    if (!cache.index_is_partial) {
+      IndexEntry* place = cache.index.entries + on_host.entry;
+      if (on_host.before == kNowhere) store_entry(place, {load_entry(host_entry).key, kNowhere, 0});
+      add(place, __ldcg(&place->location));
+      continue;
+    }
+    const int64_t key = load_entry(host_entry).key;
+    for (uint32_t which = 0; which < kPlacesPerKey; ++which) {
+      IndexEntry* place = cache.index.place(key, which);
+      const IndexEntry entry = load_entry(place);
+      const bool seen = which >= kBucketEntries &&
+                        place == cache.index.place(key, which - kBucketEntries);  // Equal buckets.
+      if (!holds(entry, key) || seen) continue;
+      if (is_cached(cache, entry.location)) {
+        add(place, entry.location);
+      } else {
+        __stcg(&place->location, kNowhere);
+      }
+    }
+  }
+}
+
+// Step 2: copy the new values of cached rows to the staging slots, so that they stay hits while
+// their own slots still serve the old generation. Those that find no room are read from the host.
+__global__ void stage(const AdmissionView view, uint32_t least_heat) {
+  const CacheView& cache = view.cache;
+  const uint32_t room = cache.first_warm - cache.capacity;
+  by_warps(
+      view,
+      [&](const Change& change) {
+        return is_cached(cache, change.before) && change.after != kNowhere &&
+               change.after >= cache.first_host && __ldcg(&view.state->staged_count) < room &&
+               __ldcg(&cache.index.entries[change.entry].heat) >= least_heat;
+      },
+      [&](Change& change) {
+        const std::byte* row = cache.row_at(change.after);
+        uint32_t position = lane_id() == 0 ? atomicAdd(&view.state->staged_count, 1) : 0;
+        position = __shfl_sync(kWholeWarp, position, 0);
+        if (position >= room) return;
+        copy_row(row, cache.slot_at(cache.capacity + position), cache.row_bytes);
+        if (lane_id() == 0) change.after = cache.capacity + position;
+      });
+}
+
+// Step 3: from here on, what an entry means depends on the reader's epoch.
+__global__ void mark(const AdmissionView view) {
+  for (uint64_t i = thread_id(); i < view.state->change_count; i += thread_count()) {
+    __stcg(&view.cache.index.entries[view.changes[i].entry].location, view.epoch.mark(i));
+  }
+}
+
+// Step 4: switch each gate between two of its launches.
+__global__ void switch_gates(const AdmissionView view) {
+  ReaderState& readers = view.state->readers;
+  wait_for_readers(readers, Notice::of(view.epoch) | Notice::kAskGate);
+  const uint32_t parity = view.epoch.parity;
+  while (threadIdx.x < kGates &&
+         atomicCAS(&readers.gates[threadIdx.x], parity ^ 1, parity) != (parity ^ 1)) {
+    __nanosleep(200);
+  }
+  __syncthreads();
+  // Every block of the old epoch has signed in by now.
+  wait_for_readers(readers, Notice::of(view.epoch));
+}
+
+// Step 5: give the cached rows their new values, and replace the marks.
+__global__ void refill(const AdmissionView view) {
+  const CacheView& cache = view.cache;
+  by_warps(
+      view,
+      [&](const Change& change) {
+        return is_cached(cache, change.before) && change.after != kNowhere;
+      },
+      [&](const Change& change) {
+        copy_row(cache.row_at(change.after), cache.slot_at(change.before), cache.row_bytes);
+        __threadfence();
+        __syncwarp();
+        if (lane_id() == 0) __stcg(&cache.index.entries[change.entry].location, change.before);
+      });
+  for (uint64_t i = thread_id(); i < view.state->change_count; i += thread_count()) {
+    const Change change = view.changes[i];
+    if (is_cached(cache, change.before)) {
+      if (change.after != kNowhere) continue;
+      view.unused_slots[atomicSub(&view.state->slots_used, 1) - 1] = change.before;
+      atomicAdd(&view.state->evictions, 1);
+    }
+    __stcg(&cache.index.entries[change.entry].location, change.after);
+  }
+}
+
+// Step 6: the list of changes and the staging slots are free once nobody can hold a mark.
+__global__ void finish(const AdmissionView view) {
+  wait_for_readers(view.state->readers, Notice::of(view.epoch));
+  view.state->change_count = view.state->staged_count = 0;
+}
+
+}  // namespace
+
+void run_update_async(const AdmissionView& view, uint32_t count, Stream stream) {
+  translate<<<kBlocks, kThreads, 0, stream>>>(view, count);
+  for (const uint32_t least_heat : {kSampledHeat, 0u}) {
+    stage<<<kBlocks, kThreads, 0, stream>>>(view, least_heat);
+  }
+  mark<<<kBlocks, kThreads, 0, stream>>>(view);
+  switch_gates<<<1, kReaderShards, 0, stream>>>(view);
+  refill<<<kBlocks, kThreads, 0, stream>>>(view);
+  finish<<<1, kReaderShards, 0, stream>>>(view);
+  check_launch();
+}
+
+void load_update_kernels() { load_kernels(translate, stage, mark, switch_gates, refill, finish); }
+
+}  // namespace hotrow

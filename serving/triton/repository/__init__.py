@@ -1,0 +1,1 @@
+"""Decides how each model is served, and writes Triton's model repository."""

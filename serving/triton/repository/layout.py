@@ -1,0 +1,115 @@
+"""A Triton model repository, with what its models read.
+
+models/NAME/config.pbtxt    names the one version to serve
+models/NAME/N/              model.py or model.plan
+models/NAME.N.STEP/         the steps of a text model's ensemble
+views/NAME/N/               links to a bundle's files, beside the hps.json that is served
+bundles/NAME                a link to the view being served, where an engine's plugin looks
+"""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hotrow.bundle.bundle import CONFIG, PLAN
+from hotrow.serving.triton.repository.deployment import Deployment
+from hotrow.serving.triton.repository.ensemble import (
+    STRINGS_ENVIRONMENT,
+    front_config,
+    step_config,
+    steps_of,
+)
+from hotrow.serving.triton.strings_environment import write_strings_environment
+
+MODEL_CONFIG = "config.pbtxt"
+OWN_NAMES = ("models", "views", "bundles", "backends")
+
+# The stub ignores PYTHONPATH, through which hotrow itself may have been found.
+_MODEL_PY = """\
+import os
+import sys
+
+sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
+
+from hotrow.serving.triton.stub.{module} import TritonPythonModel
+"""
+
+
+def write_view(deployment: Deployment, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    deployment.served_config().write(folder / CONFIG)
+    for entry in deployment.source.iterdir() if deployment.bundle else ():
+        if entry.name != CONFIG:
+            (folder / entry.name).symlink_to(entry)
+
+
+def write_version(deployment: Deployment, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    if deployment.executor == "tensorrt_plan":
+        shutil.copyfile(deployment.source / PLAN, folder / PLAN)
+    else:
+        module = "strings" if deployment.executor == "strings" else "backend"
+        (folder / "model.py").write_text(_MODEL_PY.format(module=module))
+
+
+def write_models(
+    deployment: Deployment, version: int, models: Path, view: Path, **parameters: str
+) -> None:
+    """All of a version but its own config.pbtxt. `view` is relative to any model's folder."""
+    own = models / deployment.name / str(version)
+    if not (steps := steps_of(deployment, version)):
+        write_version(deployment, own)
+    for step in steps:
+        write_version(step, models / step.name / str(version))
+        text = step_config(step, deployment, version, view, **parameters)
+        (models / step.name / MODEL_CONFIG).write_text(text, encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def bundles(self) -> Path:
+        return self.root / "bundles"
+
+    @classmethod
+    def create(cls, root: Path) -> Self:
+        repository = cls(root)
+        repository.models.mkdir(parents=True)
+        repository.bundles.mkdir()
+        return repository
+
+    def view(self, name: str, version: int) -> Path:
+        return self.root / "views" / name / str(version)
+
+    def add(self, deployment: Deployment, version: int) -> None:
+        model, view = self.models / deployment.name, self.view(deployment.name, version)
+        write_view(deployment, view)
+        write_models(deployment, version, self.models, Path(os.path.relpath(view, model)))
+        if deployment.text:
+            write_strings_environment(model / str(version) / STRINGS_ENVIRONMENT)
+        self.point_at(deployment, version)
+
+    def point_at(self, deployment: Deployment, version: int) -> None:
+        """Make this the version that Triton loads next."""
+        model, view = self.models / deployment.name, self.view(deployment.name, version)
+        text = front_config(deployment, version, Path(os.path.relpath(view, model)))
+        (model / MODEL_CONFIG).write_text(text, encoding="utf-8")
+        (self.bundles / deployment.name).unlink(missing_ok=True)
+        (self.bundles / deployment.name).symlink_to(os.path.relpath(view, self.bundles))
+
+    def remove_version(self, name: str, version: int) -> None:
+        """Its view stays: a store that later versions share is restarted from the first one's."""
+        for folder in (self.models / name / str(version), *self.models.glob(f"{name}.{version}.*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def remove_model(self, name: str) -> None:
+        shutil.rmtree(self.models / name, ignore_errors=True)
+        (self.bundles / name).unlink(missing_ok=True)

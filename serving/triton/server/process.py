@@ -1,0 +1,172 @@
+"""A tritonserver process that never outlives its parent."""
+
+import contextlib
+import ctypes
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotrow.client.transports.base import Json
+from hotrow.common.errors import HotrowError
+from hotrow.serving.environment import CONTROL_SOCKET_VARIABLE
+from hotrow.serving.triton.server.launch import Launch
+
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.1
+_UNLOAD_SECONDS = 15
+_GATE_SECONDS = 10
+_QUOTED_LOG_LINES = 12
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = "127.0.0.1"
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+
+    @classmethod
+    def unused(cls) -> "Address":
+        """Three free loopback ports."""
+        with contextlib.ExitStack() as stack:
+            held = [stack.enter_context(socket.create_server((cls.host, 0))) for _ in range(3)]
+            return cls(cls.host, *(listener.getsockname()[1] for listener in held))
+
+    @property
+    def reachable_host(self) -> str:
+        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
+
+    @property
+    def url(self) -> str:
+        return f"{self.reachable_host}:{self.http_port}"
+
+    @property
+    def grpc_url(self) -> str:
+        return f"grpc://{self.reachable_host}:{self.grpc_port}"
+
+    @property
+    def _ports(self) -> dict[str, int]:
+        return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
+
+    def flags(self) -> list[str]:
+        return [
+            flag
+            for service, port in self._ports.items()
+            for flag in (f"--{service}-address={self.host}", f"--{service}-port={port}")
+        ]
+
+    def check_free(self) -> None:
+        """Otherwise another server on the port could pass for ours."""
+        with contextlib.ExitStack() as stack:
+            for service, port in self._ports.items():
+                try:
+                    stack.enter_context(socket.create_server((self.host, port)))
+                except OSError as error:
+                    raise HotrowError(
+                        f"cannot listen on {self.host}:{port} (--{service}-port): {error.strerror}"
+                    ) from None
+
+
+class Triton:
+    """Its output goes to `log`, or else to ours."""
+
+    process: "subprocess.Popen[bytes]"
+
+    def __init__(self, address: Address, log: Path | None) -> None:
+        self.address, self.log = address, log
+
+    @contextlib.contextmanager
+    def running(self, launch: Launch, drain_seconds: int) -> Iterator[None]:
+        """Triton is stopped if the calling thread dies."""
+        prctl = ctypes.CDLL(None).prctl
+        ours, theirs = socket.socketpair()
+        with theirs, self.log.open("ab") if self.log else contextlib.nullcontext() as output:
+            self.process = subprocess.Popen(
+                launch.command,
+                env=launch.environment() | {CONTROL_SOCKET_VARIABLE: str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                # In its own group, Ctrl-C reaches it through us alone, and its stubs can be found.
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+            )
+        with ours, ours.makefile("rb") as self._answers:
+            self._orders = ours
+            try:
+                yield
+            finally:
+                stop_group(self.process, drain_seconds + _UNLOAD_SECONDS)
+
+    def wait_until_ready(self) -> None:
+        while not self._is_ready():
+            self.check_running("before it was ready")
+            time.sleep(_POLL_SECONDS)
+        # Without the gate, anyone could load code into this Triton, so it must not stay up.
+        self._orders.settimeout(_GATE_SECONDS)
+        self.index()
+        self._orders.settimeout(None)
+
+    def load(self, model: str) -> None:
+        """Returns once the version that config.pbtxt names is ready, and has replaced any other."""
+        self._order("load", model)
+
+    def unload(self, model: str) -> None:
+        """Returns at once, while the model finishes the requests that it holds."""
+        self._order("unload", model)
+
+    def index(self) -> list[Json]:
+        return list(self._order("index", "all"))
+
+    def check_running(self, when: str = "while serving") -> None:
+        if self.process.poll() is None:
+            return
+        lines = self.log.read_text(errors="replace").splitlines() if self.log else []
+        errors = [line for line in lines if line.startswith(("E", "error")) or "Error" in line]
+        detail = "".join(f"\n  {line}" for line in (errors or lines)[-_QUOTED_LOG_LINES:])
+        raise HotrowError(f"Triton ended with status {self.process.returncode} {when}{detail}")
+
+    def _order(self, action: str, model: str) -> Any:
+        """plugin/triton/gate/control.cpp answers."""
+        try:
+            self._orders.sendall(f"{action} {model}\n".encode())
+            answer = json.loads(self._answers.readline())
+        except (OSError, ValueError):
+            self.check_running()
+            raise HotrowError("found no answer from libhotrow_gate.so inside Triton") from None
+        if "error" in answer:
+            raise HotrowError(answer["error"])
+        return answer["result"]
+
+    def _is_ready(self) -> bool:
+        connection = http.client.HTTPConnection(
+            self.address.reachable_host, self.address.http_port, timeout=5
+        )
+        try:
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == http.client.OK
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+
+def stop_group(process: "subprocess.Popen[bytes]", seconds: float) -> None:
+    """Ask it to end, and after `seconds`, or a second Ctrl-C, kill what is left of its group."""
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -1,0 +1,141 @@
+"""From bundles or bare tables to a Triton that is ready, or to a repository for one."""
+
+import contextlib
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.common.atomic import replacing_folder
+from hotrow.common.errors import HotrowError
+from hotrow.common.progress import progress
+from hotrow.plugin.lookup.table import why_no_gpu
+from hotrow.serving.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
+from hotrow.serving.triton.installation import find_triton, search_triton
+from hotrow.serving.triton.repository.deployment import (
+    Deployment,
+    Machine,
+    Wishes,
+    deploy_bundle,
+    deploy_tables,
+)
+from hotrow.serving.triton.repository.layout import OWN_NAMES, Repository
+from hotrow.serving.triton.server.launch import launch_for
+from hotrow.serving.triton.server.lifecycle import Models
+from hotrow.serving.triton.server.process import Address, Triton
+
+logger = logging.getLogger(__name__)
+
+Source = Bundle | Path
+"""A path is an HPS configuration, whose tables are served bare."""
+
+_CONTROLLED = [
+    "--model-control-mode=explicit",
+    "--load-model=*",
+    # Otherwise the server is unready while a new version loads, and for good if one fails to.
+    "--strict-readiness=false",
+]
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    address: Address = field(default_factory=Address)
+    wishes: Wishes = field(default_factory=Wishes)
+    save_hot_keys: bool = False
+    verbose: bool = False
+    drain_seconds: int = 10
+    triton_flags: Sequence[str] = ()
+
+    def flags(self) -> list[str]:
+        drain = f"--exit-timeout-secs={self.drain_seconds}"
+        return [*self.address.flags(), drain, *self.triton_flags]
+
+    def variables(self) -> dict[str, str]:
+        return {SAVE_HOT_KEYS_VARIABLE: "1"} if self.save_hot_keys else {}
+
+
+@dataclass(frozen=True)
+class Server:
+    triton: Triton
+    models: Models
+    machine: Machine
+    wishes: Wishes
+
+    @property
+    def address(self) -> Address:
+        return self.triton.address
+
+
+def _check_plain(folder: Path, origin: str) -> None:
+    """Triton's Python backend hands its paths to a shell, unquoted."""
+    if re.search(r"[^\w@%+=,./-]", str(folder)):
+        raise HotrowError(
+            f"{origin}: found {str(folder)!r}, expected a path that a shell takes without quotes"
+        )
+
+
+def _deploy(sources: Sequence[Source], wishes: Wishes, machine: Machine) -> list[Deployment]:
+    deployments: list[Deployment] = []
+    for source in sources:
+        if isinstance(source, Bundle):
+            deployments.append(deploy_bundle(source, wishes, machine))
+        else:
+            deployments += deploy_tables(source, wishes, machine)
+    names = [deployment.name for deployment in deployments]
+    if len(set(names)) < len(names):
+        raise HotrowError(f"found model names {names}, expected each bundle to have its own")
+    for deployment in deployments:
+        deployment.check_beside(deployments)
+        logger.info(deployment.explain())
+    return deployments
+
+
+@contextlib.contextmanager
+def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server]:
+    """Run Triton for the length of the block, which starts once /v2/health/ready says so."""
+    _check_plain(Path(tempfile.gettempdir()), "TMPDIR")
+    installation = find_triton()
+    options.address.check_free()
+    machine = Machine.this_one(installation)
+    deployments = _deploy(sources, options.wishes, machine)
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hotrow-")))
+        triton = Triton(options.address, None if options.verbose else scratch / "triton.log")
+        repository = Repository.create(scratch)
+        models = stack.enter_context(contextlib.closing(Models(repository, triton)))
+        for deployment in deployments:
+            models.place(deployment)
+        installation.prepare_backends(scratch / "backends")
+        variables = options.variables() | {TABLE_OWNER_VARIABLE: str(os.getpid())}
+        launch = launch_for(repository, installation, [*_CONTROLLED, *options.flags()], variables)
+        stack.enter_context(triton.running(launch, options.drain_seconds))
+        with progress("start Triton"):
+            triton.wait_until_ready()
+        yield Server(triton, models, machine, options.wishes)
+
+
+def write_repository(sources: Sequence[Source], options: ServeOptions, folder: Path) -> str:
+    """Returns the shell line that serves it. GPUs that are asked for need not be here."""
+    _check_plain(folder.resolve(), "--repository")
+    installation = search_triton()
+    is_for_elsewhere = options.wishes.gpus and why_no_gpu()
+    machine = Machine() if is_for_elsewhere else Machine.this_one(installation)
+    deployments = _deploy(sources, options.wishes, machine)
+    is_ours = (folder / "views").is_dir()
+    with replacing_folder(folder, OWN_NAMES if is_ours else ()) as draft:
+        repository = Repository.create(draft)
+        for each in deployments:
+            repository.add(each, each.settings.version)
+        if installation:
+            installation.prepare_backends(draft / "backends")
+    written = Repository(folder.resolve())
+    for each in deployments:
+        # The Python backend starts a store for itself, and an engine cannot.
+        config = written.view(each.name, each.settings.version) / CONFIG
+        if each.executor == "tensorrt_plan" and each.config.stores_of(each.model):
+            logger.info(f"{each.name} needs this to run beside Triton: hotrow store {config}")
+    return launch_for(written, installation, options.flags(), options.variables()).shell_line()

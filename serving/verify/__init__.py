@@ -1,0 +1,1 @@
+"""Checks that every stage gives the same scores."""

@@ -1,0 +1,1 @@
+"""Chains of stages, which the commands and the public API run."""
