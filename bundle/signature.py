@@ -68,7 +68,11 @@ class Signature(Document):
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     independent_rows: bool = True
-    """False if the first axes are not one batch, or if a row's result depends on other rows."""
+    """Whether the first axes are one batch, in which no row's result depends on another row."""
+    why_unbatched: str = ""
+    """If the rows are not independent, the operator or input at fault."""
+    rows_vouched_for: bool = False
+    """Whether the user declared the rows independent, which replaces the proof."""
 
     @property
     def is_batched(self) -> bool:

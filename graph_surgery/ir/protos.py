@@ -45,15 +45,19 @@ def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
                 yield from _tensors_in(part)
 
 
-def read_bundle_graph(bundle: Bundle) -> onnx.ModelProto:
-    """We write it as one file. Libraries would follow external data wherever it pointed."""
-    model = read_model(path := bundle.folder / GRAPH)
+def read_self_contained_model(path: Path) -> onnx.ModelProto:
+    """Refuse external data, because libraries would follow it to any file that it names."""
+    model = read_model(path)
     for tensor in _tensors_in(model):
         if tensor.external_data or tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise HotrowError(
                 f"{path}: tensor {tensor.name}: found external data, expected none in a bundle"
             )
     return model
+
+
+def read_bundle_graph(bundle: Bundle) -> onnx.ModelProto:
+    return read_self_contained_model(bundle.folder / GRAPH)
 
 
 def _bodies(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -1,0 +1,1 @@
+"""How each operator moves the row axis. An operator that has no rule here mixes rows."""

@@ -1,0 +1,35 @@
+"""The stages of `hotrow engine`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from hotrow.bundle.bundle import Bundle
+from hotrow.graph_surgery.passes.precision import Precision
+from hotrow.serving.engine.build import build_engine
+from hotrow.serving.engine.profile import Range
+from hotrow.serving.engine.record import EngineRecord
+from hotrow.text.description import Description
+
+
+def build_bundle_engine(
+    bundle: Bundle,
+    max_batch: int | None = None,
+    opt_batch: int | None = None,
+    *,
+    min_batch: int = 1,
+    axes: Mapping[str, Range] | None = None,
+    precision: Precision = "fp32",
+    timing_cache: Path | None = None,
+) -> EngineRecord:
+    """Build the engine of any bundle. A text bundle supplies the ranges of its token axes."""
+    text = Description.of(bundle.folder)
+    text_axes = {name: Range(*sizes) for name, sizes in text.axes.items()} if text else {}
+    return build_engine(
+        bundle,
+        max_batch,
+        opt_batch,
+        min_batch=min_batch,
+        axes=text_axes | dict(axes or {}),
+        precision=precision,
+        timing_cache=timing_cache,
+    )
