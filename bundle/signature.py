@@ -1,6 +1,5 @@
-"""A model's inputs and outputs, and the checks that callers' arrays must pass."""
+"""A model's inputs and outputs, and the checks that a request must pass."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,6 +15,8 @@ DYNAMIC = -1
 DataType = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"
 ]
+# For each NumPy kind of input, the kinds that are converted to it.
+_ACCEPTED_KINDS = {"b": "b", "f": "biuf", "i": "iu", "u": "iu"}
 
 
 class TensorSpec(Document):
@@ -25,43 +26,67 @@ class TensorSpec(Document):
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
-        """Strings are Python's own, in an array of objects."""
+        """A string tensor is an array of Python `str` objects."""
         return np.dtype(object if self.dtype == "string" else self.dtype)
 
     def _as_text(self, item: object) -> str:
-        with contextlib.suppress(UnicodeError):
-            if isinstance(item, str | bytes):
-                # A lone surrogate passes for a str, but is no text.
-                return (item.encode() if isinstance(item, str) else item).decode()
+        try:
+            if isinstance(item, bytes):
+                return item.decode()
+            if isinstance(item, str):
+                # A str may hold a lone surrogate, which UTF-8 cannot encode.
+                return item.encode().decode()
+        except UnicodeError:
+            pass
         raise HotrowError(f"input {self.name}: found {item!r:.60}, expected UTF-8 text")
 
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        fits = len(shape) == len(self.shape) and all(
+            wanted in (DYNAMIC, found) for wanted, found in zip(self.shape, shape, strict=True)
+        )
+        if not fits:
+            raise HotrowError(
+                f"input {self.name}: found shape {list(shape)}, expected {self.shape}"
+            )
+
+    def _convert(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Floats may be rounded to a narrower float, but an integer must keep its value."""
+        kind = self.numpy_dtype.kind
+        if array.dtype.kind not in _ACCEPTED_KINDS[kind]:
+            raise HotrowError(f"input {self.name}: found {array.dtype}, expected {self.dtype}")
+        if array.dtype.kind not in "iu":
+            return array.astype(self.dtype, order="C")
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = array.astype(self.dtype, order="C")
+            if kind == "f":
+                rounded = array[(converted.astype(array.dtype) != array) | np.isinf(converted)]
+                if rounded.size:
+                    raise HotrowError(
+                        f"input {self.name} is {self.dtype}, which cannot hold the integer "
+                        f"{rounded[0]} exactly; if it is an id, export the model with an integer "
+                        "input, and otherwise pass it as a float"
+                    )
+        # Unsigned keys of the same size keep their bits, as in HPS.
+        if kind != "f" and array.itemsize > converted.itemsize:
+            changed = array[converted != array]
+            if changed.size:
+                raise HotrowError(
+                    f"input {self.name}: found {changed[0]}, expected values that fit {self.dtype}"
+                )
+        return converted
+
     def conform(self, value: ArrayLike) -> NDArray[Any]:
-        """`value` as a contiguous array of this type. Integers are narrowed only if they fit."""
+        """Check `value`, and return it as a contiguous array of this tensor's type."""
         array = as_array(value, f"input {self.name}", object if self.dtype == "string" else None)
         if self.dtype == "string" and array.ndim < len(self.shape):
-            array = array.reshape(-1, 1)  # One string, or a plain list of them.
-        if len(array.shape) != len(self.shape) or any(
-            wanted not in (DYNAMIC, found)
-            for wanted, found in zip(self.shape, array.shape, strict=True)
-        ):
-            raise HotrowError(
-                f"input {self.name}: found shape {list(array.shape)}, expected {self.shape}"
-            )
+            array = array.reshape(-1, 1)  # The caller gave one string, or a flat list of them.
+        self._check_shape(array.shape)
         if self.dtype == "string":
-            return np.array(list(map(self._as_text, array.flat)), object).reshape(array.shape)
+            texts = [self._as_text(item) for item in array.flat]
+            return np.array(texts, object).reshape(array.shape)
         if array.dtype == self.dtype:
             return np.asarray(array, order="C")
-        kind = np.dtype(self.dtype).kind
-        if array.dtype.kind not in {"b": "b", "f": "biuf"}.get(kind, "iu"):
-            raise HotrowError(f"input {self.name}: found {array.dtype}, expected {self.dtype}")
-        converted = array.astype(self.dtype, order="C")
-        # Unsigned keys of the same size keep their bits, as in HPS.
-        narrowed = kind in "iu" and array.itemsize > converted.itemsize
-        if narrowed and (changed := array[converted != array]).size:
-            raise HotrowError(
-                f"input {self.name}: found {changed[0]}, expected values that fit {self.dtype}"
-            )
-        return converted
+        return self._convert(array)
 
 
 class Signature(Document):
@@ -76,11 +101,12 @@ class Signature(Document):
 
     @property
     def is_batched(self) -> bool:
-        """Whether every tensor leads with a free axis, along which requests split and join."""
+        """Whether requests may be split, joined and padded along their first axis."""
         specs = (*self.inputs, *self.outputs)
         return self.independent_rows and all(spec.shape[:1] == [DYNAMIC] for spec in specs)
 
     def conform(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """Check a request, and return its inputs as contiguous arrays of the model's types."""
         names = [spec.name for spec in self.inputs]
         if isinstance(inputs, np.ndarray | list | tuple):
             raise HotrowError(f"inputs: found {type(inputs).__name__}, expected a dict of {names}")
@@ -93,20 +119,24 @@ class Signature(Document):
         return arrays
 
     def empty_outputs(self) -> Arrays:
-        """The answer for no rows, which no runtime or server is asked for."""
-        return {s.name: np.empty([max(n, 0) for n in s.shape], s.numpy_dtype) for s in self.outputs}
+        """Return the outputs for a request of no rows, which never reaches a runtime."""
+        outputs = {}
+        for spec in self.outputs:
+            shape = [0 if size == DYNAMIC else size for size in spec.shape]
+            outputs[spec.name] = np.empty(shape, spec.numpy_dtype)
+        return outputs
 
     def run_in_batches(
         self, inputs: Mapping[str, ArrayLike], max_batch: int, run: Callable[[Arrays], Arrays]
     ) -> Arrays:
-        """Check `inputs`, then call `run` on 1 to `max_batch` rows at a time, in order."""
+        """Check `inputs` and `run` them: `max_batch` rows at a time if batched, or else whole."""
         arrays = self.conform(inputs)
         if not self.is_batched:
             return run(arrays)
         rows = len(next(iter(arrays.values())))
         if rows == 0:
             return self.empty_outputs()
-        return join_batches(list(map(run, split(arrays, rows, max_batch))))
+        return join_batches([run(batch) for batch in split(arrays, rows, max_batch)])
 
 
 def split(inputs: Arrays, rows: int, limit: int) -> list[Arrays]:

@@ -1,1 +1,1 @@
-"""From a framework's model to a bundle: export, find the lookups, move the tables out, fuse."""
+"""Turns a framework's model into a bundle: imports it, analyses it and rewrites its graph."""

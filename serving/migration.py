@@ -1,4 +1,4 @@
-"""A model in a Triton repository that was made for HPS, and what its bundle must keep of it."""
+"""Reads a model of a Triton repository made for HPS, and the settings that its bundle keeps."""
 
 import json
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _CARRIED_BATCHING = {"preferred_batch_size", "max_queue_delay_microseconds", "de
 
 
 @dataclass(frozen=True)
-class OldModel:
+class HpsTritonModel:
     folder: Path
     config: Any
 
@@ -36,7 +36,7 @@ class OldModel:
         paths = sorted(repository.glob(f"*/{_TRITON_CONFIG}"))
         if not paths:
             raise HotrowError(
-                f"{repository}: found no MODEL/{_TRITON_CONFIG}, expected a Triton model repository"
+                f"{repository} has no MODEL/{_TRITON_CONFIG}, so it is not a Triton repository"
             )
         models = []
         for path in paths:
@@ -55,29 +55,32 @@ class OldModel:
 
     @property
     def kind(self) -> str:
-        """Its backend or platform. With neither, Triton goes by the model's file."""
+        """The model's backend or platform. If it names neither, Triton infers it from the files."""
         kind: str = self.config.backend or self.config.platform
-        has_a_plan = any(self.folder.glob("*/model.plan"))
-        return "tensorrt" if kind == "tensorrt_plan" or (not kind and has_a_plan) else kind
+        if kind == "tensorrt_plan" or (not kind and any(self.folder.glob("*/model.plan"))):
+            return "tensorrt"
+        return kind
 
     @property
     def version(self) -> int:
-        """The newest that was served."""
+        """The newest version that Triton served."""
         present = [int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()]
-        return max([*self.config.version_policy.specific.versions] or present, default=1) or 1
+        served = list(self.config.version_policy.specific.versions) or present
+        return max([1, *served])
 
     @property
     def gpus(self) -> list[int]:
         return sorted({gpu for group in self.config.instance_group for gpu in group.gpus})
 
     def graph(self) -> Path:
-        """A plan cannot be turned back into a graph, so the graph must have been kept."""
+        """Find the ONNX file beside the plan, because a plan cannot be turned back into a graph."""
         for folder in (self.folder / str(self.version), self.folder):
-            if len(found := sorted(folder.glob("*.onnx"))) == 1:
+            found = list(folder.glob("*.onnx"))
+            if len(found) == 1:
                 return found[0]
         raise HotrowError(
-            f"{self.folder}: found no single .onnx file, expected the graph that its plan was "
-            f"built from; give --onnx {self.name}=FILE"
+            f"{self.folder}: cannot tell which ONNX graph its plan was built from; "
+            f"give --onnx {self.name}=FILE"
         )
 
     def settings(self, precision: Precision) -> ServingSettings:
@@ -102,19 +105,25 @@ class OldModel:
         return ServingSettings.parse(json.dumps(values), self.folder / _TRITON_CONFIG)
 
     def not_carried(self) -> Iterator[str]:
+        """Yield the settings of config.pbtxt that the bundle does not keep."""
         batching = self.config.dynamic_batching
         for prefix, section, carried in (
             ("", self.config, _CARRIED),
             ("dynamic_batching.", batching, _CARRIED_BATCHING),
             ("default_queue_policy.", batching.default_queue_policy, {"max_queue_size"}),
         ):
-            yield from (prefix + f.name for f, _ in section.ListFields() if f.name not in carried)
+            for field, _ in section.ListFields():
+                if field.name not in carried:
+                    yield prefix + field.name
 
     def check_interface(self, bundle: Bundle) -> None:
-        """Callers must find the names, types and shapes that they were sending."""
+        """Check that the bundle takes the names, types and shapes that callers already send."""
         manifest, path = bundle.manifest, self.folder / _TRITON_CONFIG
         if self.config.max_batch_size and not manifest.is_batched:
-            raise HotrowError(f"{path}: found a max_batch_size, but the graph has no batch axis")
+            raise HotrowError(
+                f"{path} sets max_batch_size, but the graph is not proved safe to batch: "
+                f"{manifest.why_unbatched}. If its rows are independent, pass --independent-rows"
+            )
         leading = [DYNAMIC] if self.config.max_batch_size else []
         for declared, specs in (
             (self.config.input, manifest.inputs),
@@ -122,25 +131,24 @@ class OldModel:
         ):
             for tensor in declared:
                 kind = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_")
-                dtype, shape = (
-                    np.dtype(triton_to_np_dtype(kind) or object).name,
-                    [*leading, *tensor.dims],
-                )
-                if not any(_takes(spec, tensor.name, dtype, shape) for spec in specs):
+                dtype = np.dtype(triton_to_np_dtype(kind) or object).name
+                shape = [*leading, *tensor.dims]
+                if not any(_accepts(spec, tensor.name, dtype, shape) for spec in specs):
                     listed = ", ".join(f"{spec.name} {spec.dtype} {spec.shape}" for spec in specs)
                     raise HotrowError(
                         f"{path}: found {tensor.name} {dtype} {shape}, "
                         f"expected one of the graph's: {listed}"
                     )
 
-    def keep_gpus(self, folder: Path) -> None:
+    def copy_gpus_to(self, folder: Path) -> None:
+        """Write the GPUs of the model's instance groups into the hps.json of its bundle."""
         if self.gpus:
             config = HpsConfig.read(folder / CONFIG)
             entry = config.models[0].model_copy(update={"deployed_device_list": self.gpus})
             config.model_copy(update={"models": [entry]}).write(folder / CONFIG)
 
 
-def _takes(spec: TensorSpec, name: str, dtype: str, shape: list[int]) -> bool:
+def _accepts(spec: TensorSpec, name: str, dtype: str, shape: list[int]) -> bool:
     return (spec.name, spec.dtype, len(spec.shape)) == (name, dtype, len(shape)) and all(
         ours in (DYNAMIC, theirs) for ours, theirs in zip(spec.shape, shape, strict=True)
     )

@@ -1,1 +1,1 @@
-"""Finds out facts about a graph without changing it."""
+"""Analyses a graph without changing it."""

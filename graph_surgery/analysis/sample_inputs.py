@@ -1,144 +1,205 @@
-"""Seeded inputs that a model accepts, made without knowing what they mean.
+"""Makes up seeded inputs that a model accepts, without knowing what they mean."""
 
-Each element of the inputs is given a number of its own, and the graph is run as far as its tables.
-Where an element's number arrives, and what was added to it on the way, says what it may hold.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec, join_batches
+from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
+from hotrow.bundle.table_files import map_table
 from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.analysis.id_tracing import IdTracer, Integers, KeysOfTable, Pick
+from hotrow.graph_surgery.analysis.key_paths import (
+    EXACT_INTEGER_LIMITS,
+    floats_used_as_integers,
+    id_inputs,
+)
+from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.interpreter import Interpreter
-from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
-from hotrow.graph_surgery.ir.nodes import LOOKUP, upstream
+from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 
-_OTHER_AXES = 3
+DEFAULT_ROWS = 777
+Run = Callable[[Arrays], Arrays]
 _FIRST_KEY_SHARE = 0.1
-_Integers = NDArray[np.int64]
-Pick = Callable[[np.random.Generator, _Integers], _Integers]
-"""Gives, for each count of keys to choose from, the position of one."""
+_MOST_JAGGED_FEATURES = 256
+# These are long enough for the usual k of a top-k.
+_LONG_AXES = (128, 1024)
 
 
-def _pick_evenly(random: np.random.Generator, counts: _Integers) -> _Integers:
-    """A table's first key is the usual padding, so drawing it often exercises masks."""
-    return random.integers(counts) * (random.random(len(counts)) >= _FIRST_KEY_SHARE)
+def _pick_uniformly(random: np.random.Generator, counts: Integers) -> Integers:
+    """A table's first key is the usual padding, so it is drawn more often, to exercise masks."""
+    positions = random.integers(counts)
+    return np.where(random.random(len(counts)) < _FIRST_KEY_SHARE, 0, positions)
 
 
 @dataclass(frozen=True)
-class _Site:
-    """A tensor that must hold some of `keys`, or else the bounds of bags in `bounded`."""
+class _Layout:
+    """The sizes of a request's free axes, and how to fill its integers that are not ids."""
 
-    tensor: gs.Tensor
-    keys: _Integers | None = None
-    bounded: gs.Tensor | None = None
-
-
-def _sites(graph: gs.Graph, keys_of: Callable[[int], _Integers]) -> list[_Site]:
-    sites = []
-    for node in graph.nodes:
-        if node.op == LOOKUP:
-            for lookup in lookups_of(node):
-                sites.append(_Site(lookup.keys, keys_of(lookup.table_id)))
-                if lookup.offsets is not None:
-                    sites.append(_Site(lookup.offsets, bounded=lookup.keys))
-        elif node.op == "Gather" and isinstance(node.inputs[0], gs.Constant):
-            rows = node.inputs[0].shape[node.attrs.get("axis", 0)]
-            sites.append(_Site(node.inputs[1], np.arange(rows)))
-
-    def can_be_reached(tensor: gs.Tensor) -> bool:
-        # The numbers would be out of range in a table on the way.
-        return isinstance(tensor, gs.Variable) and not any(
-            node.op == LOOKUP or (node.op == "Gather" and isinstance(node.inputs[0], gs.Constant))
-            for node in upstream([tensor])
-        )
-
-    return [site for site in sites if can_be_reached(site.tensor)]
+    rows: int
+    other_axes: int = 3
+    first_axes: Mapping[str, int] = field(default_factory=dict)
+    """The inputs whose first axis is not `rows` long."""
+    integers: Literal["flags", "ones", "offsets"] = "flags"
 
 
-def _arrivals(runs: Sequence[Arrays], tensor: gs.Tensor) -> tuple[_Integers, _Integers]:
-    """For each element of `tensor`: the input element that it comes from or -1, and its addend."""
-    zero, once, twice = (run[tensor.name].reshape(-1).astype(np.int64) for run in runs)
-    if not zero.shape == once.shape == twice.shape:
-        return np.full(1, -1), np.zeros(1, np.int64)
-    return np.where((once > zero) & (twice - once == once - zero), once - zero - 1, -1), zero
+def _edge_ids(dtype: np.dtype[Any]) -> list[int]:
+    if dtype.kind == "f":
+        highest = EXACT_INTEGER_LIMITS[dtype.name]
+        lowest = -highest
+    else:
+        lowest, highest = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    # A float cannot hold the odd ones, so they show a conversion through floats.
+    candidates = [0, -1, -3, 1001, -1001, 2**24 + 1, -(2**40) - 1, 2**53 + 1, lowest, highest]
+    return [min(max(value, lowest), highest) for value in candidates]
 
 
-def draw_inputs(
-    graph: gs.Graph,
-    interpreter: Interpreter,
-    specs: Sequence[TensorSpec],
-    keys_of: Callable[[int], _Integers],
-    rows: int,
-    pick: Pick | None = None,
-) -> Arrays:
-    """`rows` is the size of every free axis that is some input's first."""
-    random = np.random.default_rng(0)
-    declared = {tensor.name: tensor.shape for tensor in graph.inputs}
-    first_axes = {shape[0] for shape in declared.values() if len(shape) and shape[0] is not None}
-    shapes = {
-        spec.name: [
-            size if size != DYNAMIC else rows if axis == 0 or name in first_axes else _OTHER_AXES
-            for axis, (size, name) in enumerate(zip(spec.shape, declared[spec.name], strict=True))
+class InputSampler:
+    """The graph's lookups must be HPS_TRT nodes, with no fused interaction."""
+
+    def __init__(
+        self,
+        graph: gs.Graph,
+        interpreter: Interpreter,
+        specs: Sequence[TensorSpec],
+        keys_of: KeysOfTable,
+    ) -> None:
+        self._specs = specs
+        self._declared = {tensor.name: tensor.shape for tensor in graph.inputs}
+        self._ids = id_inputs(graph)
+        self._whole_floats = floats_used_as_integers(graph)
+        try:
+            self._tracer: IdTracer | None = IdTracer(graph, interpreter, keys_of)
+        except HotrowError:  # ONNX Runtime lacks an operator on the way to the lookups.
+            self._tracer = None
+
+    @classmethod
+    def for_bundle(cls, bundle: Bundle) -> Self:
+        model = read_bundle_graph(bundle)
+        graph = import_graph(model)
+        expand_interactions(graph)
+
+        def keys_of(table_id: int) -> Integers:
+            width = bundle.manifest.tables[table_id].width
+            return map_table(bundle.table_folder(table_id), width)[0]
+
+        interpreter = Interpreter(model, bundle.folder / GRAPH)
+        return cls(graph, interpreter, bundle.manifest.inputs, keys_of)
+
+    def draw(self, rows: int, pick: Pick | None = None) -> Arrays:
+        """Draw a request in which every free first axis has `rows` entries."""
+        return self._draw(_Layout(rows), pick or _pick_uniformly)
+
+    def find_accepted(self, run: Run, rows: int) -> tuple[Arrays, Arrays]:
+        """Try several layouts until `run` accepts one, and return that request and its outputs.
+
+        If it accepts none, this raises the error that it gave for the plainest.
+        """
+        errors = []
+        for layout in self._layouts(rows):
+            inputs = self._draw(layout, _pick_uniformly)
+            try:
+                return inputs, run(inputs)
+            except HotrowError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def with_edge_ids(self, run: Run, inputs: Arrays) -> Iterator[tuple[Arrays, Arrays]]:
+        """Vary a request with zero, negative and extreme ids. Yield those that `run` accepts."""
+        ids = {name: _edge_ids(inputs[name].dtype) for name in self._ids}
+        for values in zip(*ids.values(), strict=True):
+            changes = {
+                name: np.full_like(inputs[name], value)
+                for name, value in zip(ids, values, strict=True)
+            }
+            together = list(_accepted(run, [inputs | changes]))
+            if together or len(changes) == 1:
+                yield from together
+            else:  # One input may take any id while another takes only its table's.
+                yield from _accepted(run, [inputs | {name: changes[name]} for name in changes])
+
+    def _layouts(self, rows: int) -> Iterator[_Layout]:
+        yield _Layout(rows)
+        yield _Layout(rows, integers="ones")
+        for size in _LONG_AXES:
+            yield _Layout(2, other_axes=size, integers="ones")
+            yield _Layout(size, integers="ones")
+        yield _Layout(1, integers="ones")
+        # Jagged values of several features have one length, or one offset, per feature and row.
+        integers = [spec.name for spec in self._specs if spec.numpy_dtype.kind in "iu"]
+        axes = {self._declared[name][0] for name in integers if self._declared[name]} - {None}
+        jagged = [
+            name
+            for name, shape in self._declared.items()
+            if name in integers or (shape and shape[0] in axes)
         ]
-        for spec in specs
-    }
-    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
+        for features in range(1, _MOST_JAGGED_FEATURES + 1) if len(jagged) > 1 else ():
+            sizes = dict.fromkeys(jagged, 2 * features)
+            yield _Layout(2, first_axes=sizes, integers="ones")
+            offsets = {name: 2 * features + 1 for name in integers if name not in self._ids}
+            yield _Layout(2, first_axes=sizes | offsets, integers="offsets")
 
-    def shaped(flat: NDArray[Any]) -> Arrays:
-        parts = zip(specs, np.split(flat, ends[:-1]), strict=True)
-        return {s.name: part.reshape(shapes[s.name]).astype(s.dtype) for s, part in parts}
+    def _shape_of(self, spec: TensorSpec, layout: _Layout) -> list[int]:
+        first_axis_names = {shape[0] for shape in self._declared.values() if shape} - {None}
+        shape = []
+        for axis, size in enumerate(spec.shape):
+            if size != DYNAMIC:
+                shape.append(size)
+            elif axis == 0:
+                shape.append(layout.first_axes.get(spec.name, layout.rows))
+            elif self._declared[spec.name][axis] in first_axis_names:
+                shape.append(layout.rows)
+            else:
+                shape.append(layout.other_axes)
+        return shape
 
-    sites, total = _sites(graph, keys_of), int(ends[-1])
-    try:
-        reach = interpreter.function(graph.inputs, [site.tensor for site in sites])
-        runs = [reach(shaped(np.arange(1, total + 1) * factor)) for factor in range(3)]
-    except HotrowError:
-        sites = []
-    drawn = random.integers(2, size=total)
-    room = np.full(total, np.iinfo(np.int64).max)
-    for site in sites:
-        elements, added = _arrivals(runs, site.tensor)
-        traced = (elements >= 0) & (elements < total)
-        if site.keys is not None:
-            # An id that meets several tables must suit the smallest.
-            free = len(site.keys) - added
-            traced &= (free > 0) & (free < room[elements.clip(0, total - 1)])
-            elements, added, free = elements[traced], added[traced], free[traced]
-            picks = (pick or _pick_evenly)(random, free)
-            drawn[elements], room[elements] = np.where(added, picks, site.keys[picks]), free
-        elif site.bounded is not None and site.bounded.name in runs[0] and traced.any():
-            count = runs[0][site.bounded.name].size
-            bounds = np.sort(random.integers(count + 1, size=len(elements)))
-            bounds[0], bounds[-1] = 0, count
-            drawn[elements[traced]], room[elements[traced]] = bounds[traced], 0
+    def _draw(self, layout: _Layout, pick: Pick) -> Arrays:
+        random = np.random.default_rng(0)
+        shapes = [self._shape_of(spec, layout) for spec in self._specs]
+        sizes = [math.prod(shape) for shape in shapes]
 
-    inputs, is_id = shaped(drawn), shaped(room < np.iinfo(np.int64).max)
-    for name, array in inputs.items():
-        if array.dtype.kind == "f":
-            inputs[name] = np.where(is_id[name], array, random.random(array.shape)).astype(
-                array.dtype
-            )
-    return inputs
+        def as_inputs(elements: NDArray[Any]) -> Arrays:
+            parts = np.split(elements, np.cumsum(sizes)[:-1])
+            return {
+                spec.name: part.reshape(shape).astype(spec.dtype)
+                for spec, shape, part in zip(self._specs, shapes, parts, strict=True)
+            }
+
+        parts = []
+        for spec, size in zip(self._specs, sizes, strict=True):
+            if layout.integers == "flags" or spec.name in self._ids:
+                # The first is 1, so that a batch is never all empty sequences.
+                parts.append(np.append(1, random.integers(2, size=size - 1)))
+            else:
+                parts.append(np.ones(size, int) if layout.integers == "ones" else np.arange(size))
+        elements = np.concatenate(parts)
+        is_id = np.zeros(len(elements), bool)
+        if self._tracer is not None:
+            is_id = self._tracer.draw_ids(elements, as_inputs, random, pick)
+        inputs, id_masks = as_inputs(elements), as_inputs(is_id)
+        for name, array in inputs.items():
+            # A float input may hold ids in some columns and dense features in the others.
+            is_all_whole = name in self._whole_floats and not id_masks[name].any()
+            if array.dtype.kind == "f" and not is_all_whole:
+                dense = random.random(array.shape)
+                inputs[name] = np.where(id_masks[name], array, dense).astype(array.dtype)
+        return inputs
 
 
-def rows_are_independent(run: Callable[[Arrays], Arrays], inputs: Arrays, whole: Arrays) -> bool:
-    """Whether scoring `inputs` in two parts gives `whole`, their scores in one."""
-    try:
-        parts = [
-            run({name: array[part] for name, array in inputs.items()})
-            for part in (slice(2), slice(2, None))
-        ]
-        joined: Mapping[str, NDArray[np.generic]] = join_batches(parts)
-    except (HotrowError, ValueError):
-        return False
-    return all(
-        joined[name].shape == scores.shape
-        and np.allclose(joined[name], scores, rtol=1e-3, atol=1e-4, equal_nan=True)
-        for name, scores in whole.items()
-    )
+def _accepted(run: Run, requests: list[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
+    for inputs in requests:
+        try:
+            outputs = run(inputs)
+        except HotrowError:
+            continue
+        yield inputs, outputs
+
+
+def inputs_for_bundle(bundle: Bundle, rows: int = DEFAULT_ROWS, pick: Pick | None = None) -> Arrays:
+    """Draw seeded inputs whose ids are keys of the tables that they reach."""
+    return InputSampler.for_bundle(bundle).draw(rows, pick)

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.table_files import chunk_slices, map_table
-from hotrow.graph_surgery.ir.nodes import all_nodes
+from hotrow.graph_surgery.ir.nodes import constants_of
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 
 _SAMPLED_ROWS = 256
@@ -73,18 +72,10 @@ def _holds_rows(matrix: NDArray[Any], sample: NDArray[np.float32], table_rows: i
     return max(len(exact_matches), len(direction_matches)) >= max(2, expected / 2)
 
 
-def _float_constants(graph: gs.Graph) -> list[gs.Constant]:
-    constants = {}
-    for _, node in all_nodes(graph):
-        for tensor in node.inputs:
-            if isinstance(tensor, gs.Constant) and "float" in str(tensor.dtype):
-                constants[tensor.name] = tensor
-    return list(constants.values())
-
-
 def tables_copied_into_graph(bundle: Bundle) -> dict[str, str]:
     """Map the name of each table that has a copy in the graph to what holds that copy."""
-    constants = _float_constants(import_graph(read_bundle_graph(bundle)))
+    graph = import_graph(read_bundle_graph(bundle))
+    constants = [each for each in constants_of(graph) if "float" in str(each.dtype)]
     copies = {}
     for table_id, table in enumerate(bundle.manifest.tables):
         _, vectors = map_table(bundle.table_folder(table_id), table.width)

@@ -1,4 +1,4 @@
-"""An integer vocabulary in front of a table, whose ids can be the table's own keys."""
+"""Recognises an integer vocabulary in front of a table, so that its ids can be the keys."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hotrow.graph_surgery.ir.interpreter import Interpreter
 from hotrow.graph_surgery.ir.nodes import add_node, producer, scalar_value, upstream
 
 _ELEMENTWISE = ("Add", "Cast", "Identity", "Mul", "Not", "Sub", "Where")
-_REARRANGING = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_SELECTING = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Vocabulary:
     keys: NDArray[np.int64]
     rows: NDArray[np.int64]
     fallback_row: int
-    """Where every other id goes."""
+    """The row of every id that is not among `keys`."""
 
     def same_as(self, other: "Vocabulary") -> bool:
         return (
@@ -30,15 +30,15 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """Indices that are `ids` put through a vocabulary and then rearranged."""
+class EncodedIndices:
+    """Indices that are computed by mapping `ids` through a vocabulary and rearranging them."""
 
     ids: gs.Tensor
     vocabulary: Vocabulary
     rearrangements: list[gs.Node]
 
     def add_keys(self, graph: gs.Graph, name: str) -> gs.Tensor:
-        """The ids themselves, rearranged as their indices were."""
+        """Add nodes that rearrange the ids themselves, as the graph rearranged their indices."""
         keys = self.ids
         for step, node in enumerate(self.rearrangements):
             moved = gs.Variable(f"{name}/ids{step}", keys.dtype, node.outputs[0].shape)
@@ -47,17 +47,16 @@ class Encoded:
 
 
 def _special_ids(indices: gs.Tensor, encoder: gs.Node) -> list[int] | None:
-    """The ids singled out beside the vocabulary, such as a mask token.
+    """Find the ids that the graph treats specially outside the vocabulary, such as a mask token.
 
-    None unless each index follows from its own id, and is the same for all other unknown ids.
+    Returns None unless each index depends only on its own id, and all unknown ids get one index.
     """
     ids, special = encoder.inputs[0], []
     for node in upstream([indices], {ids.name, encoder.outputs[0].name}):
         variables = [t for t in node.inputs if isinstance(t, gs.Variable)]
         constants = [t for t in node.inputs if isinstance(t, gs.Constant)]
-        if any(len(t.shape) for t in constants) or any(
-            not t.inputs for t in variables if t is not ids
-        ):
+        reads_another_input = any(not t.inputs for t in variables if t is not ids)
+        if reads_another_input or any(len(t.shape) for t in constants):
             return None
         if node.op == "Equal" and constants and variables[0] is ids:
             special.append(scalar_value(constants[0]))
@@ -66,9 +65,11 @@ def _special_ids(indices: gs.Tensor, encoder: gs.Node) -> list[int] | None:
     return special
 
 
-def read_vocabulary(indices: gs.Tensor, rows: int, interpreter: Interpreter) -> Encoded | None:
+def read_vocabulary(
+    indices: gs.Tensor, rows: int, interpreter: Interpreter
+) -> EncodedIndices | None:
     rearrangements: list[gs.Node] = []
-    while (node := producer(indices, *_REARRANGING)) and isinstance(node.inputs[0], gs.Variable):
+    while (node := producer(indices, *_SELECTING)) and isinstance(node.inputs[0], gs.Variable):
         rearrangements.insert(0, node)
         indices = node.inputs[0]
     encoders = [node for node in upstream([indices]) if node.op == "LabelEncoder"]
@@ -88,7 +89,9 @@ def read_vocabulary(indices: gs.Tensor, rows: int, interpreter: Interpreter) -> 
     ids, numbers = encoder.inputs[0], encoder.outputs[0]
     if ids.dtype is None or numbers.dtype is None:
         return None
-    found = interpreter.function([ids, numbers], [indices], ranked=False)(
+    # Run the nodes after the encoder on every known id and one unknown id, to learn their rows.
+    indices_of = interpreter.function([ids, numbers], [indices], check_ranks=False)
+    found = indices_of(
         {
             ids.name: np.append(known, unknown),
             numbers.name: np.array([*encoder.attrs["values_int64s"], *defaults]),
@@ -97,4 +100,4 @@ def read_vocabulary(indices: gs.Tensor, rows: int, interpreter: Interpreter) -> 
     if not len(known) or not -rows <= found.min() <= found.max() < rows:
         return None
     found = found.astype(np.int64) % rows
-    return Encoded(ids, Vocabulary(known, found[:-1], int(found[-1])), rearrangements)
+    return EncodedIndices(ids, Vocabulary(known, found[:-1], int(found[-1])), rearrangements)

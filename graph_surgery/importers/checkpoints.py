@@ -1,4 +1,4 @@
-"""`hotrow.export_table`: a table folder from a framework's module or checkpoint, in pieces."""
+"""`hotrow.export_table`: writes a table folder from a framework's module or checkpoint."""
 
 import contextlib
 import functools
@@ -24,10 +24,10 @@ _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 class _Weights:
     shape: tuple[int, ...]
     rows: Any
-    """Something whose slices are rows, or a function that reads it."""
+    """An array-like object that can be sliced by rows, or a function that loads one."""
 
 
-def _ready(arrays: Mapping[str, Any]) -> dict[str, _Weights]:
+def _as_weights(arrays: Mapping[str, Any]) -> dict[str, _Weights]:
     return {name: _Weights(tuple(a.shape), a) for name, a in arrays.items()}
 
 
@@ -39,34 +39,36 @@ def _flattened(nested: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flattened(inner, f"{prefix}/{name}" if prefix else str(name))
 
 
-def _in_object(source: Any) -> dict[str, _Weights]:
+def _weights_in_object(source: Any) -> dict[str, _Weights]:
     if hasattr(source, "state_dict"):
-        return _ready(dict(_flattened(source.state_dict())))
+        return _as_weights(dict(_flattened(source.state_dict())))
     if hasattr(source, "weights"):
-        return _ready({getattr(each, "path", each.name): each for each in source.weights})
-    return _ready(dict(_flattened(source)))
+        return _as_weights({getattr(each, "path", each.name): each for each in source.weights})
+    return _as_weights(dict(_flattened(source)))
 
 
-def _in_file(path: Path, stack: contextlib.ExitStack) -> dict[str, _Weights]:
+def _weights_in_file(path: Path, stack: contextlib.ExitStack) -> dict[str, _Weights]:
     if not path.exists() and not path.with_name(f"{path.name}.index").exists():
         raise HotrowError(f"{path}: cannot open: No such file or directory")
     if path.suffix == ".npy":
-        return _ready({"": np.load(path, mmap_mode="r")})
+        return _as_weights({"": np.load(path, mmap_mode="r")})
     if path.suffix == ".safetensors":
         require("torch", "torch")
         file = stack.enter_context(require("safetensors", "torch").safe_open(path, "pt"))
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return {n: _Weights(tuple(s.get_shape()), s) for n, s in slices.items()}
     if path.suffix in _TORCH_SUFFIXES and path.is_file():
-        # weights_only refuses a pickle that would run code.
-        return _in_object(require("torch", "torch").load(path, "cpu", weights_only=True, mmap=True))
+        # With weights_only, PyTorch refuses a pickle that would run code.
+        return _weights_in_object(
+            require("torch", "torch").load(path, "cpu", weights_only=True, mmap=True)
+        )
     if path.suffix in (".h5", ".keras"):
         stored: Any = path
         if path.suffix == ".keras":
             archive = stack.enter_context(zipfile.ZipFile(path))
             stored = stack.enter_context(archive.open("model.weights.h5"))
-        return _in_object(stack.enter_context(require("h5py", "train").File(stored, "r")))
-    # TensorFlow's reader has no way to give part of a tensor.
+        return _weights_in_object(stack.enter_context(require("h5py", "train").File(stored, "r")))
+    # TensorFlow's reader cannot read part of a tensor, so only the chosen one is loaded.
     prefix = path / "variables" / "variables" if (path / "saved_model.pb").exists() else path
     reader = import_tensorflow().train.load_checkpoint(str(prefix))
     return {
@@ -77,23 +79,40 @@ def _in_file(path: Path, stack: contextlib.ExitStack) -> dict[str, _Weights]:
 
 def _choose(weights: Mapping[str, _Weights], name: str | None, source: object) -> _Weights:
     matrices = {known: each for known, each in weights.items() if len(each.shape) == 2}
-    matches = [name] if name in matrices else [known for known in matrices if (name or "") in known]
+    if name in matrices:
+        return matrices[name]
+    matches = [known for known in matrices if name is None or name in known]
     if len(matches) != 1:
         listed = ", ".join(
             f"{known} {list(matrices[known].shape)}" for known in matches or matrices
         )
+        named = f" named {name!r}" if name else ""
         raise HotrowError(
-            f"{source}: found {len(matches)} matrices{f' named {name!r}' if name else ''}, "
+            f"{source}: found {len(matches)} matrices{named}, "
             f"expected one; it has {listed or 'none'}"
         )
-    return matrices[matches[0] or ""]
+    return matrices[matches[0]]
+
+
+def check_not_quantised(bytes_per_value: int, dtype: object, source: object) -> None:
+    """Byte-sized values are quantised codes, whose scales and layout depend on the library."""
+    if bytes_per_value == 1:
+        raise HotrowError(
+            f"{source}: the matrix holds {dtype}, so it is quantised and its bytes are not its "
+            "values; import the table from before quantisation, or dequantise it first"
+        )
 
 
 def _as_array(rows: Any, source: object) -> NDArray[Any]:
-    if hasattr(rows, "detach"):
-        rows = (rows if rows.is_complex() else rows.float()).detach().cpu()
-    if (array := np.asarray(rows)).dtype.kind in "cUSO":
+    if hasattr(rows, "detach"):  # It is a PyTorch tensor, whose type NumPy may not have.
+        check_not_quantised(1 if rows.is_quantized else rows.element_size(), rows.dtype, source)
+        rows = rows.detach().cpu()
+        if not rows.is_complex():
+            rows = rows.float()
+    array = np.asarray(rows)
+    if array.dtype.kind in "cUSO":
         raise HotrowError(f"{source}: found {array.dtype}, expected real numbers")
+    check_not_quantised(array.itemsize, array.dtype, source)
     return array
 
 
@@ -103,18 +122,20 @@ def export_table(
     *,
     name: str | None = None,
     keys: ArrayLike | None = None,
+    discard_updates: bool = False,
 ) -> None:
     """Write one matrix of weights as a table folder, without copying it whole.
 
     `source` is a PyTorch module, tensor or state dict; a Keras model, layer or variable; an array;
     or the path of a .pt, .safetensors, .keras, .h5 or .npy file, or of a TensorFlow checkpoint.
     `name` is any part of the matrix's name, where there are several. Row i gets `keys[i]`, or i.
+    A table that has an update log is replaced only with `discard_updates`, which deletes the log.
     """
     is_path = isinstance(source, str | os.PathLike)
     label = source if is_path else type(source).__name__
     with contextlib.ExitStack() as stack:
         with blaming(label, "read its weights"):
-            found = _in_file(Path(source), stack) if is_path else _in_object(source)
+            found = _weights_in_file(Path(source), stack) if is_path else _weights_in_object(source)
             chosen = _choose(found, name, label)
             matrix = chosen.rows() if callable(chosen.rows) else chosen.rows
         rows, width = chosen.shape
@@ -125,13 +146,10 @@ def export_table(
         given = None if keys is None else as_keys(keys)
         if given is not None and given.shape != (rows,):
             raise HotrowError(f"keys: found shape {list(given.shape)}, expected [{rows}]")
-        write_table_chunks(
-            Path(folder),
-            (
-                (
-                    np.arange(p.start, p.stop) if given is None else given[p],
-                    _as_array(matrix[p], label),
-                )
-                for p in chunk_slices(rows, width)
-            ),
-        )
+
+        def chunks() -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+            for part in chunk_slices(rows, width):
+                part_keys = np.arange(part.start, part.stop) if given is None else given[part]
+                yield part_keys, _as_array(matrix[part], label)
+
+        write_table_chunks(Path(folder), chunks(), discard_updates)

@@ -1,4 +1,4 @@
-"""From a framework's model to plain ONNX that takes keys. Tables never pass through protobuf."""
+"""Exports a TensorFlow function to ONNX, without passing its tables through protobuf."""
 
 import copy
 import logging
@@ -25,38 +25,39 @@ Tables = Mapping[str, tuple[Keys, NDArray[np.float32]]]
 def trace_tensorflow(
     function: Callable[..., Any], inputs: Sequence[Any], output_name: str
 ) -> onnx.ModelProto:
-    """Convert a function of `tf.TensorSpec` inputs and one output, whose first axes are free."""
+    """Convert a function with one output. `inputs` are `tf.TensorSpec`s with a free first axis."""
     tf, tf2onnx = require("tensorflow", "train"), require("tf2onnx", "train")
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     traced = tf.function(lambda *tensors: {output_name: function(*tensors)}, autograph=False)
     model: onnx.ModelProto = tf2onnx.convert.from_function(traced, inputs, opset=OPSET)[0]
-    _number_in_order(model.graph)
+    _canonicalise(model.graph)
     return model
 
 
-def _number_in_order(graph: onnx.GraphProto) -> None:
-    """tf2onnx's order and names vary from run to run, and would give one model many bundle ids."""
-    makers = {output: node for node in graph.node for output in node.output}
+def _canonicalise(graph: onnx.GraphProto) -> None:
+    """Reorder and rename the nodes, which tf2onnx does differently in each run.
+
+    Otherwise one model would get a different bundle id each time.
+    """
+    producers = {output: node for node in graph.node for output in node.output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    outer = {"", *(value.name for value in (*graph.input, *graph.output))}
+    kept_names = {"", *(value.name for value in (*graph.input, *graph.output))}
     names: dict[str, str] = {}
     nodes, used = [], []
 
     def visit(name: str) -> str:
         if name not in names:
-            node = makers.get(name)
+            node = producers.get(name)
             inputs = [visit(source) for source in node.input] if node else []
             for made in node.output if node else [name]:
-                names[made] = made if made in outer else f"t{len(names)}"
+                names[made] = made if made in kept_names else f"t{len(names)}"
             if node:
-                nodes.append(
-                    helper.make_node(node.op_type, inputs, [names[o] for o in node.output])
-                )
-                nodes[-1].attribute.extend(sorted(node.attribute, key=lambda a: a.name))
+                renamed = helper.make_node(node.op_type, inputs, [names[o] for o in node.output])
+                renamed.attribute.extend(sorted(node.attribute, key=lambda a: a.name))
+                nodes.append(renamed)
             elif name in constants:
-                used.append(
-                    numpy_helper.from_array(numpy_helper.to_array(constants[name]), names[name])
-                )
+                values = numpy_helper.to_array(constants[name])
+                used.append(numpy_helper.from_array(values, names[name]))
         return names[name]
 
     for value in graph.output:
@@ -68,6 +69,7 @@ def _number_in_order(graph: onnx.GraphProto) -> None:
 
 
 def _declare_constant(model: onnx.ModelProto, name: str, rows: int, width: int) -> TensorProto:
+    """Turn the input `name` into an initialiser, and return it for the caller to fill."""
     graph = model.graph
     graph.input.remove(next(value for value in graph.input if value.name == name))
     graph.initializer.append(
@@ -85,6 +87,7 @@ def save_with_stubs(traced: onnx.ModelProto, path: Path, tables: Tables) -> None
 
 
 def _find_rows_by_key(model: onnx.ModelProto, gather: onnx.NodeProto, keys: Keys) -> None:
+    """Put a LabelEncoder from keys to row numbers in front of the Gather."""
     wide, rows = f"{gather.output[0]}/int64", f"{gather.output[0]}/rows"
     widen = helper.make_node("Cast", [gather.input[1]], [wide], to=TensorProto.INT64)
     encoder = helper.make_node(
@@ -105,7 +108,7 @@ def _find_rows_by_key(model: onnx.ModelProto, gather: onnx.NodeProto, keys: Keys
 def save_whole(traced: onnx.ModelProto, path: Path, tables: Tables) -> None:
     """Save a model that was traced with its tables as inputs, as ONNX that any runtime runs.
 
-    The rows go into `path`.data, with a last one of zeros for each table that absent keys find.
+    The rows go into `path`.data. Each table gets a last row of zeros, for the keys that it lacks.
     """
     model, data_path = copy.deepcopy(traced), path.with_name(f"{path.name}.data")
     for node in [n for n in model.graph.node if n.op_type == "Gather" and n.input[0] in tables]:
@@ -114,10 +117,8 @@ def save_whole(traced: onnx.ModelProto, path: Path, tables: Tables) -> None:
         model.opset_import.append(helper.make_opsetid(ML_DOMAIN, 2))
     with replacing_file(path) as draft, replacing_file(data_path) as data, data.open("wb") as file:
         for name, (_, rows) in tables.items():
-            tensor, offset = (
-                _declare_constant(model, name, len(rows) + 1, rows.shape[1]),
-                file.tell(),
-            )
+            tensor = _declare_constant(model, name, len(rows) + 1, rows.shape[1])
+            offset = file.tell()
             for part in chunk_slices(*rows.shape):
                 file.write(np.ascontiguousarray(rows[part]).data)
             file.write(bytes(rows.shape[1] * 4))

@@ -1,4 +1,4 @@
-"""A graph that was edited by hand for HPS: its HPS_TRT nodes, and the JSON that they name."""
+"""Imports a graph that was edited for HPS: its HPS_TRT nodes, and the JSON file they name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,15 +23,16 @@ class HpsImport:
     config: HpsConfig
     entry: ModelConfig
     table_ids: dict[str, int]
-    """For each stub table, which of the entry's tables it stands for."""
+    """For each stub's name, the id of the table in `entry` that it stands for."""
 
 
 def _attributes_of(node: onnx.NodeProto, source: Path) -> dict[str, Any]:
     given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     if node.op_type == INTERACTION or "combiner" in given:
-        raise HotrowError(f"{source}: found a bundle's own graph, expected the model before that")
+        raise HotrowError(f"{source} is a bundle's own graph; convert the model that it came from")
     for name, kind in _ATTRIBUTES.items():
-        if isinstance(value := given.get(name), bytes):
+        value = given.get(name)
+        if isinstance(value, bytes):  # HPS's recipe ends its strings with a null byte.
             given[name] = value.split(b"\0")[0].decode(errors="surrogateescape")
         if not isinstance(given.get(name), kind):
             raise HotrowError(
@@ -42,7 +43,7 @@ def _attributes_of(node: onnx.NodeProto, source: Path) -> dict[str, Any]:
 
 
 def _find_config(written: str, source: Path) -> Path:
-    """The path was written on another machine, so the model's own folder comes first."""
+    """The path was written on another machine, so the model's own folder is tried first."""
     for path in (source.parent / written, source.with_name(Path(written).name), Path(written)):
         if path.is_file():
             return path
@@ -54,22 +55,24 @@ def _find_config(written: str, source: Path) -> Path:
 def stub_hps_nodes(
     model: onnx.ModelProto, source: Path, config_path: Path | None
 ) -> HpsImport | None:
-    """Spell each node as a Gather from a stub, so that it converts like any other lookup."""
+    """Rewrite each HPS_TRT node as a Gather from a stub, which converts like any other lookup."""
     graphs = graphs_in(model.graph)
     nodes = [node for g in graphs for node in g.node if node.op_type in (LOOKUP, INTERACTION)]
     if not nodes:
         if config_path:
-            raise HotrowError(f"{source}: found no {LOOKUP} node, expected some with --hps-config")
+            raise HotrowError(f"{source} has no {LOOKUP} node, so --hps-config does not apply")
         return None
     settings = [_attributes_of(node, source) for node in nodes]
-    if len(names := sorted({given["model_name"] for given in settings})) > 1:
-        raise HotrowError(f"{source}: found {LOOKUP} nodes of models {names}, expected one model")
-    # As in HPS, the first node's configuration serves them all.
+    names = sorted({given["model_name"] for given in settings})
+    if len(names) > 1:
+        raise HotrowError(f"{source}: its {LOOKUP} nodes name several models: {', '.join(names)}")
+    # As in HPS, the first node's configuration applies to all of them.
     path = config_path or _find_config(settings[0]["ps_config_file"], source)
     config = read_config(path)
     entry = config.model_named(names[0], path)
 
-    table_ids, widths = dict[str, int](), dict(enumerate(entry.embedding_vecsize_per_table))
+    table_ids: dict[str, int] = {}
+    widths = dict(enumerate(entry.embedding_vecsize_per_table))
     for node, given in zip(nodes, settings, strict=True):
         table_id, width = given["table_id"], given["emb_vec_size"]
         if widths.get(table_id) != width:

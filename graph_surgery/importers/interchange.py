@@ -1,4 +1,4 @@
-"""Tables to and from NumPy and Parquet files, in pieces."""
+"""Imports and exports tables as NumPy and Parquet files, a chunk at a time."""
 
 import zipfile
 import zlib
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hotrow.bundle.table_files import as_keys, write_table, write_table_chunks
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.importers.checkpoints import export_table
+from hotrow.graph_surgery.importers.checkpoints import check_not_quantised, export_table
 from hotrow.hps_config.config import MAX_WIDTH
 from hotrow.plugin.updates.stored_table import StoredTable
 
@@ -48,7 +48,7 @@ def _write_parquet(table: StoredTable, path: Path) -> None:
 def export_file(table: StoredTable, path: Path) -> None:
     writers = {".npz": _write_npz, ".parquet": _write_parquet}
     if path.suffix not in writers:
-        raise HotrowError(f"{path}: expected a name that ends in {' or '.join(writers)}")
+        raise HotrowError(f"{path}: the name must end in {' or '.join(writers)}")
     with replacing_file(path) as draft:
         writers[path.suffix](table, draft)
 
@@ -62,47 +62,52 @@ def _column(path: Path, names: list[str], wanted: str, option: str) -> str:
 def _parquet_chunks(
     path: Path, key: str, vector: str
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
-    file, width, first = pq.ParquetFile(path), 0, 0
+    file = pq.ParquetFile(path)
     names = file.schema_arrow.names
     columns = [_column(path, names, key, "--keys"), _column(path, names, vector, "--name")]
     kind = file.schema_arrow.field(vector).type
     values = getattr(kind, "value_type", pa.null())
-    if (
-        not (pa.types.is_floating(values) or pa.types.is_integer(values))
-        or not file.metadata.num_rows
-    ):
+    is_numeric = pa.types.is_floating(values) or pa.types.is_integer(values)
+    if not is_numeric or not file.metadata.num_rows:
         raise HotrowError(
             f"{path}: {vector}: found {file.metadata.num_rows} rows of {kind}, "
             "expected some lists of numbers"
         )
+    check_not_quantised(values.byte_width, values, path)
+    width, first = 0, 0
     for batch in file.iter_batches(_PARQUET_ROWS, columns=columns):
         keys, flat = batch[key], batch[vector].flatten()
         lengths = batch[vector].value_lengths().fill_null(0).to_numpy()
         width = width or int(lengths[0])
-        if (
-            wrong := np.flatnonzero((lengths != width) | (width not in range(1, MAX_WIDTH + 1)))
-        ).size:
+        is_valid_width = 1 <= width <= MAX_WIDTH
+        wrong = np.flatnonzero(lengths != width) if is_valid_width else [0]
+        if len(wrong):
             raise HotrowError(
                 f"{path}: row {first + wrong[0] + 1}: found {lengths[wrong[0]]} values, "
                 f"expected as many in each row, from 1 to {MAX_WIDTH}"
             )
         if keys.null_count or flat.null_count:
-            raise HotrowError(f"{path}: found a null after row {first}, expected none")
+            raise HotrowError(f"{path}: found a null after row {first}; tables have no nulls")
         yield as_keys(keys.to_numpy(zero_copy_only=False)), flat.to_numpy().reshape(-1, width)
         first += len(batch)
 
 
-def import_file(path: Path, folder: Path, name: str | None, keys: str | None) -> None:
-    """`name` picks the vectors. `keys` is a column or member, or else an .npy file."""
+def import_file(
+    path: Path, folder: Path, name: str | None, keys: str | None, *, discard_updates: bool = False
+) -> None:
+    """`name` picks the vectors. `keys` names a Parquet column, an .npz member or an .npy file."""
     try:
         if path.suffix == ".parquet":
-            write_table_chunks(folder, _parquet_chunks(path, keys or KEYS, name or VECTORS))
+            chunks = _parquet_chunks(path, keys or KEYS, name or VECTORS)
+            write_table_chunks(folder, chunks, discard_updates)
         elif path.suffix == ".npz":
             with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
                 key_array = archive[_column(path, archive.files, keys or KEYS, "--keys")]
                 rows = archive[_column(path, archive.files, name or VECTORS, "--name")]
-            write_table(folder, key_array, rows)
+            check_not_quantised(rows.itemsize, rows.dtype, path)
+            write_table(folder, key_array, rows, discard_updates=discard_updates)
         else:
-            export_table(path, folder, name=name, keys=np.load(keys) if keys else None)
+            given = np.load(keys) if keys else None
+            export_table(path, folder, name=name, keys=given, discard_updates=discard_updates)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
         raise HotrowError(f"{path}: cannot read a table from it: {error}") from None

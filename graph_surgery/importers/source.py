@@ -1,4 +1,4 @@
-"""The model being converted. Its large external tensors are mapped, never loaded."""
+"""Reads the model to be converted. Its large external tensors are memory-mapped, not loaded."""
 
 import math
 import shutil
@@ -21,7 +21,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.hps_graph import HpsImport, stub_hps_nodes
 from hotrow.graph_surgery.importers.tensorflow_source import TensorFlowModel, is_tensorflow_model
 from hotrow.graph_surgery.ir.nodes import all_nodes
-from hotrow.graph_surgery.ir.protos import gather_constants, graphs_in, import_graph, read_model
+from hotrow.graph_surgery.ir.protos import graphs_in, hoist_constants, import_graph, read_model
 
 # Shape inference and pattern matching read the values of small constants.
 _SMALL_ELEMENTS = 1 << 16
@@ -35,11 +35,10 @@ def _unzip(path: Path, folder: Path) -> Path:
         with zipfile.ZipFile(path) as archive:
             if _GRAPH_IN_ZIP not in archive.namelist():
                 raise HotrowError(
-                    f"{path}: found no {_GRAPH_IN_ZIP}, expected a zip from tf2onnx --large_model"
+                    f"{path} has no {_GRAPH_IN_ZIP}, so it is not a zip from tf2onnx --large_model"
                 )
-            if (size := sum(m.file_size for m in archive.infolist())) > shutil.disk_usage(
-                folder
-            ).free:
+            size = sum(member.file_size for member in archive.infolist())
+            if size > shutil.disk_usage(folder).free:
                 raise HotrowError(
                     f"{path}: {folder} has no room for its {size:,} bytes; set TMPDIR"
                 )
@@ -51,7 +50,7 @@ def _unzip(path: Path, folder: Path) -> Path:
 
 @contextmanager
 def as_onnx(path: Path) -> Iterator[Path]:
-    """An ONNX file for a model of any accepted kind, good until the block ends."""
+    """Yield an ONNX file for a model of any accepted kind. It is valid until the block ends."""
     with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
         if is_tensorflow_model(path):
             yield TensorFlowModel.load(path).write_onnx(Path(scratch))
@@ -77,25 +76,27 @@ def _map_external(tensor: TensorProto, model_path: Path) -> NDArray[np.uint8]:
         )
     itemsize = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     size = str(math.prod(tensor.dims) * itemsize)
-    # Types narrower than a byte are packed, so only the file knows their length.
-    place = entries.get("offset", "0"), entries.get("length", size) if itemsize == 1 else size
+    if itemsize == 1:  # Types narrower than a byte are packed, so only the file knows their length.
+        size = entries.get("length", size)
+    place = entries.get("offset", "0"), size
     if not all(number.isdecimal() for number in place):
         raise HotrowError(
             f"{model_path}: tensor {tensor.name}: found offset and length {place}, "
             "expected whole numbers"
         )
     offset, length = map(int, place)
-    found = path.stat().st_size if path.is_file() else None
-    if found is None or found < offset + length:
+    if not path.is_file():
+        raise HotrowError(f"{path} is missing, and it holds the data of tensor {tensor.name}")
+    if path.stat().st_size < offset + length:
         raise HotrowError(
-            f"{path}: found {'no file' if found is None else f'{found} bytes'}, "
+            f"{path}: found {path.stat().st_size} bytes, "
             f"expected at least {offset + length} bytes to hold tensor {tensor.name}"
         )
     return np.memmap(path, np.uint8, "r", offset, length) if length else np.empty(0, np.uint8)
 
 
 def _detach_large_tensors(model: onnx.ModelProto, path: Path) -> dict[str, NDArray[Any]]:
-    """Shape inference copies the model, so the large tensors wait outside it."""
+    """Take the large tensors out of the model and return them, since shape inference copies it."""
     detached = {}
     in_attributes = [a.t for g in graphs_in(model.graph) for n in g.node for a in n.attribute]
     for position, tensor in enumerate((*model.graph.initializer, *in_attributes)):
@@ -119,16 +120,26 @@ def _detach_large_tensors(model: onnx.ModelProto, path: Path) -> dict[str, NDArr
     return detached
 
 
+def _check_unique_names(graph: onnx.GraphProto) -> None:
+    names = {value.name for value in (*graph.input, *graph.initializer)}
+    for name in (name for node in graph.node for name in node.output if name):
+        if name in names:
+            raise ValueError(
+                f"two tensors are named {name!r}; if one is an input, export it by another name"
+            )
+        names.add(name)
+
+
 def _check_nodes(model: onnx.ModelProto) -> None:
-    """As much as surgery relies on. onnx.checker would also refuse other people's plugins."""
+    """Check what the passes rely on. onnx.checker is too strict for many exporters' files."""
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
     if opset < _FIRST_OPSET:
         raise ValueError(f"found opset {opset}, expected {_FIRST_OPSET} or later")
     for node in (node for graph in graphs_in(model.graph) for node in graph.node):
-        if not node.output or any(
-            isinstance(n, bytes) for n in (node.name, node.op_type, *node.output)
-        ):
-            raise ValueError(f"node {node.name!r}: expected outputs, and names in UTF-8")
+        if not node.output:
+            raise ValueError(f"node {node.name!r} has no outputs")
+        if any(isinstance(name, bytes) for name in (node.name, node.op_type, *node.output)):
+            raise ValueError(f"node {node.name!r} has a name that is not UTF-8")
         if not onnx.defs.has(node.op_type, opset, node.domain):
             continue
         schema, given = onnx.defs.get_schema(node.op_type, opset, node.domain), node.attribute
@@ -143,17 +154,18 @@ def _check_nodes(model: onnx.ModelProto) -> None:
 class SourceModel:
     model: onnx.ModelProto
     graph: gs.Graph
-    """It carries inferred types and shapes."""
+    """The same graph, with inferred types and shapes."""
     hps: HpsImport | None
-    """For a graph that came with HPS_TRT nodes, which are now Gathers from stub tables."""
+    """Set if the graph came with HPS_TRT nodes, which are now Gathers from stub tables."""
 
     @classmethod
     def read(cls, path: Path, hps_config: Path | None = None) -> Self:
         model = read_model(path)
         try:
+            _check_unique_names(model.graph)
             if model.functions:
                 model = onnx.inliner.inline_local_functions(model, convert_version=True)
-            gather_constants(model)
+            hoist_constants(model)
             hps = stub_hps_nodes(model, path, hps_config)
             _check_nodes(model)
             detached = _detach_large_tensors(model, path)

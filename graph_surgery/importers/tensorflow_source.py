@@ -1,19 +1,19 @@
-"""A SavedModel or a .keras file as a source: converted by tf2onnx, or run by TensorFlow itself."""
+"""Loads a SavedModel or a .keras file, to convert it with tf2onnx or to run it in TensorFlow."""
 
-import contextlib
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError, blaming, require
 from hotrow.graph_surgery.importers.export import OPSET
-from hotrow.graph_surgery.ir.nodes import ML_DOMAIN, onnx_type
+from hotrow.graph_surgery.importers.tensorflow_handlers import handlers_for
+from hotrow.graph_surgery.ir.nodes import onnx_type
+from hotrow.graph_surgery.ir.protos import graphs_in
 
 _SERVING_SIGNATURE = "serving_default"
 
@@ -34,8 +34,8 @@ def _trace_keras(path: Path) -> tuple[Any, Any]:
     model = keras.saving.load_model(path, compile=False, safe_mode=True)
     if not getattr(model, "inputs", None):
         raise HotrowError(
-            f"{path}: found a model without keras.Input layers, expected one that declares its "
-            "inputs; write it as a SavedModel with model.export(FOLDER)"
+            f"{path}: the model has no keras.Input layers, so its inputs are unknown; "
+            "write it as a SavedModel with model.export(FOLDER)"
         )
 
     def call(*tensors: Any) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def _trace_keras(path: Path) -> tuple[Any, Any]:
 
 def _load_saved_model(path: Path) -> tuple[Any, Any]:
     if not (path / "saved_model.pb").is_file():
-        raise HotrowError(f"{path}: found a folder with no saved_model.pb, expected a SavedModel")
+        raise HotrowError(f"{path} has no saved_model.pb, so it is not a SavedModel")
     model = import_tensorflow().saved_model.load(str(path))
     names = list(model.signatures)
     if _SERVING_SIGNATURE not in names and len(names) != 1:
@@ -60,50 +60,10 @@ def _load_saved_model(path: Path) -> tuple[Any, Any]:
     return model, model.signatures[names[0] if len(names) == 1 else _SERVING_SIGNATURE]
 
 
-def _handlers(function: Any) -> dict[str, Any]:
-    """For what tf2onnx lacks: an integer vocabulary, and the Erfc of Keras's GELU."""
-    tf = import_tensorflow()
-    vocabularies = {}
-    for handle, placeholder in function.graph.captures:
-        # Any other resource, such as a variable or a vocabulary of strings, refuses this.
-        with contextlib.suppress(tf.errors.OpError):
-            if handle.dtype == tf.resource:
-                vocabularies[placeholder.op.name] = [
-                    part.numpy()
-                    for part in tf.raw_ops.LookupTableExportV2(
-                        table_handle=handle, Tkeys=tf.int64, Tvalues=tf.int64
-                    )
-                ]
+def _move_matrices_to_files(function: Any, folder: Path) -> dict[str, TensorProto]:
+    """Write the weight matrices to files, empty their variables, and return them by placeholder.
 
-    def find(graph: Any, node: Any, *_: Any) -> None:
-        table = node.inputs[0]
-        while table.type == "Identity":
-            table = table.inputs[0]
-        if table.name not in vocabularies:
-            raise ValueError(f"{node.name}: expected a vocabulary of int64 ids")
-        keys, rows = vocabularies[table.name]
-        order = np.argsort(rows)
-        default = node.inputs[2].get_tensor_value()
-        graph.replace_inputs(node, node.input[1:2])
-        graph.set_shape(node.output[0], graph.get_shape(node.input[0]))
-        node.type, node.domain = "LabelEncoder", ML_DOMAIN
-        node.attr.clear()
-        node.set_attr("keys_int64s", keys[order].tolist())
-        node.set_attr("values_int64s", rows[order].tolist())
-        node.set_attr("default_int64", default)
-
-    def erfc(graph: Any, node: Any, *_: Any) -> None:
-        one = graph.make_const(f"{node.name}/one", np.array(1, np.float32))
-        graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", node.input).output[0]])
-        node.type = "Sub"
-
-    return {"LookupTableFindV2": (find, []), "Erfc": (erfc, [])}
-
-
-def _take_matrices(function: Any, folder: Path) -> dict[str, TensorProto]:
-    """Move the weight matrices into files, leaving their variables empty. Keyed by placeholder.
-
-    Freezing would copy them through protobuf many times over: ten times a table's size in memory.
+    Freezing the graph would otherwise copy them through protobuf, using ten times their size.
     """
     tf = import_tensorflow()
     variables = {id(variable.handle): variable for variable in function.variables}
@@ -115,16 +75,26 @@ def _take_matrices(function: Any, folder: Path) -> dict[str, TensorProto]:
         values, name = variable.numpy(), variable.name.removesuffix(":0")
         if any(name == matrix.name for matrix in matrices.values()):
             name += f"_{len(matrices)}"
-        matrix = matrices[placeholder.name] = TensorProto(
+        matrix = TensorProto(
             name=name,
             data_type=onnx_type(values.dtype),
             dims=values.shape,
             data_location=TensorProto.EXTERNAL,
         )
+        matrices[placeholder.name] = matrix
         location = matrix.external_data.add(key="location", value=f"matrix{len(matrices)}")
         values.tofile(folder / location.value)
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([1], variable.dtype))
     return matrices
+
+
+def _forget_shapes_in_subgraphs(model: ModelProto) -> None:
+    """A loop's body declares the weights that it takes with the emptied variables' shape, [1]."""
+    for body in list(graphs_in(model.graph))[1:]:
+        del body.value_info[:]
+        for value in (*body.input, *body.output):
+            if [size.dim_value for size in value.type.tensor_type.shape.dim] == [1]:
+                value.type.tensor_type.ClearField("shape")
 
 
 @dataclass(frozen=True)
@@ -148,12 +118,13 @@ class TensorFlowModel:
     def run(self, inputs: Arrays) -> Arrays:
         tf = import_tensorflow()
         structure = self.function.structured_input_signature
-        with blaming(self.path, "run the model"):
+        # On a GPU, TensorFlow answers an index out of range with zeros instead of an error.
+        with blaming(self.path, "run the model"), tf.device("/CPU:0"):
             args, kwargs = tf.nest.map_structure(lambda s: tf.constant(inputs[s.name]), structure)
             return {name: out.numpy() for name, out in self.function(*args, **kwargs).items()}
 
     def write_onnx(self, folder: Path) -> Path:
-        """This takes the model apart, so it cannot be run afterwards."""
+        """This empties the model's variables, so the model cannot be run afterwards."""
         tf2onnx = require("tf2onnx", "train")
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
         function, names = self.function, self.inputs
@@ -161,13 +132,22 @@ class TensorFlowModel:
         outputs = [tensor.name for tensor in function.outputs]
         public = dict(zip(inputs, names, strict=True))
         public |= dict(zip(outputs, sorted(function.structured_outputs), strict=True))
+        for tensor in (*function.inputs[: len(names)], *function.outputs):
+            if tensor.dtype.name == "string":
+                raise HotrowError(
+                    f"{self.path}: {public[tensor.name]} is a string tensor, which is not "
+                    "supported; map strings to integer ids outside the model"
+                )
         with blaming(self.path, "convert the model to ONNX"):
-            handlers, matrices = _handlers(function), _take_matrices(function, folder)
+            handlers = handlers_for(function, import_tensorflow())
+            matrices = _move_matrices_to_files(function, folder)
             frozen, _ = tf2onnx.tf_loader.from_trackable(
                 self.model, function, inputs, outputs, large_model=True
             )
+            # Freezing made the emptied variables constants. Turn them into inputs of full shape.
             for node in frozen.node:
-                if (matrix := matrices.get(f"{node.name}:0")) is not None:
+                matrix = matrices.get(f"{node.name}:0")
+                if matrix is not None:
                     node.op = "Placeholder"
                     del node.attr["value"]
                     for size in matrix.dims:
@@ -180,7 +160,8 @@ class TensorFlowModel:
                 tensors_to_rename=public | {name: m.name for name, m in matrices.items()},
                 custom_op_handlers=handlers,
             )
-        # An input that has an initialiser is a weight.
+        _forget_shapes_in_subgraphs(model)
+        # ONNX treats an input that has an initialiser as a weight.
         model.graph.initializer.extend(matrices.values())
         (folder / "model.onnx").write_bytes(model.SerializeToString())
         return folder / "model.onnx"

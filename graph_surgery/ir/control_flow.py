@@ -1,4 +1,4 @@
-"""ONNX's If, Loop and Scan, for runtimes that run their bodies themselves."""
+"""Implements ONNX's If, Loop and Scan, for runtimes that execute the subgraphs themselves."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,48 +12,52 @@ from hotrow.graph_surgery.ir.nodes import FLOAT32
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
 RunBody = Callable[[str, Sequence[Any]], list[Any]]
-"""Takes the attribute that holds a body, and the body's inputs. Gives its outputs."""
+"""Takes the name of a subgraph's attribute and the subgraph's inputs, and returns its outputs."""
 
 
-def _stacked(node: gs.Node, arrays: ModuleType, steps: list[list[Any]], count: int) -> list[Any]:
-    """The body's last `count` outputs. With no steps a free axis has size 0, as in ONNX Runtime."""
+def _stack_scan_outputs(
+    node: gs.Node, arrays: ModuleType, steps: list[list[Any]], count: int
+) -> list[Any]:
+    """Stack the body's last `count` outputs over the iterations."""
     if steps:
         return [arrays.stack(each) for each in zip(*steps, strict=True)]
-    outputs = node.attrs["body"].outputs
-    return [
-        arrays.asarray(
-            np.zeros(
-                [0, *(n if isinstance(n, int) else 0 for n in t.shape or ())], t.dtype or FLOAT32
-            )
-        )
-        for t in outputs[len(outputs) - count :]
-    ]
+    # After no iterations, a free axis has size 0, as it does in ONNX Runtime.
+    outputs, empty = node.attrs["body"].outputs, []
+    for tensor in outputs[len(outputs) - count :]:
+        shape = [size if isinstance(size, int) else 0 for size in tensor.shape or ()]
+        empty.append(arrays.asarray(np.zeros([0, *shape], tensor.dtype or FLOAT32)))
+    return empty
 
 
 def _loop(node: gs.Node, inputs: Sequence[Any], run: RunBody, arrays: ModuleType) -> list[Any]:
     trips, condition, *carried = inputs
     steps = []
-    going = True if condition is None else bool(condition)
-    for trip in itertools.count() if trips is None else range(int(trips.item())):
-        if not going:
+    keep_going = True if condition is None else bool(condition)
+    iterations = itertools.count() if trips is None else range(int(trips.item()))
+    for trip in iterations:
+        if not keep_going:
             break
-        verdict, *results = run("body", [arrays.asarray(trip), arrays.asarray(True), *carried])
-        going = condition is None or bool(verdict)
+        body_condition, *results = run(
+            "body", [arrays.asarray(trip), arrays.asarray(True), *carried]
+        )
+        keep_going = condition is None or bool(body_condition)
         steps.append(results[len(carried) :])
         carried = results[: len(carried)]
-    return [*carried, *_stacked(node, arrays, steps, len(node.outputs) - len(carried))]
+    return [*carried, *_stack_scan_outputs(node, arrays, steps, len(node.outputs) - len(carried))]
 
 
 def _scan(node: gs.Node, inputs: Sequence[Any], run: RunBody, arrays: ModuleType) -> list[Any]:
     def setting(name: str, position: int) -> int:
         return int(node.attrs[name][position]) if name in node.attrs else 0
 
-    def directed(array: Any, name: str, position: int) -> Any:
+    def flip_if_reversed(array: Any, name: str, position: int) -> Any:
         return arrays.flip(array, (0,)) if setting(name, position) else array
 
     states = len(inputs) - node.attrs["num_scan_inputs"]
     scanned = [
-        directed(arrays.moveaxis(x, setting("scan_input_axes", i), 0), "scan_input_directions", i)
+        flip_if_reversed(
+            arrays.moveaxis(x, setting("scan_input_axes", i), 0), "scan_input_directions", i
+        )
         for i, x in enumerate(inputs[states:])
     ]
     carried, steps = list(inputs[:states]), []
@@ -61,19 +65,24 @@ def _scan(node: gs.Node, inputs: Sequence[Any], run: RunBody, arrays: ModuleType
         results = run("body", [*carried, *(x[step, ...] for x in scanned)])
         carried = results[:states]
         steps.append(results[states:])
-    return carried + [
-        arrays.moveaxis(directed(y, "scan_output_directions", i), 0, setting("scan_output_axes", i))
-        for i, y in enumerate(_stacked(node, arrays, steps, len(node.outputs) - states))
-    ]
+    outputs = []
+    for i, stacked in enumerate(
+        _stack_scan_outputs(node, arrays, steps, len(node.outputs) - states)
+    ):
+        ordered = flip_if_reversed(stacked, "scan_output_directions", i)
+        outputs.append(arrays.moveaxis(ordered, 0, setting("scan_output_axes", i)))
+    return carried + outputs
 
 
 def run_control_flow(
     node: gs.Node, inputs: Sequence[Any], run: RunBody, arrays: ModuleType
 ) -> list[Any]:
-    """`arrays` is NumPy or PyTorch. An omitted input is None."""
+    """`arrays` is the numpy or the torch module. An omitted input is None."""
     if node.op == "If":
         return run("then_branch" if inputs[0] else "else_branch", [])
-    return (_loop if node.op == "Loop" else _scan)(node, inputs, run, arrays)
+    if node.op == "Loop":
+        return _loop(node, inputs, run, arrays)
+    return _scan(node, inputs, run, arrays)
 
 
 def bodies_of(node: gs.Node) -> dict[str, gs.Graph]:

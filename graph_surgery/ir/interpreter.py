@@ -1,5 +1,6 @@
-"""Runs a graph in ONNX Runtime on the CPU, cut at its lookups, which the caller answers."""
+"""Runs a graph on the CPU: ONNX Runtime runs the parts between lookups, and a callback the rest."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,25 +17,32 @@ from hotrow.bundle.table_files import as_keys
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.control_flow import bodies_of, run_control_flow
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup, lookups_of
-from hotrow.graph_surgery.ir.nodes import LOOKUP, all_nodes, captured_by, in_waves, reads, upstream
+from hotrow.graph_surgery.ir.nodes import (
+    LOOKUP,
+    all_nodes,
+    captured_by,
+    group_by_depth,
+    reads,
+    upstream,
+)
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in
 from hotrow.plugin.lookup.bags import Bags
 
-Answer = Callable[[Lookup, NDArray[np.int64], Bags | None], NDArray[np.float32]]
-"""Gives rows for contiguous keys, or one for each bag."""
+LookupFunction = Callable[[Lookup, NDArray[np.int64], Bags | None], NDArray[np.float32]]
+"""Returns a row for each of the contiguous keys, or one pooled row for each bag."""
 _Step = Callable[[Arrays], Mapping[str, NDArray[Any]]]
 _FATAL_ONLY = 4
 
 
 class Session:
-    """An ONNX Runtime session whose failures are HotrowErrors. Its own share no base class."""
+    """Wraps an ONNX Runtime session, whose exceptions share no base class, to raise HotrowError."""
 
     def __init__(self, model: onnx.ModelProto, source: Path) -> None:
-        """External data is looked for beside `source`."""
+        """`source` is named in errors, and the model's external data must lie in its folder."""
         self._source = source
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        # Stages take turns, so one's idle threads must not spin on the next one's cores.
+        # Sessions run one after another, so an idle one's threads must not spin on the cores.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(source.absolute().parent)
@@ -56,13 +64,13 @@ class Session:
         return dict(zip(self.outputs, results, strict=True))
 
 
-def look_up(lookup: Lookup, values: Mapping[str, Any], answer: Answer) -> NDArray[Any]:
-    """Do on the host all that the GPU's kernel does around the table itself."""
+def look_up(lookup: Lookup, values: Mapping[str, Any], lookup_rows: LookupFunction) -> NDArray[Any]:
+    """Run one lookup on the host, wrapping negative keys and forming bags as the GPU does."""
     keys = as_keys(values[lookup.keys.name])
     if lookup.negative_offset and keys.min(initial=0) < 0:
         keys = np.where(keys < 0, keys + lookup.negative_offset, keys)
     if lookup.combiner == "none":
-        return answer(lookup, keys, None)
+        return lookup_rows(lookup, keys, None)
     weights = None if lookup.weights is None else np.reshape(values[lookup.weights.name], -1)
     if lookup.offsets is None:
         shape = keys.shape[:-1]
@@ -71,48 +79,54 @@ def look_up(lookup: Lookup, values: Mapping[str, Any], answer: Answer) -> NDArra
         offsets = np.asarray(values[lookup.offsets.name])
         shape = (len(offsets) - 1,)
     bags = Bags.unchecked(keys.size, lookup.combiner, offsets, weights)
-    return np.asarray(answer(lookup, keys.reshape(-1), bags).reshape(*shape, lookup.width))
+    return np.asarray(lookup_rows(lookup, keys.reshape(-1), bags).reshape(*shape, lookup.width))
 
 
-def stand_in(lookup: Lookup, keys: NDArray[np.int64], bags: Bags | None) -> NDArray[Any]:
-    """Answers with distinct rows made from the keys, to try a graph out without its tables."""
+def pool_rows(rows: NDArray[np.float32], bags: Bags, combiner: str) -> NDArray[np.float32]:
+    """Pool one row for each key into one for each bag. A mean divides by the sum of the weights."""
+    assert bags.offsets is not None
+    weights = np.ones(len(rows), np.float32) if bags.weights is None else bags.weights
+    pooled = np.zeros((bags.count, rows.shape[1]), np.float32)
+    for bag, (first, last) in enumerate(itertools.pairwise(bags.offsets)):
+        pooled[bag] = weights[first:last] @ rows[first:last]
+        total = weights[first:last].sum()
+        if combiner == "mean" and total != 0:
+            pooled[bag] /= total
+    return pooled
+
+
+def fake_rows(lookup: Lookup, keys: NDArray[np.int64], bags: Bags | None) -> NDArray[Any]:
+    """Compute distinct rows from the keys, so that a graph can be tried without its tables."""
     phases = (keys[..., None] % 10007 + 1 + lookup.table_id) * np.arange(1, lookup.width + 1)
     rows: NDArray[np.float32] = np.sin(phases, dtype=np.float32) / 4
-    if bags is None:
-        return rows
-    assert bags.offsets is not None
-    positions = np.arange(len(keys))
-    members = (bags.offsets[:-1, None] <= positions) & (positions < bags.offsets[1:, None])
-    shares: NDArray[Any] = members * (np.float32(1) if bags.weights is None else bags.weights)
-    if lookup.combiner == "mean":
-        totals = shares.sum(axis=1, keepdims=True)
-        shares = shares / np.where(totals == 0, 1, totals)
-    return np.asarray(shares @ rows, np.float32)
+    return rows if bags is None else pool_rows(rows, bags, lookup.combiner)
 
 
-def _needs_the_host(node: gs.Node) -> bool:
+def _contains_lookup(node: gs.Node) -> bool:
     return node.op == LOOKUP or any(all_nodes(body, LOOKUP) for body in node.subgraphs())
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """Turns any part of `model`'s graph into a function. Errors name `source`."""
+    """Turns any part of `model`'s graph into a Python function. Its errors name `source`."""
 
     model: onnx.ModelProto
     source: Path
-    answer: Answer = stand_in
+    lookup_rows: LookupFunction = fake_rows
 
     def function(
-        self, inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor], *, ranked: bool = True
+        self, inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor], *, check_ranks: bool = True
     ) -> Callable[[Arrays], Arrays]:
-        """Unless `ranked`, the inputs may have other ranks than the graph declares."""
+        """Without `check_ranks`, the inputs may have other ranks than the graph declares."""
         known = {tensor.name for tensor in inputs}
         steps: list[_Step] = []
-        for wave in in_waves(upstream(outputs, known), _needs_the_host):
-            steps.append(self._session([t for node in wave for t in reads(node)], known, ranked))
-            steps += map(self._host_step, wave)
-            known |= {t.name for node in wave for t in (*reads(node), *node.outputs)}
-        steps.append(self._session(outputs, known, ranked))
+        for group in group_by_depth(upstream(outputs, known), _contains_lookup):
+            steps.append(
+                self._session_step([t for node in group for t in reads(node)], known, check_ranks)
+            )
+            steps += map(self._lookup_step, group)
+            known |= {t.name for node in group for t in (*reads(node), *node.outputs)}
+        steps.append(self._session_step(outputs, known, check_ranks))
 
         def run(given: Arrays) -> Arrays:
             values = dict(given)
@@ -122,7 +136,9 @@ class Interpreter:
 
         return run
 
-    def _session(self, tensors: Sequence[gs.Tensor], known: set[str], ranked: bool) -> _Step:
+    def _session_step(
+        self, tensors: Sequence[gs.Tensor], known: set[str], check_ranks: bool
+    ) -> _Step:
         constants = {t.name: t.values for t in tensors if isinstance(t, gs.Constant)}
         wanted = {t.name: t for t in tensors if t.name not in known and t.name not in constants}
         if not wanted:
@@ -130,7 +146,7 @@ class Interpreter:
         nodes = upstream(wanted.values(), known)
         read = [t for node in nodes for t in reads(node) if isinstance(t, gs.Variable)]
         inputs = {t.name: t for t in read if t.name in known}
-        # A node with several outputs may make one of the known tensors again.
+        # A node with several outputs may recompute a known tensor, which is then not an input.
         for node in nodes:
             for tensor in node.outputs:
                 inputs.pop(tensor.name, None)
@@ -144,15 +160,18 @@ class Interpreter:
         for value in model.graph.input:
             for dim in value.type.tensor_type.shape.dim:
                 dim.Clear()
-            if not ranked:
+            if not check_ranks:
                 value.type.tensor_type.ClearField("shape")
         session = Session(model, self.source)
         return lambda values: constants | session.run(values)
 
-    def _host_step(self, node: gs.Node) -> _Step:
+    def _lookup_step(self, node: gs.Node) -> _Step:
+        """Run a lookup, or a control flow node that has one inside."""
         if node.op == LOOKUP:
             lookups = lookups_of(node)
-            return lambda values: {x.rows.name: look_up(x, values, self.answer) for x in lookups}
+            return lambda values: {
+                x.rows.name: look_up(x, values, self.lookup_rows) for x in lookups
+            }
         bodies = {
             name: (body, self.function([*body.inputs, *captured_by(body)], body.outputs))
             for name, body in bodies_of(node).items()

@@ -1,4 +1,4 @@
-"""The lookups that an HPS_TRT node stands for. docs/formats.md defines its two versions."""
+"""Reads and writes HPS_TRT nodes. docs/formats.md defines the operator's two versions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,10 +24,10 @@ class Lookup:
     keys: gs.Tensor
     rows: gs.Variable
     negative_offset: int = 0
-    """Added to a negative key. To Gather, index -1 is the last row; to a table, just a key."""
+    """This is added to a negative key, because Gather counts negative indices from the end."""
     combiner: Combiner = "none"
     offsets: gs.Tensor | None = None
-    """Bags + 1 bounds in the keys. Without them, a bag is the keys' last axis."""
+    """Where each bag starts in the keys, and then their end. Without it, the last axis is a bag."""
     weights: gs.Tensor | None = None
 
     @property
@@ -67,7 +67,7 @@ def hps_attributes(lookup: Lookup) -> dict[str, str | int]:
 
 
 def without_offset(graph: gs.Graph, lookup: Lookup) -> Lookup:
-    """The same lookup, with standard operators to count its negative keys from the end."""
+    """Move the lookup's handling of negative keys into standard operators in front of it."""
     if lookup.negative_offset == 0:
         return lookup
     name, offset = lookup.rows.name, np.array(lookup.negative_offset)
@@ -77,18 +77,17 @@ def without_offset(graph: gs.Graph, lookup: Lookup) -> Lookup:
         negative = add_node(graph, "Less", [index, np.array(0)], f"{name}/negative")
         wrapped = add_node(graph, "Add", [index, offset], f"{name}/wrapped")
         add_node(graph, "Where", [negative, wrapped, index], keys)
-    else:  # There is no Where, and Less takes only floats.
+    else:  # These opsets have no Where, and their Less takes only floats.
         real = add_cast(graph, index, FLOAT32, f"{name}/real")
         negative = add_node(graph, "Less", [real, np.zeros((), FLOAT32)], f"{name}/negative")
         flag = add_cast(graph, negative, INT64, f"{name}/flag")
-        add_node(
-            graph, "Add", [index, add_node(graph, "Mul", [flag, offset], f"{name}/shift")], keys
-        )
+        shift = add_node(graph, "Mul", [flag, offset], f"{name}/shift")
+        add_node(graph, "Add", [index, shift], keys)
     return replace(lookup, keys=keys, negative_offset=0)
 
 
 def add_lookups(graph: gs.Graph, lookups: Sequence[Lookup]) -> None:
-    """One node, which takes the rows over. It is HPS's own version wherever that suffices."""
+    """Add one node that produces all the lookups' rows. It is HPS's version 1 if that suffices."""
     lookups = [
         without_offset(graph, each) if each.negative_offset > _LARGEST_ATTRIBUTE else each
         for each in lookups
@@ -96,7 +95,8 @@ def add_lookups(graph: gs.Graph, lookups: Sequence[Lookup]) -> None:
     first = lookups[0]
     for each in lookups:
         each.rows.inputs.clear()
-        each.rows.dtype = FLOAT32 if each.rows.dtype is None else each.rows.dtype
+        if each.rows.dtype is None:
+            each.rows.dtype = FLOAT32
     attributes: dict[str, object] = {**hps_attributes(first)}
     if len(lookups) > 1 or first.combiner != "none" or first.negative_offset:
         attributes |= {

@@ -1,4 +1,4 @@
-"""Reading and editing a GraphSurgeon graph, subgraphs included."""
+"""Helpers that read and edit a GraphSurgeon graph and its subgraphs."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -14,6 +14,11 @@ DOMAIN = "hotrow"
 ML_DOMAIN = "ai.onnx.ml"
 PADDING_COLUMN = -1
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
+REARRANGING = (
+    *("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"),
+    *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+)
+"""The operators whose outputs hold only elements of their first input."""
 
 
 def scopes(graph: gs.Graph) -> list[gs.Graph]:
@@ -21,12 +26,28 @@ def scopes(graph: gs.Graph) -> list[gs.Graph]:
 
 
 def all_nodes(graph: gs.Graph, *ops: str) -> list[tuple[gs.Graph, gs.Node]]:
-    """The nodes of these `ops`, or of any, each with the graph or subgraph that holds it."""
+    """List the nodes of these `ops`, or all nodes, each with the graph or subgraph that has it."""
     return [(s, node) for s in scopes(graph) for node in s.nodes if not ops or node.op in ops]
 
 
+def constants_of(graph: gs.Graph) -> list[gs.Constant]:
+    read = (tensor for _, node in all_nodes(graph) for tensor in node.inputs)
+    return list({t.name: t for t in read if isinstance(t, gs.Constant)}.values())
+
+
+def has_narrow_arithmetic(graph: gs.Graph) -> bool:
+    """Tell whether the graph computes in 16 bits or fewer, so that rounding shows in its scores."""
+    for _, node in all_nodes(graph):
+        if "Quantize" in node.op:
+            return True
+        is_half = any(str(tensor.dtype) in ("float16", "bfloat16") for tensor in node.outputs)
+        if is_half and node.op not in (*REARRANGING, "Cast", "Concat"):
+            return True
+    return False
+
+
 def reads(node: gs.Node) -> list[gs.Tensor]:
-    """A node's inputs, and whatever its subgraphs take from outside."""
+    """List a node's inputs, and the outer tensors that its subgraphs capture."""
     found = {tensor.name: tensor for tensor in node.inputs if tensor.name}
     for body in node.subgraphs():
         found |= {tensor.name: tensor for tensor in captured_by(body)}
@@ -34,45 +55,48 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
 
 
 def captured_by(body: gs.Graph) -> list[gs.Tensor]:
-    own = {t.name for t in (*body.inputs, *(t for node in body.nodes for t in node.outputs))}
-    return list(
-        {t.name: t for node in body.nodes for t in reads(node) if t.name not in own}.values()
-    )
+    """List the tensors that a subgraph reads from the graphs around it."""
+    own = {tensor.name for tensor in body.inputs}
+    own |= {tensor.name for node in body.nodes for tensor in node.outputs}
+    captured = {t.name: t for node in body.nodes for t in reads(node) if t.name not in own}
+    return list(captured.values())
 
 
 def upstream(tensors: Iterable[gs.Tensor], known: Collection[str] = ()) -> list[gs.Node]:
-    """The nodes that make `tensors` from the `known` ones, in an order that can be run."""
+    """List the nodes that compute `tensors` from the `known` ones, in topological order."""
 
-    def makers(made: Iterable[gs.Tensor]) -> Iterator[gs.Node]:
+    def producers(made: Iterable[gs.Tensor]) -> Iterator[gs.Node]:
         return (tensor.inputs[0] for tensor in made if tensor.inputs and tensor.name not in known)
 
     order, seen = [], set()
-    # Without recursion, since a graph can be deeper than Python's stack.
-    path: list[tuple[gs.Node | None, Iterator[gs.Node]]] = [(None, makers(tensors))]
+    # This depth-first search keeps its own stack, because a graph can be deeper than Python's.
+    path: list[tuple[gs.Node | None, Iterator[gs.Node]]] = [(None, producers(tensors))]
     while path:
-        node, waiting = path[-1]
-        if (maker := next(waiting, None)) is None:
+        node, pending = path[-1]
+        if (parent := next(pending, None)) is None:
             path.pop()
             order.append(node)
-        elif id(maker) not in seen:
-            seen.add(id(maker))
-            path.append((maker, makers(reads(maker))))
+        elif id(parent) not in seen:
+            seen.add(id(parent))
+            path.append((parent, producers(reads(parent))))
     return order[:-1]
 
 
-def in_waves(nodes: Iterable[gs.Node], chosen: Callable[[gs.Node], bool]) -> list[list[gs.Node]]:
-    """The chosen of the ordered `nodes`, grouped so that each needs only earlier groups."""
-    waves: list[list[gs.Node]] = []
-    wave_after: dict[str, int] = {}
+def group_by_depth(
+    nodes: Iterable[gs.Node], chosen: Callable[[gs.Node], bool]
+) -> list[list[gs.Node]]:
+    """Group the chosen of the sorted `nodes`, so that each depends only on earlier groups."""
+    groups: list[list[gs.Node]] = []
+    depth_of: dict[str, int] = {}
     for node in nodes:
-        wave = max((wave_after.get(tensor.name, 0) for tensor in reads(node)), default=0)
+        depth = max((depth_of.get(tensor.name, 0) for tensor in reads(node)), default=0)
         if chosen(node):
-            if wave == len(waves):
-                waves.append([])
-            waves[wave].append(node)
-            wave += 1
-        wave_after |= {tensor.name: wave for tensor in node.outputs}
-    return waves
+            if depth == len(groups):
+                groups.append([])
+            groups[depth].append(node)
+            depth += 1
+        depth_of |= {tensor.name: depth for tensor in node.outputs}
+    return groups
 
 
 def replace_input(node: gs.Node, old: gs.Tensor, new: gs.Tensor) -> None:
@@ -80,12 +104,12 @@ def replace_input(node: gs.Node, old: gs.Tensor, new: gs.Tensor) -> None:
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
-    """The node that makes `tensor`, if it is one of `ops`."""
+    """Return the node that makes `tensor`, if it is one of `ops`."""
     return tensor.inputs[0] if tensor.inputs and tensor.inputs[0].op in ops else None
 
 
 def skip(tensor: gs.Tensor, *ops: str) -> gs.Tensor:
-    """Go back through any number of `ops`, by their first inputs."""
+    """Walk back through any number of `ops`, following their first inputs."""
     while node := producer(tensor, *ops):
         tensor = node.inputs[0]
     return tensor
@@ -94,7 +118,7 @@ def skip(tensor: gs.Tensor, *ops: str) -> gs.Tensor:
 def only_consumer(
     graph: gs.Graph, tensor: gs.Tensor, *ops: str, ignoring: str = ""
 ) -> gs.Node | None:
-    """The one node that reads `tensor`, if it is one of `ops` and belongs to `graph` itself."""
+    """Return the only node that reads `tensor`, if it is one of `ops` and not in a subgraph."""
     users = [node for node in tensor.outputs if node.op != ignoring]
     if len(users) != 1 or any(tensor is output for output in graph.outputs):
         return None
@@ -107,13 +131,13 @@ def constant_value(tensor: gs.Tensor) -> NDArray[Any] | None:
 
 
 def scalar_value(tensor: gs.Tensor) -> Any:
-    """A constant's value if it has just one, and otherwise None."""
+    """Return the value of a constant that has one element, and otherwise None."""
     is_scalar = isinstance(tensor, gs.Constant) and all(size == 1 for size in tensor.shape)
     return tensor.values.item() if is_scalar else None
 
 
 def axes_of(node: gs.Node) -> list[int] | None:
-    """An attribute in early opsets and an input in later ones. None if absent or not constant."""
+    """Read `axes` from the attribute or the second input. None if absent or not constant."""
     given = constant_value(node.inputs[1]) if len(node.inputs) > 1 else node.attrs.get("axes")
     return None if given is None else np.ravel(given).tolist()
 
@@ -121,7 +145,7 @@ def axes_of(node: gs.Node) -> list[int] | None:
 def add_node(
     graph: gs.Graph, op: str, inputs: list[Any], output: gs.Variable | str, **attributes: Any
 ) -> gs.Variable:
-    """Append a node, which takes `output` over from its old producer. Arrays become constants."""
+    """Append a node, which replaces any old producer of `output`. Arrays become constants."""
     result = gs.Variable(output) if isinstance(output, str) else output
     result.inputs.clear()
     tensors = [
@@ -149,7 +173,7 @@ def add_unsqueeze(
 
 
 def add_shape(graph: gs.Graph, tensor: gs.Tensor, further: Iterable[int], name: str) -> gs.Variable:
-    """The shape of `tensor`, followed by `further` sizes."""
+    """Add nodes that compute the shape of `tensor` followed by the `further` sizes."""
     shape = add_node(graph, "Shape", [tensor], f"{name}/leading")
     return add_node(graph, "Concat", [shape, np.array([*further], INT64)], name, axis=0)
 

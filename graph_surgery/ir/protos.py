@@ -1,4 +1,4 @@
-"""Between ONNX files and GraphSurgeon graphs. Every constant belongs to the outermost graph."""
+"""Converts between ONNX files and GraphSurgeon graphs, with all constants in the main graph."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +35,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
-    """Wherever they lie: in attributes, subgraphs, functions or sparse tensors."""
+    """Yield every tensor, also those in attributes, subgraphs, functions and sparse tensors."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
@@ -51,7 +51,7 @@ def read_self_contained_model(path: Path) -> onnx.ModelProto:
     for tensor in _tensors_in(model):
         if tensor.external_data or tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise HotrowError(
-                f"{path}: tensor {tensor.name}: found external data, expected none in a bundle"
+                f"{path}: tensor {tensor.name}: found external data, which a bundle may not have"
             )
     return model
 
@@ -70,11 +70,12 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         yield from graphs_in(body)
 
 
-def _rename_repeats(graph: onnx.GraphProto, taken: set[str], outer: dict[str, str]) -> None:
-    """Sibling subgraphs may use one name for different tensors, which one namespace cannot."""
+def _make_names_unique(graph: onnx.GraphProto, taken: set[str], outer: dict[str, str]) -> None:
+    """Sibling subgraphs may use one name for different tensors, but our passes go by name."""
     names = dict(outer)
     defined = [value.name for value in (*graph.input, *graph.initializer)]
-    for name in dict.fromkeys([*defined, *(name for node in graph.node for name in node.output)]):
+    defined += [name for node in graph.node for name in node.output]
+    for name in dict.fromkeys(defined):
         names[name] = f"{name}#{len(taken)}" if name and name in taken else name
         taken.add(names[name])
     for value in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
@@ -83,7 +84,7 @@ def _rename_repeats(graph: onnx.GraphProto, taken: set[str], outer: dict[str, st
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names[name] for name in node.output]
     for body in _bodies(graph):
-        _rename_repeats(body, taken, names)
+        _make_names_unique(body, taken, names)
 
 
 def _constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
@@ -96,7 +97,7 @@ def _constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
     return attribute.t if attribute.name == "value" else None
 
 
-def _raise_initialisers(model: onnx.ModelProto) -> None:
+def _hoist_initialisers(model: onnx.ModelProto) -> None:
     top = model.graph
     present = {tensor.name for tensor in top.initializer}
     for body in list(graphs_in(top))[1:]:
@@ -105,9 +106,9 @@ def _raise_initialisers(model: onnx.ModelProto) -> None:
         del body.initializer[:]
 
 
-def gather_constants(model: onnx.ModelProto) -> None:
-    """Make every constant an initialiser of the main graph, however the exporter spelled it."""
-    _rename_repeats(model.graph, set(), {})
+def hoist_constants(model: onnx.ModelProto) -> None:
+    """Make every constant an initialiser of the main graph, however the exporter wrote it."""
+    _make_names_unique(model.graph, set(), {})
     for graph in graphs_in(model.graph):
         for position in reversed(range(len(graph.node))):
             if (tensor := _constant_of(graph.node[position])) is not None:
@@ -118,15 +119,16 @@ def gather_constants(model: onnx.ModelProto) -> None:
         outputs = {value.name for value in graph.output}
         for tensor in graph.initializer:
             if tensor.name in outputs:
-                name, tensor.name = tensor.name, f"{tensor.name}/value"
+                name = tensor.name
+                tensor.name = f"{name}/value"
                 graph.node.insert(0, helper.make_node("Identity", [tensor.name], [name]))
-    _raise_initialisers(model)
-    # Earlier versions know only initialisers that are listed as inputs too.
+    _hoist_initialisers(model)
+    # Before IR version 4, every initialiser had to be listed as an input too.
     model.ir_version = max(model.ir_version, 4)
 
 
 def import_graph(model: onnx.ModelProto) -> gs.Graph:
-    gather_constants(model)
+    hoist_constants(model)
     graph = gs.import_onnx(model).toposort()
     for _, node in all_nodes(graph, "Identity"):
         if isinstance(node.inputs[0], gs.Constant):
@@ -136,9 +138,9 @@ def import_graph(model: onnx.ModelProto) -> gs.Graph:
 
 
 def export_graph(graph: gs.Graph, like: onnx.ModelProto) -> onnx.ModelProto:
-    """Keeps `like`'s IR version and opsets, which its runtimes are known to read."""
+    """The result keeps the IR version and opsets of `like`, which the user's runtimes can read."""
     model: onnx.ModelProto = gs.export_onnx(graph, do_type_check=False)
-    _raise_initialisers(model)
+    _hoist_initialisers(model)
     model.ir_version = like.ir_version
     used = {node.domain for _, node in all_nodes(graph)}
     opsets = {opset.domain: opset.version for opset in like.opset_import} | {DOMAIN: 1}

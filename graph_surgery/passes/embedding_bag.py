@@ -1,8 +1,8 @@
-"""PyTorch's EmbeddingBag, which both its exporters write as a Loop, becomes the pooled lookup.
+"""Replaces PyTorch's EmbeddingBag, which both its exporters write as a Loop, with a pooled lookup.
 
-The loops differ by exporter, version and option. So their structure only says which tensors would
-be the keys, the bags' bounds and the weights. The loop is then run on made-up values of those, and
-is replaced only by a pooling that gives the same answer.
+The loops differ by exporter, version and option, so their structure is used only to guess which
+tensors are the keys, the offsets and the weights. The loop is then run on made-up values of those,
+and is replaced only by a pooled lookup that gives the same result.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.ir.interpreter import Interpreter, look_up, stand_in
+from hotrow.graph_surgery.ir.interpreter import Interpreter, fake_rows, look_up
 from hotrow.graph_surgery.ir.lookup_nodes import Combiner, Lookup, add_lookups, lookups_of
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -39,21 +39,23 @@ _TRIAL_BAGS, _TRIAL_KEYS = 6, 29
 class _Loop:
     node: gs.Node
     lookup: Lookup
-    """With the keys, bounds and weights of all the bags, and the loop's result as its rows."""
+    """It has the keys, offsets and weights of all the bags, and the loop's result as its rows."""
 
 
 def feeds_a_bag_loop(graph: gs.Graph, gather: gs.Node) -> bool:
+    """Tell whether the Gather is inside what looks like an EmbeddingBag, or just before one."""
     for _, loop in all_nodes(graph, "Loop"):
-        if _result_of(loop) is not None:
-            near = [node for _, node in all_nodes(loop.attrs["body"])]
-            near += [node for t in reads(loop) if (node := _weighted(t, "Gather")[0])]
-            if any(node is gather for node in near):
-                return True
+        if _result_of(loop) is None:
+            continue
+        inside = [node for _, node in all_nodes(loop.attrs["body"])]
+        before = [_weighted(tensor, "Gather")[0] for tensor in reads(loop)]
+        if any(node is gather for node in (*inside, *before)):
+            return True
     return False
 
 
 def _result_of(loop: gs.Node) -> gs.Variable | None:
-    """The rows that the loop collects, as a scan output or through a sequence."""
+    """Return the rows that the loop collects, either as a scan output or through a sequence."""
     users = [user for output in loop.outputs for user in output.outputs]
     if len(users) == 1 and users[0].op == "ConcatFromSequence":
         return users[0].outputs[0]
@@ -61,10 +63,12 @@ def _result_of(loop: gs.Node) -> gs.Variable | None:
 
 
 def _weighted(tensor: gs.Tensor, op: str) -> tuple[gs.Node | None, gs.Tensor | None]:
-    """The `op` node and the weights in `op(...) * Unsqueeze(weights)`, or in `op(...)` alone."""
+    """Match `op(...) * Unsqueeze(weights)` or `op(...)`, and return the node and the weights."""
     tensor = skip(tensor, "Identity")
-    if (scaling := producer(tensor, "Mul")) and (lift := producer(scaling.inputs[1], "Unsqueeze")):
-        return producer(scaling.inputs[0], op), lift.inputs[0]
+    scaling = producer(tensor, "Mul")
+    unsqueeze = scaling and producer(scaling.inputs[1], "Unsqueeze")
+    if scaling and unsqueeze:
+        return producer(scaling.inputs[0], op), unsqueeze.inputs[0]
     return producer(tensor, op), None
 
 
@@ -81,22 +85,24 @@ def _read_loop(node: gs.Node) -> _Loop | None:
     keys = lookup.keys
     if keys.name in own:  # The loop slices the keys and weights, and looks up one bag at a time.
         keys = skip(keys, "Cast")
-        slices = [producer(tensor, "Slice") for tensor in (keys, weights) if tensor is not None]
-        if not all(slices):
+        key_slice = producer(keys, "Slice")
+        weight_slice = None if weights is None else producer(weights, "Slice")
+        if key_slice is None or (weights is not None and weight_slice is None):
             return None
-        keys, weights, *_ = [*(each.inputs[0] for each in slices if each), None]
+        keys = key_slice.inputs[0]
+        weights = None if weight_slice is None else weight_slice.inputs[0]
     if weights is not None and scalar_value(skip(weights, "Expand")) == 1:
         weights = None
-    cutting = [n.inputs[0] for n in body.nodes if n.op in ("Gather", "Slice")]
-    bounds = [t for t in cutting if t.name not in own and t is not keys and t is not weights]
-    if not bounds or lookup.combiner != "none":
+    indexed = [n.inputs[0] for n in body.nodes if n.op in ("Gather", "Slice")]
+    offsets = [t for t in indexed if t.name not in own and t is not keys and t is not weights]
+    if not offsets or lookup.combiner != "none":
         return None
-    return _Loop(node, replace(lookup, keys=keys, rows=result, offsets=bounds[0], weights=weights))
+    return _Loop(node, replace(lookup, keys=keys, rows=result, offsets=offsets[0], weights=weights))
 
 
 def _length(tensor: gs.Tensor, otherwise: int) -> int:
-    is_fixed = tensor.shape is not None and len(tensor.shape) and isinstance(tensor.shape[0], int)
-    return int(tensor.shape[0]) if is_fixed else otherwise
+    first = _first_size(tensor)
+    return first if isinstance(first, int) else otherwise
 
 
 def _trial_inputs(loop: _Loop, paddings: list[int]) -> list[tuple[gs.Tensor, NDArray[Any]]]:
@@ -104,34 +110,35 @@ def _trial_inputs(loop: _Loop, paddings: list[int]) -> list[tuple[gs.Tensor, NDA
     assert lookup.offsets is not None
     count = _length(lookup.keys, _TRIAL_KEYS)
     keys = random.choice([*range(1, 9), *paddings], count)
-    bounds = constant_value(lookup.offsets)
-    if bounds is None:
-        # Bags of unequal sizes. None is empty, since the loops disagree with PyTorch on those.
+    offsets = constant_value(lookup.offsets)
+    if offsets is None:
+        # The bags have unequal sizes. None is empty, because the loops get those wrong.
         bags = _length(lookup.offsets, _TRIAL_BAGS + 1) - 1
         cuts = random.choice(np.arange(1, max(count, 2)), bags - 1, replace=bags > count)
-        bounds = np.concatenate([[0], np.sort(cuts), [count]])
-    given = [(lookup.keys, keys), (lookup.offsets, bounds)]
+        offsets = np.concatenate([[0], np.sort(cuts), [count]])
+    given = [(lookup.keys, keys), (lookup.offsets, offsets)]
     if lookup.weights is not None:
         given.append((lookup.weights, random.random(count) + 0.5))
 
-    # The loop also reads how many bags and keys there are, by way of tensors that are cut off.
+    # The loop reads the numbers of keys and bags from earlier tensors, so those need values too.
     flat = producer(lookup.keys, "Reshape")
     if flat and len(flat.inputs[0].shape or []) == 1:
         given.append((flat.inputs[0], keys))
-    if (joint := producer(lookup.offsets, "Concat")) and len(joint.inputs) == 2:
-        given.append((joint.inputs[0], bounds[:-1]))
+    if (concat := producer(lookup.offsets, "Concat")) and len(concat.inputs) == 2:
+        given.append((concat.inputs[0], offsets[:-1]))
     elif alias := producer(lookup.offsets, "Identity"):
-        given.append((alias.inputs[0], bounds))
+        given.append((alias.inputs[0], offsets))
     return [(tensor, np.asarray(values, tensor.dtype)) for tensor, values in given]
 
 
 def _poolings(paddings: list[int]) -> Iterator[tuple[Combiner, int | None]]:
     for padding in (None, *paddings):
-        yield from (("sum", padding), ("mean", padding))
+        yield "sum", padding
+        yield "mean", padding
 
 
 def _identify(loop: _Loop, interpreter: Interpreter) -> tuple[Combiner, int | None] | None:
-    """The combiner and padding key that give what the loop gives."""
+    """Find the combiner and padding key with which a pooled lookup gives the loop's result."""
     lookup = loop.lookup
     compared = [t for _, n in all_nodes(loop.node.attrs["body"], "Equal") for t in n.inputs]
     constants = {scalar_value(skip(tensor, "Cast", "CastLike")) for tensor in compared}
@@ -149,7 +156,7 @@ def _identify(loop: _Loop, interpreter: Interpreter) -> tuple[Combiner, int | No
     weights = values[lookup.weights.name] if lookup.weights is not None else 1
     for combiner, padding in _poolings(paddings):
         trial = replace(lookup, combiner=combiner, weights=gs.Variable("trial weights"))
-        found = look_up(trial, values | {"trial weights": weights * (keys != padding)}, stand_in)
+        found = look_up(trial, values | {"trial weights": weights * (keys != padding)}, fake_rows)
         if found.shape == wanted.shape and np.allclose(found, wanted, rtol=1e-4, atol=1e-5):
             return combiner, padding
     return None
@@ -165,19 +172,21 @@ def _add_pooled(graph: gs.Graph, lookup: Lookup, combiner: Combiner, padding: in
         masked = gs.Variable(f"{name}/weights", FLOAT32)
         weights = mask if weights is None else add_node(graph, "Mul", [weights, mask], masked)
     offsets = add_cast(graph, lookup.offsets, INT64, f"{name}/offsets")
-    lookup.rows.dtype, lookup.rows.shape = FLOAT32, [_length_or_name(lookup.rows), lookup.width]
+    lookup.rows.dtype, lookup.rows.shape = FLOAT32, [_first_size(lookup.rows), lookup.width]
     add_lookups(graph, [replace(lookup, combiner=combiner, offsets=offsets, weights=weights)])
 
 
-def _length_or_name(tensor: gs.Tensor) -> int | str | None:
+def _first_size(tensor: gs.Tensor) -> int | str | None:
     return tensor.shape[0] if tensor.shape else None
 
 
 def pool_bag_loops(graph: gs.Graph, interpreter: Interpreter) -> int:
-    """Returns how many loops were replaced. Their lookups must be HPS_TRT nodes already."""
+    """Return how many loops were replaced. Their lookups must already be HPS_TRT nodes."""
     replaced = 0
     for scope, node in all_nodes(graph, "Loop"):
-        if (loop := _read_loop(node)) and (pooling := _identify(loop, interpreter)):
+        loop = _read_loop(node)
+        pooling = _identify(loop, interpreter) if loop else None
+        if loop and pooling:
             _add_pooled(scope, loop.lookup, *pooling)
             replaced += 1
     graph.cleanup().toposort()

@@ -1,9 +1,9 @@
-"""Swaps Gathers for HPS_TRT nodes, and merges the nodes that can share a launch."""
+"""Replaces Gathers with HPS_TRT nodes, and merges the nodes that can share a kernel launch."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from hotrow.graph_surgery.analysis.keys import before_widening
+from hotrow.graph_surgery.analysis.key_paths import before_widening
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup, add_lookups, lookups_of, without_offset
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -13,11 +13,10 @@ from hotrow.graph_surgery.ir.nodes import (
     add_node,
     add_shape,
     all_nodes,
-    in_waves,
-    onnx_type,
+    group_by_depth,
     scopes,
 )
-from hotrow.graph_surgery.passes.tables import UNKNOWN_MARK, FoundTable, Use
+from hotrow.graph_surgery.passes.found_table import UNKNOWN_MARK, FoundTable, Use
 
 
 def _keys_of(use: Use) -> gs.Tensor:
@@ -26,47 +25,57 @@ def _keys_of(use: Use) -> gs.Tensor:
     return keys if keys.dtype == np.int32 else add_cast(use.scope, keys, INT64, f"{name}/int64")
 
 
-def swap_lookups(table: FoundTable, model: str, table_id: int) -> list[Lookup]:
-    """One node for each Gather, followed by whatever gives its rows their old form."""
-    weights, lookups = table.weights, []
-    keyed_by_number = not (table.folder or table.vocabulary)
-    for use in table.uses:
-        graph, result, keys = use.scope, use.gather.outputs[0], _keys_of(use)
-        name = result.name
-        steps: list[tuple[str, list[object], dict[str, int]]] = []
-        if table.vocabulary and table.default_value == UNKNOWN_MARK:
-            steps.append(("Where", [], {}))
-        if len(weights.shape) != 2:
-            shape = add_shape(graph, keys, weights.shape[1:], f"{name}/shape")
-            steps.append(("Reshape", [shape], {}))
-        if weights.dtype != FLOAT32:
-            steps.append(("Cast", [], {"to": onnx_type(weights.dtype)}))
-
-        rows = gs.Variable(f"{name}/rows") if steps else result
-        rows.dtype, rows.shape = FLOAT32, None if keys.shape is None else [*keys.shape, table.width]
-        offset = table.rows if keyed_by_number else 0
-        lookups.append(Lookup(model, table_id, table.width, keys, rows, offset))
-        add_lookups(graph, lookups[-1:])
-        for step, (op, operands, attributes) in enumerate(steps, 1):
-            inputs = _filling_unknown(graph, rows, table) if op == "Where" else [rows, *operands]
-            output = result if step == len(steps) else gs.Variable(f"{name}/{op}ed", FLOAT32)
-            rows = add_node(graph, op, inputs, output, **attributes)
-    return lookups
-
-
-def _filling_unknown(graph: gs.Graph, rows: gs.Variable, table: FoundTable) -> list[object]:
+def _fill_unknown_rows(graph: gs.Graph, rows: gs.Variable, table: FoundTable) -> gs.Variable:
+    """Replace the marker that unknown ids get with the vocabulary's learned row for them."""
     assert table.vocabulary
     fallback = np.array(table.weights.values[table.vocabulary.fallback_row], FLOAT32).reshape(-1)
     mark = np.array(UNKNOWN_MARK, FLOAT32)
-    return [add_node(graph, "Equal", [rows, mark], f"{rows.name}/unknown"), fallback, rows]
+    is_unknown = add_node(graph, "Equal", [rows, mark], f"{rows.name}/unknown")
+    filled = gs.Variable(f"{rows.name}/filled", FLOAT32)
+    return add_node(graph, "Where", [is_unknown, fallback, rows], filled)
+
+
+def _swap_lookup(table: FoundTable, use: Use, model: str, table_id: int) -> Lookup:
+    graph, weights, result, keys = use.scope, table.weights, use.gather.outputs[0], _keys_of(use)
+    name = result.name
+    needs_filling = table.vocabulary is not None and table.default_value == UNKNOWN_MARK
+    needs_reshape, needs_cast = len(weights.shape) != 2, weights.dtype != FLOAT32
+
+    rows = gs.Variable(f"{name}/rows") if needs_filling or needs_reshape or needs_cast else result
+    rows.dtype = FLOAT32
+    rows.shape = None if keys.shape is None else [*keys.shape, table.width]
+    # Only row numbers count from the end. Elsewhere a negative key is a key like any other.
+    negative_offset = 0 if table.folder or table.vocabulary else table.rows
+    lookup = Lookup(model, table_id, table.width, keys, rows, negative_offset)
+    add_lookups(graph, [lookup])
+
+    if needs_filling:
+        rows = _fill_unknown_rows(graph, rows, table)
+    if needs_reshape:
+        shape = add_shape(graph, keys, weights.shape[1:], f"{name}/shape")
+        rows = add_node(graph, "Reshape", [rows, shape], gs.Variable(f"{name}/reshaped", FLOAT32))
+    if needs_cast:
+        rows = add_cast(graph, rows, weights.dtype, f"{name}/cast")
+    if rows is not result:
+        # The last of those nodes takes over the Gather's output.
+        last_node = rows.inputs[0]
+        result.inputs.clear()
+        last_node.outputs = [result]
+    return lookup
+
+
+def swap_lookups(table: FoundTable, model: str, table_id: int) -> list[Lookup]:
+    """Replace each Gather with a lookup, and nodes that restore the rows' shape and type."""
+    return [_swap_lookup(table, use, model, table_id) for use in table.uses]
 
 
 def merge_lookups(graph: gs.Graph) -> int:
-    """Lookups that do not wait for each other become one node. Returns how many joined others."""
+    """Merge lookups that do not depend on each other into one node, and return how many were."""
     merged = 0
     for scope in scopes(graph):
-        for wave in in_waves(scope.nodes, lambda node: node.op == LOOKUP):
-            if len(lookups := [each for node in wave for each in lookups_of(node)]) > 1:
+        for group in group_by_depth(scope.nodes, lambda node: node.op == LOOKUP):
+            lookups = [each for node in group for each in lookups_of(node)]
+            if len(lookups) > 1:
                 add_lookups(scope, lookups)
                 merged += len(lookups)
     graph.cleanup().toposort()
@@ -74,7 +83,7 @@ def merge_lookups(graph: gs.Graph) -> int:
 
 
 def simplify_lone_lookups(graph: gs.Graph) -> None:
-    """A lookup that is neither pooled nor merged becomes the node that HPS users know."""
+    """Write each lookup that is neither pooled nor merged as version 1 of the node, as HPS has."""
     for scope, node in all_nodes(graph, LOOKUP):
         first, *others = lookups_of(node)
         if not others and first.combiner == "none" and first.negative_offset:

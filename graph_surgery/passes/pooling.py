@@ -1,4 +1,4 @@
-"""A lookup that is then summed or averaged over its keys' last axis becomes the pooled lookup."""
+"""Fuses a lookup with the sum or mean over its keys' last axis, and with any weights or masks."""
 
 from dataclasses import dataclass, replace
 
@@ -27,16 +27,18 @@ _REDUCTIONS = ("ReduceSum", "ReduceMean")
 
 @dataclass(frozen=True)
 class _Factor:
-    """A weight or a mask, with one value for each key at most."""
+    """A weight or a mask that has at most one value for each key."""
 
     tensor: gs.Tensor
     negated: bool = False
 
 
-def _one_for_each_key(tensor: gs.Tensor, keys: gs.Tensor) -> gs.Tensor | None:
-    """`tensor` before it was spread along the rows, if it does not vary there."""
+def _per_key_source(tensor: gs.Tensor, keys: gs.Tensor) -> gs.Tensor | None:
+    """Return `tensor` as it was before being expanded to the rows' width, or None if it varies."""
     while True:
-        if (shape := tensor.shape) is not None and list(shape[-1:]) in ([], [1]):
+        shape = tensor.shape
+        if shape is not None and list(shape[-1:]) in ([], [1]):
+            # It must not make the rows larger by broadcasting.
             pairs = zip(reversed(shape[:-1]), reversed(keys.shape), strict=False)
             widens = len(shape) > len(keys.shape) + 1 or any(k == 1 and n != 1 for n, k in pairs)
             return None if widens else tensor
@@ -49,20 +51,22 @@ def _one_for_each_key(tensor: gs.Tensor, keys: gs.Tensor) -> gs.Tensor | None:
 
 
 def _factors_of(node: gs.Node, rows: gs.Tensor, keys: gs.Tensor) -> list[_Factor] | None:
-    """What `node` scales each row by. None if it does anything else."""
+    """Return the factors by which `node` scales each row, or None if it does anything else."""
     if node.op == "Where":
         condition, chosen, otherwise = node.inputs
-        mask, negated = _one_for_each_key(condition, keys), otherwise is rows
+        mask, negated = _per_key_source(condition, keys), otherwise is rows
         is_mask = mask is not None and scalar_value(chosen if negated else otherwise) == 0
         return [_Factor(mask, negated)] if is_mask else None
-    other = _one_for_each_key(node.inputs[node.inputs[0] is rows], keys)
+    operand = node.inputs[1] if node.inputs[0] is rows else node.inputs[0]
+    other = _per_key_source(operand, keys)
     if other is None:
         return None
     if node.op == "Mul":
         return [_Factor(other)]
-    # tf2onnx spells Where(mask, rows, 0) as mask * rows + Not(mask) * 0.
+    # tf2onnx writes Where(mask, rows, 0) as mask * rows + Not(mask) * 0.
     product = producer(other, "Mul")
-    return [] if product and 0 in map(scalar_value, product.inputs) else None
+    adds_zero = product is not None and any(scalar_value(each) == 0 for each in product.inputs)
+    return [] if adds_zero else None
 
 
 def _add_weights(graph: gs.Graph, factors: list[_Factor], keys: gs.Tensor, name: str) -> gs.Tensor:
@@ -77,35 +81,35 @@ def _add_weights(graph: gs.Graph, factors: list[_Factor], keys: gs.Tensor, name:
     return add_node(graph, "Expand", [product, shape], gs.Variable(f"{name}/weights", FLOAT32))
 
 
-def _shapes_from_keys(graph: gs.Graph, passed: list[gs.Tensor], lookup: Lookup) -> None:
-    """A Shape node must not keep the unpooled rows alive."""
-    for node in [node for rows in passed for node in rows.outputs if node.op == "Shape"]:
+def _shapes_from_keys(graph: gs.Graph, unpooled: list[gs.Tensor], lookup: Lookup) -> None:
+    """Compute shapes from the keys, so that no Shape node still needs the unpooled rows."""
+    for node in [node for rows in unpooled for node in rows.outputs if node.op == "Shape"]:
         result = node.outputs[0]
-        axes = np.arange(len(lookup.keys.shape) + 1)[
-            node.attrs.get("start") : node.attrs.get("end")
-        ]
+        all_axes = np.arange(len(lookup.keys.shape) + 1)
+        axes = all_axes[node.attrs.get("start") : node.attrs.get("end")]
         whole = add_shape(graph, lookup.keys, [lookup.width], f"{result.name}/whole")
         add_node(graph, "Gather", [whole, axes], result)
 
 
 def _pool(graph: gs.Graph, lookup: Lookup) -> bool:
-    keys, passed, factors = lookup.keys, [lookup.rows], []
-    while node := only_consumer(graph, passed[-1], *_SCALINGS, *_REDUCTIONS, ignoring="Shape"):
+    """Follow the rows through their scalings to a reduction, and fuse them all if possible."""
+    keys, unpooled, factors = lookup.keys, [lookup.rows], []
+    while node := only_consumer(graph, unpooled[-1], *_SCALINGS, *_REDUCTIONS, ignoring="Shape"):
         if node.op in _REDUCTIONS:
             break
-        if (found := _factors_of(node, passed[-1], keys)) is None:
+        if (found := _factors_of(node, unpooled[-1], keys)) is None:
             return False
         factors += found
-        passed.append(node.outputs[0])
+        unpooled.append(node.outputs[0])
     if node is None or (factors and graph.opset < 9):
         return False
     bag_axis = len(keys.shape) - 1
     axes = {axis % (bag_axis + 2) for axis in axes_of(node) or []}
-    shapes = [user for rows in passed for user in rows.outputs if user.op == "Shape"]
+    shapes = [user for rows in unpooled for user in rows.outputs if user.op == "Shape"]
     if bag_axis not in axes or not all(any(s is own for own in graph.nodes) for s in shapes):
         return False
 
-    _shapes_from_keys(graph, passed, lookup)
+    _shapes_from_keys(graph, unpooled, lookup)
     result, name = node.outputs[0], f"{node.outputs[0].name}/bags"
     is_mean = node.op == "ReduceMean"
     if is_mean and factors:
@@ -114,8 +118,8 @@ def _pool(graph: gs.Graph, lookup: Lookup) -> bool:
         size = add_node(graph, "Gather", [shape, np.array(bag_axis)], f"{name}/size")
         count = add_cast(graph, size, FLOAT32, f"{name}/count")
         factors.append(_Factor(add_node(graph, "Reciprocal", [count], f"{name}/share")))
-    is_all = len(axes) == 1 and not node.attrs.get("keepdims", 1)
-    bags = result if is_all else gs.Variable(name)
+    replaces_reduction = len(axes) == 1 and not node.attrs.get("keepdims", 1)
+    bags = result if replaces_reduction else gs.Variable(name)
     bags.dtype, bags.shape = FLOAT32, [*keys.shape[:-1], lookup.width]
     pooled = replace(
         lookup,
@@ -124,19 +128,21 @@ def _pool(graph: gs.Graph, lookup: Lookup) -> bool:
         weights=_add_weights(graph, factors, keys, name) if factors else None,
     )
     add_lookups(graph, [pooled])
-    if len(axes) > 1:  # The reduction stays for its other axes, and finds bags of one row.
-        replace_input(node, passed[-1], add_unsqueeze(graph, bags, bag_axis, f"{name}/lifted"))
-    elif not is_all:
+    if len(axes) > 1:  # The reduction stays for its other axes, and sees bags of one row.
+        replace_input(
+            node, unpooled[-1], add_unsqueeze(graph, bags, bag_axis, f"{name}/unsqueezed")
+        )
+    elif not replaces_reduction:
         add_unsqueeze(graph, bags, bag_axis, result)
     return True
 
 
 def pool_lookups(graph: gs.Graph) -> int:
-    """Returns how many were pooled. Rows that something else needs too are left alone."""
+    """Return how many were pooled. A lookup whose rows have another user is left as it is."""
     pooled = 0
     for scope, node in all_nodes(graph, LOOKUP):
         (lookup,) = lookups_of(node)
-        if lookup.combiner == "none" and lookup.keys.shape:
-            pooled += _pool(scope, lookup)
+        if lookup.combiner == "none" and lookup.keys.shape and _pool(scope, lookup):
+            pooled += 1
     graph.cleanup().toposort()
     return pooled

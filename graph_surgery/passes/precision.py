@@ -1,9 +1,9 @@
 """Rewrites a graph so that its heavy operators work in FP16 or BF16.
 
-Only matrix products and lookups are narrowed, with the cheap operators between them. Sums over
-many values, normalisations, masks' large constants and all that leads to a key stay FP32. Every
-tensor keeps its name and type, and a narrow one has SUFFIX added, so inputs, outputs and subgraphs
-see no change.
+This is mixed precision: only matrix products, lookups and the cheap operators between them are
+narrowed to 16 bits. Reductions, normalisations, masks' large constants and everything that a key
+is computed from stay in FP32. Each tensor keeps its name and type, and its narrow version has
+SUFFIX added to the name, so inputs, outputs and subgraphs see no change.
 """
 
 from collections.abc import Collection
@@ -18,6 +18,7 @@ from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
     INTERACTION,
     LOOKUP,
+    REARRANGING,
     add_cast,
     add_node,
     onnx_type,
@@ -31,53 +32,54 @@ LARGEST_FP16 = float(np.finfo(np.float16).max)
 _TYPES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 _HEAVY = ("Conv", "Einsum", "Gemm", "MatMul")
 _ARITHMETIC = ("Add", "LeakyRelu", "Mul", "Neg", "PRelu", "Relu", "Sigmoid", "Sub", "Tanh")
-_REARRANGING = (
-    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
+_REARRANGING = ("Concat", *REARRANGING)
 
 
-def _leading_to_keys(graph: gs.Graph) -> set[str]:
-    """Tensors whose values decide a key, where a rounding would fetch another row."""
-    deciding: set[str] = set()
+def _key_sources(graph: gs.Graph) -> set[str]:
+    """Name the tensors that keys are computed from, where rounding would fetch another row."""
+    sources: set[str] = set()
     for node in reversed(graph.nodes):
         if node.op == LOOKUP:
-            deciding |= {lookup.keys.name for lookup in lookups_of(node)}
-        elif node.op in (INTERACTION, "Gather"):
-            deciding.add(node.inputs[node.op == "Gather"].name)
+            sources |= {lookup.keys.name for lookup in lookups_of(node)}
+        elif node.op == INTERACTION:
+            sources.add(node.inputs[0].name)
+        elif node.op == "Gather":
+            sources.add(node.inputs[1].name)
         for body in node.subgraphs():
-            inner = _leading_to_keys(body)
-            # A loop may carry anything that it reads into a later trip's keys.
+            inner = _key_sources(body)
+            # A loop may carry anything that it reads into a later iteration's keys.
             is_carried = any(tensor.name in inner for tensor in body.inputs)
-            deciding |= {tensor.name for tensor in reads(node)} if is_carried else inner
-        if node.op != "Shape" and any(tensor.name in deciding for tensor in node.outputs):
-            deciding |= {tensor.name for tensor in reads(node)}
-    return deciding
+            sources |= {tensor.name for tensor in reads(node)} if is_carried else inner
+        if node.op != "Shape" and any(tensor.name in sources for tensor in node.outputs):
+            sources |= {tensor.name for tensor in reads(node)}
+    return sources
 
 
-def _fits(constant: gs.Constant) -> bool:
-    """Not a mask's -1e9, nor an epsilon that would round to zero."""
+def _fits_fp16(constant: gs.Constant) -> bool:
+    """A mask's -1e9 does not fit, and neither does an epsilon that would round to zero."""
     largest = float(np.abs(constant.values).max(initial=0))
     return largest == 0 or float(np.finfo(np.float16).tiny) <= largest <= LARGEST_FP16
 
 
 class _Narrowing:
+    """Keeps track of the narrow version of each tensor while a graph is rewritten."""
+
     def __init__(self, graph: gs.Graph, dtype: np.dtype[Any]) -> None:
         self._graph, self._dtype = graph, dtype
         self._copies: dict[str, gs.Tensor] = {}
-        self._born_narrow: set[str] = set()
+        self._produced_narrow: set[str] = set()
 
-    def follows(self, node: gs.Node) -> bool:
-        """Whether a cheap operator should stay in the precision that its inputs come in."""
+    def should_narrow(self, node: gs.Node) -> bool:
+        """Tell whether a cheap operator should keep the narrow type in which its inputs arrive."""
         floats = [tensor for tensor in node.inputs if self._is_float(tensor)]
-        narrow = [tensor.name in self._born_narrow for tensor in floats]
+        narrow = [tensor.name in self._produced_narrow for tensor in floats]
         if any(tensor.name and tensor.dtype is None for tensor in node.inputs):
             return False
-        if not any(narrow) or not all(_fits(t) for t in floats if isinstance(t, gs.Constant)):
+        if not any(narrow) or not all(_fits_fp16(t) for t in floats if isinstance(t, gs.Constant)):
             return False
-        # A wide operand of arithmetic may be a mask, times -1e9.
-        is_uniform = sum(narrow) == sum(isinstance(tensor, gs.Variable) for tensor in floats)
-        return node.op in _REARRANGING or (node.op in _ARITHMETIC and is_uniform)
+        # An FP32 operand of arithmetic may be a mask that was multiplied by -1e9.
+        all_narrow = sum(narrow) == sum(isinstance(tensor, gs.Variable) for tensor in floats)
+        return node.op in _REARRANGING or (node.op in _ARITHMETIC and all_narrow)
 
     def narrow_inputs(self, node: gs.Node) -> None:
         node.inputs = [self._copy_of(t) if self._is_float(t) else t for t in node.inputs]
@@ -89,13 +91,14 @@ class _Narrowing:
             tensor.dtype = FLOAT32
             add_node(self._graph, "Cast", [narrow], tensor, to=onnx_type(FLOAT32))
             self._copies[tensor.name] = narrow
-            self._born_narrow.add(tensor.name)
+            self._produced_narrow.add(tensor.name)
 
     def _is_float(self, tensor: gs.Tensor) -> bool:
         return tensor.dtype is not None and tensor.dtype == FLOAT32
 
     def _copy_of(self, tensor: gs.Tensor) -> gs.Tensor:
-        if (name := tensor.name) not in self._copies:
+        name = tensor.name
+        if name not in self._copies:
             if isinstance(tensor, gs.Constant):
                 with np.errstate(over="ignore"):  # `hotrow verify` names what overflows.
                     self._copies[name] = gs.Constant(
@@ -105,9 +108,9 @@ class _Narrowing:
                 self._copies[name] = add_cast(self._graph, tensor, self._dtype, name + SUFFIX)
         return self._copies[name]
 
-    def read_narrow_where_born(self, node: gs.Node) -> None:
+    def read_narrow_where_produced(self, node: gs.Node) -> None:
         node.inputs = [
-            self._copies[t.name] if t.name in self._born_narrow else t for t in node.inputs
+            self._copies[t.name] if t.name in self._produced_narrow else t for t in node.inputs
         ]
 
 
@@ -117,7 +120,7 @@ def lower_precision(
     """`self_casting` names further heavy operators, which take inputs of either precision."""
     if precision == "fp32":
         return
-    narrowing, exact = _Narrowing(graph, _TYPES[precision]), _leading_to_keys(graph)
+    narrowing, exact = _Narrowing(graph, _TYPES[precision]), _key_sources(graph)
     for node in list(graph.nodes):
         if any(tensor.name in exact for tensor in node.outputs):
             continue
@@ -130,13 +133,13 @@ def lower_precision(
                     narrowing.narrow_inputs(node)
                 narrowing.narrow_outputs(node)
         elif any(producer(tensor, "DequantizeLinear") for tensor in node.inputs):
-            continue  # TensorRT makes an INT8 kernel of a product only if nothing stands between.
+            continue  # TensorRT uses an INT8 kernel only if the product directly follows that node.
         elif node.op == "Shape":
-            narrowing.read_narrow_where_born(node)
+            narrowing.read_narrow_where_produced(node)
         elif node.op in self_casting:
-            narrowing.read_narrow_where_born(node)
+            narrowing.read_narrow_where_produced(node)
             narrowing.narrow_outputs(node)
-        elif narrowing.follows(node) or (
+        elif narrowing.should_narrow(node) or (
             node.op in _HEAVY
             and all(tensor.dtype == FLOAT32 for tensor in node.inputs if tensor.name)
         ):

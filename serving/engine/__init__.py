@@ -1,1 +1,1 @@
-"""Building TensorRT engines that hold the plugin."""
+"""Builds TensorRT engines that contain the lookup plugin."""

@@ -1,4 +1,4 @@
-"""Builds a bundle's engine in a child process, because TensorRT may abort the one that it is in."""
+"""Builds a bundle's engine in a child process, because TensorRT aborts on some graphs."""
 
 import os
 import subprocess
@@ -11,16 +11,16 @@ from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.protos import read_bundle_graph
 from hotrow.graph_surgery.passes.precision import Precision
-from hotrow.serving.engine.builder import Order
+from hotrow.serving.engine.builder import BuildRequest
 from hotrow.serving.engine.library import installed_flavour, link_rtx_library
 from hotrow.serving.engine.origin import note_built_here
 from hotrow.serving.engine.profile import Range, plan_shapes
-from hotrow.serving.engine.record import EngineRecord, settle_engine_record
+from hotrow.serving.engine.record import EngineRecord, finish_interrupted_build
 from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.gpus import find_driver
-from hotrow.text.description import Description
 
 
 def build_engine(
@@ -34,19 +34,16 @@ def build_engine(
     timing_cache: Path | None = None,
 ) -> EngineRecord:
     """The engine takes `min_batch` to `max_batch` rows and is tuned for `opt_batch`."""
+    bundle = with_batching_verdict(bundle)
     for spec in (*bundle.manifest.inputs, *bundle.manifest.outputs):
-        if spec.dtype == "float64":  # Its parser would take the bytes for float32, and say nothing.
+        if spec.dtype == "float64":  # TensorRT would silently read the bytes as float32.
             raise HotrowError(
                 f"tensor {spec.name}: found float64, which TensorRT lacks; export it as float32"
             )
     max_batch = max_batch or bundle.config.max_batch_size
     opt_batch = opt_batch or max_batch
     batch = Range(min_batch, opt_batch, max_batch).checked("--min-batch, --opt-batch, --max-batch")
-    text = Description.of(bundle.folder)
-    axes = {name: Range(*sizes) for name, sizes in (text.axes if text else {}).items()} | dict(
-        axes or {}
-    )
-    shapes = plan_shapes(bundle.manifest, read_bundle_graph(bundle), batch, axes)
+    shapes = plan_shapes(bundle.manifest, read_bundle_graph(bundle), batch, axes or {})
     if timing_cache and timing_cache.resolve().is_relative_to(bundle.folder.resolve()):
         raise HotrowError(
             f"--timing-cache: found {timing_cache}, expected a path outside the bundle"
@@ -54,15 +51,15 @@ def build_engine(
     flavour = installed_flavour()
     driver = find_driver() if flavour == "tensorrt" else None
     if flavour == "tensorrt" and not (driver and driver.gpus):
-        raise HotrowError("found no GPU, expected one for TensorRT to time its kernels on")
-    settle_engine_record(bundle)
+        raise HotrowError("TensorRT needs a GPU to time its kernels on, and there is none")
+    finish_interrupted_build(bundle)
     with (
         replacing_file(bundle.folder / PLAN) as draft,
         tempfile.TemporaryDirectory() as links,
         progress(f"build with {flavour}"),
     ):
         link_rtx_library(Path(links))
-        order = Order(
+        request = BuildRequest(
             bundle=str(bundle.folder),
             plan=str(draft),
             flavour=flavour,
@@ -72,7 +69,7 @@ def build_engine(
         )
         child = subprocess.run(
             [sys.executable, "-m", "hotrow.serving.engine.builder"],
-            input=order.model_dump_json(),
+            input=request.model_dump_json(),
             env=os.environ
             | prepended("LD_LIBRARY_PATH", links)
             | prepended(BUNDLES_VARIABLE, bundle.folder),

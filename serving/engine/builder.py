@@ -1,4 +1,4 @@
-"""The child process of `build_engine`. It reads an order, and prints TensorRT's version last."""
+"""The child process of `build_engine`. It reads a request, and prints TensorRT's version last."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.common.atomic import replacing_file
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
@@ -15,7 +16,7 @@ from hotrow.serving.engine.library import Flavour, error_collector, import_tenso
 from hotrow.serving.engine.profile import Shapes
 
 
-class Order(Document):
+class BuildRequest(Document):
     bundle: str
     plan: str
     flavour: Flavour
@@ -25,15 +26,16 @@ class Order(Document):
 
 
 def graph_for_engine(bundle: Bundle, precision: Precision) -> bytes:
-    """Networks are strongly typed, so the precision must be in the graph."""
+    """Serialise the graph for TensorRT, whose strongly typed networks take precision from it."""
+    bundle = with_batching_verdict(bundle)
     stored = read_bundle_graph(bundle)
     graph = import_graph(stored)
     lower_precision(graph, precision)
-    # The id is a checksum of the graph among other things, so the stored graph cannot hold it.
+    # The bundle's id is a hash that covers the graph, so the stored graph cannot contain it.
     for _, node in all_nodes(graph, LOOKUP, INTERACTION):
         node.attrs["bundle_id"] = bundle.manifest.id
     model = export_graph(graph, stored)
-    # TensorRT holds axes of one name to one size, and exporters hand out names carelessly.
+    # TensorRT requires axes of one name to have one size, and exporters often reuse names.
     for scope in graphs_in(model.graph):
         del scope.value_info[:]
     for value in model.graph.input:
@@ -46,7 +48,7 @@ def graph_for_engine(bundle: Bundle, precision: Precision) -> bytes:
 
 def _use_timing_cache(config: Any, path: Path) -> Any:
     stored = path.read_bytes() if path.exists() else b""
-    # TensorRT may take any bytes for an empty cache, and the file would then be overwritten.
+    # TensorRT may read an unrelated file as an empty cache, which would then overwrite the file.
     magic = bytes(config.create_timing_cache(b"").serialize())[:4]
     cache = config.create_timing_cache(stored) if stored[:4] in (b"", magic) else None
     if cache is None or not config.set_timing_cache(cache, False):
@@ -56,38 +58,39 @@ def _use_timing_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def build(order: Order) -> str:
-    tensorrt = import_tensorrt(order.flavour)
+def build(request: BuildRequest) -> str:
+    """Write the engine, and return TensorRT's version."""
+    tensorrt = import_tensorrt(request.flavour)
     logger = error_collector(tensorrt)
     builder = tensorrt.Builder(logger)
     network = builder.create_network(
         1 << int(tensorrt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     )
     parser = tensorrt.OnnxParser(network, logger)
-    if not parser.parse(graph_for_engine(Bundle.open(order.bundle), order.precision)):
+    if not parser.parse(graph_for_engine(Bundle.open(request.bundle), request.precision)):
         raise HotrowError("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
 
     config = builder.create_builder_config()
-    if order.flavour == "tensorrt":
+    if request.flavour == "tensorrt":
         # TF32 is on by default, and would put scores outside `hotrow verify`'s tolerance.
         config.clear_flag(tensorrt.BuilderFlag.TF32)
     profile = builder.create_optimization_profile()
-    for name, shapes in order.shapes.items():
+    for name, shapes in request.shapes.items():
         profile.set_shape(name, shapes.min, shapes.opt, shapes.max)
     config.add_optimization_profile(profile)
-    cache = _use_timing_cache(config, Path(order.timing_cache)) if order.timing_cache else None
+    cache = _use_timing_cache(config, Path(request.timing_cache)) if request.timing_cache else None
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise HotrowError("; ".join(logger.errors))
-    Path(order.plan).write_bytes(engine)
-    if order.timing_cache and cache is not None:
-        with replacing_file(Path(order.timing_cache)) as draft:
+    Path(request.plan).write_bytes(engine)
+    if request.timing_cache and cache is not None:
+        with replacing_file(Path(request.timing_cache)) as draft:
             draft.write_bytes(cache.serialize())
     return str(tensorrt.__version__)
 
 
 if __name__ == "__main__":
     try:
-        print(build(Order.parse(sys.stdin.read(), "the build order")))
+        print(build(BuildRequest.parse(sys.stdin.read(), "the build request")))
     except (HotrowError, OSError) as error:
         sys.exit(str(error))

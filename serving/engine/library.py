@@ -22,7 +22,7 @@ def _module_name(flavour: Flavour) -> str | None:
 
 
 def installed_flavour() -> Flavour:
-    """TensorRT where it is installed, and TensorRT-RTX otherwise."""
+    """Prefer TensorRT, and fall back to TensorRT-RTX."""
     for flavour in _MODULES:
         if _module_name(flavour):
             return flavour
@@ -43,7 +43,7 @@ def import_tensorrt(flavour: Flavour) -> ModuleType:
 
 
 def error_collector(tensorrt: ModuleType) -> Any:
-    """A TensorRT logger that keeps error messages in `.errors` and drops the rest."""
+    """Make a TensorRT logger that keeps error messages in `.errors` and drops the rest."""
 
     class Collector(tensorrt.ILogger):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
@@ -58,10 +58,10 @@ def error_collector(tensorrt: ModuleType) -> Any:
 
 
 def link_rtx_library(folder: Path) -> None:
-    """Put the unversioned library name in `folder`, for the library path of a build.
+    """Link libtensorrt_rtx.so into `folder`, which the caller puts on the build's library path.
 
-    On meeting a plugin node, TensorRT-RTX's ONNX parser opens that name, which its wheel lacks,
-    and aborts the process.
+    TensorRT-RTX's ONNX parser opens that unversioned name when it meets a plugin node. Its wheel
+    lacks the name, and the parser then aborts the process.
     """
     spec = importlib.util.find_spec("tensorrt_rtx_libs")
     if spec and spec.origin:

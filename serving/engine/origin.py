@@ -1,6 +1,8 @@
-"""Which engines this user built on this machine. An engine is code, so others need trust.
+"""Records which engines this user built on this machine.
 
-The notes lie outside any bundle, where its maker cannot write, and are named by the plan's SHA-256.
+An engine contains code, so one from elsewhere runs only if the user trusts it. Each engine built
+here gets an empty marker file that is named by its SHA-256. The markers are outside the bundle,
+so that whoever made the bundle cannot forge them.
 """
 
 import os
@@ -12,24 +14,24 @@ from hotrow.common.errors import HotrowError, warn
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
 
 
-def _note_of(record: EngineRecord) -> Path:
+def _marker_path(record: EngineRecord) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
     return Path(state, "hotrow", "engines", record.checksum)
 
 
 def note_built_here(record: EngineRecord) -> None:
-    note = _note_of(record)
+    marker = _marker_path(record)
     try:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
     except OSError as error:
-        warn(f"{note}: cannot write: {error.strerror}; to run this engine, pass --trust-engine")
+        warn(f"{marker}: cannot write: {error.strerror}; to run this engine, pass --trust-engine")
 
 
 def read_trusted_engine(bundle: Bundle) -> EngineRecord:
-    """The record of an engine that may be run."""
+    """Return the engine's record, or fail unless the engine was built here or is trusted."""
     record = read_engine_record(bundle)
-    if "engine" not in bundle.trust and not os.access(_note_of(record), os.F_OK):
+    if "engine" not in bundle.trust and not os.access(_marker_path(record), os.F_OK):
         raise HotrowError(
             f"{bundle.folder / PLAN} was not built here, and an engine is code; run "
             f"`hotrow engine`, or if you trust its maker, {how_to_grant('engine')}"

@@ -1,4 +1,4 @@
-"""The range of shapes that an engine takes."""
+"""Plans an engine's optimisation profile, which is the range of input shapes that it accepts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ _OTHER_AXES = Range(1, 64, 256)
 
 
 class Shapes(Document):
-    """Of one input: the smallest, the one to tune for, and the largest."""
+    """The smallest shape of one input, the shape to tune for, and the largest."""
 
     min: list[int]
     opt: list[int]
@@ -44,7 +44,8 @@ class Shapes(Document):
 def parse_axes(options: Sequence[str]) -> dict[str, Range]:
     axes = {}
     for option in options:
-        if not (match := re.fullmatch(r"(.+)=([0-9]{1,10}),([0-9]{1,10}),([0-9]{1,10})", option)):
+        match = re.fullmatch(r"(.+)=([0-9]{1,10}),([0-9]{1,10}),([0-9]{1,10})", option)
+        if not match:
             raise HotrowError(f"--axis: found {option!r}, expected NAME=MIN,OPT,MAX")
         axes[match[1]] = Range(*map(int, match.groups()[1:])).checked(f"--axis {match[1]}")
     return axes
@@ -53,15 +54,17 @@ def parse_axes(options: Sequence[str]) -> dict[str, Range]:
 def plan_shapes(
     signature: Signature, model: onnx.ModelProto, batch: Range, axes: Mapping[str, Range]
 ) -> dict[str, Shapes]:
-    """An axis goes by INPUT:POSITION or by its name in the graph.
+    """Plan the shapes of each input that has a free axis.
 
-    Unless `axes` sets it, an input's first axis is a batch, and so is any that shares its name.
+    `axes` names an axis as INPUT:POSITION, or by its name in the graph. An axis that it does not
+    name gets the range `batch` if it is some input's first axis, and otherwise a default range.
     """
     names = {
         v.name: [dim.dim_param for dim in v.type.tensor_type.shape.dim] for v in model.graph.input
     }
     batch_names = {each[0] for each in names.values() if each} - {""}
-    shapes, settable = {}, dict[str, None]()
+    shapes = {}
+    settable: list[str] = []
     for spec in signature.inputs:
         ranges = []
         for position, (size, name) in enumerate(zip(spec.shape, names[spec.name], strict=True)):
@@ -71,12 +74,15 @@ def plan_shapes(
             elif position == 0 and signature.is_batched:
                 ranges.append(batch)
             else:
-                usual = batch if position == 0 or name in batch_names else _OTHER_AXES
-                ranges.append(axes.get(place) or axes.get(name) or usual)
-                settable |= dict.fromkeys(filter(None, (name, place)))
+                default = batch if position == 0 or name in batch_names else _OTHER_AXES
+                ranges.append(axes.get(place) or axes.get(name) or default)
+                settable += [label for label in (name, place) if label and label not in settable]
         if DYNAMIC in spec.shape:
-            smallest, best, largest = map(list, zip(*ranges, strict=True))
-            shapes[spec.name] = Shapes(min=smallest, opt=best, max=largest)
+            shapes[spec.name] = Shapes(
+                min=[each.min for each in ranges],
+                opt=[each.opt for each in ranges],
+                max=[each.max for each in ranges],
+            )
     if unknown := [name for name in axes if name not in settable]:
         expected = f"one of {', '.join(settable)}" if settable else "none, as only the batch varies"
         raise HotrowError(f"--axis: found {unknown[0]!r}, expected {expected}")

@@ -1,4 +1,4 @@
-"""engine.json: what a bundle's model.plan was built with and for."""
+"""engine.json, which records how a bundle's model.plan was built and what it accepts."""
 
 import contextlib
 from typing import ClassVar, Literal
@@ -26,9 +26,9 @@ class EngineRecord(Document):
     checksum: str
     precision: Precision = "fp32"
     shapes: dict[str, Shapes] = Field(default_factory=dict)
-    """Of the inputs with a free axis. Version 1 did not record them."""
+    """The profile of each input that has a free axis. Version 1 did not record these."""
     gpu: Gpu | None = None
-    """None under TensorRT-RTX, which finishes an engine on the GPU that loads it."""
+    """This is None under TensorRT-RTX, which compiles an engine for the GPU that loads it."""
 
     @property
     def target(self) -> str:
@@ -37,27 +37,30 @@ class EngineRecord(Document):
         return str(self.gpu or "an unrecorded GPU")
 
 
-def _record_left_by_a_kill(bundle: Bundle, checksum: str | None) -> EngineRecord | None:
-    """A build writes its record as NEXT_ENGINE, renames the plan, and then renames the record."""
+def _pending_record(bundle: Bundle, checksum: str | None) -> EngineRecord | None:
+    """Return the record of a build that was killed after it had replaced the plan.
+
+    A build writes its record as NEXT_ENGINE, renames the plan, and then renames the record.
+    """
     with contextlib.suppress(HotrowError):
         if (record := EngineRecord.read(bundle.folder / NEXT_ENGINE)).checksum == checksum:
             return record
     return None
 
 
-def settle_engine_record(bundle: Bundle) -> None:
-    """Finishes a killed build's last step, or forgets one that did not get so far."""
+def finish_interrupted_build(bundle: Bundle) -> None:
+    """Complete a killed build's last step, or discard its record if it did not get that far."""
     plan, pending = bundle.folder / PLAN, bundle.folder / NEXT_ENGINE
-    if pending.exists() and plan.is_file() and _record_left_by_a_kill(bundle, sha256_of(plan)):
+    if pending.exists() and plan.is_file() and _pending_record(bundle, sha256_of(plan)):
         pending.replace(bundle.folder / ENGINE)
     pending.unlink(missing_ok=True)
 
 
 def read_engine_record(bundle: Bundle) -> EngineRecord:
-    """Fails unless the bundle has an engine, built from it and unchanged since."""
+    """Fail unless the bundle has an engine that was built from it and has not changed since."""
     plan, remedy = bundle.folder / PLAN, "run `hotrow engine`"
     found = sha256_of(plan) if plan.is_file() else None
-    record = _record_left_by_a_kill(bundle, found)
+    record = _pending_record(bundle, found)
     if not found or not (record or (bundle.folder / ENGINE).is_file()):
         raise HotrowError(f"the bundle has no engine; {remedy}")
     record = record or EngineRecord.read(bundle.folder / ENGINE)

@@ -1,4 +1,4 @@
-"""What every runtime offers."""
+"""The interface that every runtime implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision as Precision
 
 RuntimeName = Literal["auto", "tensorrt", "torch", "onnxruntime"]
@@ -22,7 +23,7 @@ class Runtime(ABC):
     precision: Precision = "fp32"
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
+        self._bundle = with_batching_verdict(bundle)
         self._max_batch = bundle.config.max_batch_size
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
@@ -35,9 +36,9 @@ class Runtime(ABC):
         return f"{self.name} runtime on {place}{narrow}"
 
     def trace(self, inputs: Arrays) -> Arrays:
-        """For checked inputs, every tensor that this runtime can show: at least the outputs."""
+        """Score checked inputs, and return the outputs with any intermediate tensors available."""
         return self.predict(inputs)
 
     @abstractmethod
     def _run(self, inputs: Arrays) -> Arrays:
-        """Score checked, contiguous inputs of 1 to `_max_batch` rows."""
+        """Score checked, contiguous inputs. A batched model gets 1 to `_max_batch` rows."""

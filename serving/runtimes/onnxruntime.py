@@ -1,11 +1,15 @@
-"""ONNX Runtime on the CPU. The graph is cut at its lookups, which the host tables answer."""
+"""The CPU runtime: ONNX Runtime runs the graph, and the host tables answer its lookups."""
+
+from collections.abc import Mapping
+
+from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import GRAPH, Bundle
 from hotrow.bundle.signature import Arrays
+from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.interpreter import Interpreter
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
-from hotrow.graph_surgery.passes.interaction import expand_interactions
-from hotrow.plugin.lookup.table import open_tables
+from hotrow.plugin.lookup.table import one_version, open_tables
 from hotrow.serving.runtimes.base import Runtime
 
 
@@ -25,9 +29,14 @@ class OnnxRuntime(Runtime):
         )
         self._function = self._interpreter.function(self._graph.inputs, self._graph.outputs)
 
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        # All the lookups of one request must see the same version of each table.
+        with one_version():
+            return super().predict(inputs)
+
     def _run(self, inputs: Arrays) -> Arrays:
         return self._function(inputs)
 
     def trace(self, inputs: Arrays) -> Arrays:
-        made = [tensor for node in self._graph.nodes for tensor in node.outputs if tensor.name]
-        return self._interpreter.function(self._graph.inputs, made)(inputs)
+        tensors = [tensor for node in self._graph.nodes for tensor in node.outputs if tensor.name]
+        return self._interpreter.function(self._graph.inputs, tensors)(inputs)

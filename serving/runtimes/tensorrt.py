@@ -1,4 +1,4 @@
-"""The bundle's TensorRT engine, with the lookup inside it as a plugin."""
+"""The runtime that executes a bundle's TensorRT engine, in which the lookup is a plugin."""
 
 import os
 import threading
@@ -35,13 +35,13 @@ class TensorRtRuntime(Runtime):
         self.device, self.precision, self._shapes = device, record.precision, record.shapes
         self._max_batch = record.max_batch
         tensorrt = import_tensorrt(record.flavour)
-        # The engine holds the bundle's id, and the plugin looks for it here.
+        # The engine holds the bundle's id, and the plugin finds the bundle through this variable.
         os.environ.update(prepended(BUNDLES_VARIABLE, bundle.folder))
         self._logger = error_collector(tensorrt)
         with using_device(device):
             try:
                 self._runtime = tensorrt.Runtime(self._logger)
-            except TypeError:  # How the bindings report a null runtime.
+            except TypeError:  # The bindings raise this when TensorRT returns no runtime.
                 self._check(None, f"start on GPU {device}")
             plan = (bundle.folder / PLAN).read_bytes()
             self._engine = self._check(
@@ -51,17 +51,21 @@ class TensorRtRuntime(Runtime):
         self._staging = Staging(device)
         self._lock = threading.Lock()
 
-    def _check(self, result: Any, doing: str) -> Any:
+    def _check(self, result: Any, action: str) -> Any:
         if result is None or result is False:
-            causes, self._logger.errors = "; ".join(self._logger.errors), []
-            raise HotrowError(f"{self._bundle.folder / PLAN}: TensorRT could not {doing}: {causes}")
+            causes = "; ".join(self._logger.errors)
+            self._logger.errors.clear()
+            raise HotrowError(
+                f"{self._bundle.folder / PLAN}: TensorRT could not {action}: {causes}"
+            )
         return result
 
     def _run(self, inputs: Arrays) -> Arrays:
         if not (self._bundle.manifest.is_batched and self._shapes):
             return self._execute(inputs)
-        rows, fewest = len(next(iter(inputs.values()))), next(iter(self._shapes.values())).min[0]
-        if rows < fewest:
+        rows = len(next(iter(inputs.values())))
+        fewest = next(iter(self._shapes.values())).min[0]
+        if rows < fewest:  # Pad the batch to the engine's smallest, by repeating its rows.
             inputs = {name: np.resize(a, (fewest, *a.shape[1:])) for name, a in inputs.items()}
         return {name: out[:rows] for name, out in self._execute(inputs).items()}
 
@@ -78,9 +82,8 @@ class TensorRtRuntime(Runtime):
                 self._check(context.set_input_shape(name, array.shape), f"take the shape of {name}")
                 context.set_tensor_address(name, self._staging.upload(name, array))
             for spec in self._bundle.manifest.outputs:
-                out = outputs[spec.name] = np.empty(
-                    tuple(context.get_tensor_shape(spec.name)), spec.dtype
-                )
+                out = np.empty(tuple(context.get_tensor_shape(spec.name)), spec.dtype)
+                outputs[spec.name] = out
                 context.set_tensor_address(spec.name, self._staging.reserve(spec.name, out.nbytes))
             self._check(context.execute_async_v3(THREAD_STREAM), "run the engine")
             for name, out in outputs.items():

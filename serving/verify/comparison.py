@@ -1,6 +1,6 @@
-"""Holds one way of scoring to another, and finds where they part."""
+"""Compares two ways of scoring a model, and finds the first tensor in which they differ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ class Scorer:
     name: str
     predict: Callable[[Arrays], Arrays]
     trace: Callable[[Arrays], Arrays] | None = None
-    """Gives the tensors inside the model too, in the order in which they are made."""
+    """Returns the model's intermediate tensors too, in the order in which they are computed."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,24 @@ class Agreement:
         return f"{self.stage}: within {self.difference:.1e} of {self.reference}"
 
 
-def _gaps(found: NDArray[Any], expected: NDArray[Any], scale: Any) -> NDArray[np.float64]:
+def _differences(found: NDArray[Any], expected: NDArray[Any], scale: Any) -> NDArray[np.float64]:
+    """Two NaNs or equal infinities differ by 0, and a NaN differs infinitely from a number."""
     got, wanted = found.astype(np.float64), expected.astype(np.float64)
     same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
     with np.errstate(invalid="ignore"):
         return np.where(same, 0, np.nan_to_num(np.abs(got - wanted) / scale, nan=np.inf))
 
 
-def _worst(name: str, found: NDArray[Any], expected: NDArray[Any], gaps: NDArray[Any]) -> str:
-    at = np.unravel_index(gaps.argmax(), gaps.shape)
+def scaled_differences(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the differences relative to the largest finite expected value, if that exceeds 1."""
+    magnitudes = np.abs(expected.astype(np.float64))
+    return _differences(found, expected, magnitudes[np.isfinite(magnitudes)].max(initial=1))
+
+
+def worst_element(
+    name: str, found: NDArray[Any], expected: NDArray[Any], differences: NDArray[Any]
+) -> str:
+    at = np.unravel_index(differences.argmax(), differences.shape)
     return f"{name}{list(map(int, at))}: found {found[at]:.7g}, expected {expected[at]:.7g}"
 
 
@@ -47,38 +56,40 @@ def compare(
     reference: str,
     expected: Arrays,
     tolerance: float,
-    is_a_part: bool = False,
+    allow_all_nan: bool = False,
 ) -> Agreement:
-    """Fails past `tolerance`, which is absolute up to 1 and relative above.
+    """Fail if a difference exceeds `tolerance`, which is absolute up to 1 and relative above.
 
-    A model may give NaN for some rows, such as the mean of an empty history, but not for all.
+    A model may give NaN for some rows, such as the mean of an empty history. An output that is all
+    NaN fails unless `allow_all_nan`, because comparing it would check nothing.
     """
-    worst = 0.0
+    largest = 0.0
     for name, wanted in expected.items():
         if name not in found or found[name].shape != wanted.shape:
             shape = f"shape {list(found[name].shape)}" if name in found else "no such output"
             raise HotrowError(f"{stage}: {name}: found {shape}, expected {list(wanted.shape)}")
         if wanted.dtype == object:
-            for at in np.argwhere(found[name] != wanted)[:1].tolist():
+            unequal = np.argwhere(found[name] != wanted).tolist()
+            if unequal:
+                at = unequal[0]
                 raise HotrowError(
                     f"{stage} differs from {reference}: {name}{at}: found "
                     f"{found[name][*at]!r:.80}, expected {wanted[*at]!r:.80}"
                 )
             continue
-        gaps = _gaps(found[name], wanted, np.maximum(1, np.abs(wanted.astype(np.float64))))
-        if not is_a_part and np.isnan(wanted).all():
-            gaps = np.full(wanted.shape, np.inf)
-        if (gaps > tolerance).any():
-            raise HotrowError(
-                f"{stage} differs from {reference}: {_worst(name, found[name], wanted, gaps)} "
-                f"within {tolerance:g}"
-            )
-        worst = max(worst, float(gaps.max(initial=0)))
-    return Agreement(stage, reference, worst)
+        scale = np.maximum(1, np.abs(wanted.astype(np.float64)))
+        differences = _differences(found[name], wanted, scale)
+        if not allow_all_nan and np.isnan(wanted).all():
+            differences = np.full(wanted.shape, np.inf)
+        if (differences > tolerance).any():
+            worst = worst_element(name, found[name], wanted, differences)
+            raise HotrowError(f"{stage} differs from {reference}: {worst} within {tolerance:g}")
+        largest = max(largest, float(differences.max(initial=0)))
+    return Agreement(stage, reference, largest)
 
 
-def first_divergence(found: Arrays, expected: Arrays, tolerance: float) -> str | None:
-    """Of the tensors that both traces have. Each is judged on the scale of its largest value."""
+def _first_divergence(found: Arrays, expected: Arrays, tolerance: float) -> str | None:
+    """Describe the first tensor that both traces have and that differs between them."""
     for name, wanted in expected.items():
         got = found.get(name)
         if not isinstance(got, np.ndarray) or not isinstance(wanted, np.ndarray):
@@ -86,30 +97,31 @@ def first_divergence(found: Arrays, expected: Arrays, tolerance: float) -> str |
         if got.shape != wanted.shape:
             return f"{name}: found shape {list(got.shape)}, expected {list(wanted.shape)}"
         if wanted.dtype.kind in "biuf" and not np.isnan(wanted).all():
-            sizes = np.abs(wanted.astype(np.float64))
-            gaps = _gaps(got, wanted, sizes[np.isfinite(sizes)].max(initial=1))
-            if (gaps > tolerance).any():
-                return _worst(name, got, wanted, gaps)
+            differences = scaled_differences(got, wanted)
+            if (differences > tolerance).any():
+                return worst_element(name, got, wanted, differences)
     return None
 
 
-def hold_to(
-    scorer: Scorer, reference: Scorer, batches: list[Arrays], tolerance: float
+def compare_scorers(
+    scorer: Scorer, reference: Scorer, batches: Iterable[Arrays], tolerance: float
 ) -> Agreement:
-    """Fails at the first batch that differs, naming the first tensor that does.
+    """Fail at the first batch that differs, and name the first tensor that does.
 
-    The first batch has the most variety, and the others may be a part of it.
+    The first batch must have the most variety. Later ones may be so small that they are all NaN.
     """
-    worst = 0.0
+    largest = 0.0
     for number, inputs in enumerate(batches):
         found, expected = scorer.predict(inputs), reference.predict(inputs)
         try:
-            agreement = compare(scorer.name, found, reference.name, expected, tolerance, number > 0)
+            agreement = compare(
+                scorer.name, found, reference.name, expected, tolerance, allow_all_nan=number > 0
+            )
         except HotrowError as error:
             if not scorer.trace or not reference.trace:
                 raise
-            first = first_divergence(scorer.trace(inputs), reference.trace(inputs), tolerance)
+            first = _first_divergence(scorer.trace(inputs), reference.trace(inputs), tolerance)
             where = f"\n  the first tensor to diverge is {first}" if first else ""
             raise HotrowError(f"{error}{where}") from None
-        worst = max(worst, agreement.difference)
-    return Agreement(scorer.name, reference.name, worst)
+        largest = max(largest, agreement.difference)
+    return Agreement(scorer.name, reference.name, largest)

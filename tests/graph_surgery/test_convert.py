@@ -7,7 +7,7 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowWarning
-from hotrow.graph_surgery.passes import tables
+from hotrow.graph_surgery.passes import tied_tables
 from hotrow.plugin import _native
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
@@ -74,7 +74,7 @@ def test_what_is_no_table_stays_and_the_reason_is_given(tmp_path):
     )
     bundle, conversion = check(source, {"k": np.arange(5)}, min_rows=10)
     assert conversion.left == {"small": "it has 5 rows, under --min-rows 10"}
-    assert "a copy stays in the graph as a weight of Transpose" in conversion.remarks["tied"][0]
+    assert "a copy stays in the graph as a weight of Transpose" in conversion.notes["tied"][0]
     assert operators(bundle).count("Gather") == 2
 
 
@@ -135,7 +135,7 @@ def test_tables_of_other_ranks_and_types(tmp_path, table, rows):
 
 
 def test_a_large_tied_table_is_not_copied_into_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_LARGEST_COPY_BYTES", 100)
+    monkeypatch.setattr(tied_tables, "_LARGEST_COPY_BYTES", 100)
     text = """(int64[N, 3] k) => (float[N, 3, 50] y) {
         e = Gather(t, k) turned = Transpose(t) y = MatMul(e, turned) }"""
     bundle, _ = check(save_model(tmp_path, text, t=TABLE), KEYS)

@@ -2,8 +2,8 @@
 
 The invariant is that a PER_ROW tensor, computed for a batch, holds for each row exactly what it
 would hold if that row ran alone. It is true of the inputs, and each operator's rule preserves it
-or gives up. Only the inputs' declared shapes are trusted, and not even their axes' names, because
-exporters often declare sizes equal that are not.
+or gives up. The inputs' declared shapes are trusted, and axes of one name are taken to have one
+size. The shapes that an exporter declares for other tensors are often wrong, and are ignored.
 """
 
 from collections.abc import Collection
@@ -52,10 +52,14 @@ def _describe(node: gs.Node) -> str:
 
 
 def _input_facts(tensor: gs.Variable, has_rows: bool) -> Facts:
-    shape = [
-        Size.of(size) if isinstance(size, int) and size > 0 else Size.named(f"{tensor.name}:{i}")
-        for i, size in enumerate(tensor.shape)
-    ]
+    shape = []
+    for axis, size in enumerate(tensor.shape):
+        if isinstance(size, int) and size > 0:
+            shape.append(Size.of(size))
+        elif isinstance(size, str) and size.isidentifier():
+            shape.append(Size.named(size))
+        else:
+            shape.append(Size.named(f"{tensor.name}:{axis}"))
     facts = Facts.of([ROWS, *shape[1:]], RowAxis(0)) if has_rows else Facts.of(shape)
     return replace(facts, inputs=frozenset([tensor.name]))
 

@@ -1,6 +1,5 @@
 """`hotrow convert`."""
 
-import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,23 +9,43 @@ from hotrow.commands.options import named_paths
 from hotrow.common.errors import HotrowError
 
 if TYPE_CHECKING:
-    from hotrow.graph_surgery.convert import Conversion
+    from hotrow.pipelines.convert import ConvertReport
+
+IndependentRows = Annotated[
+    bool | None,
+    typer.Option(
+        help="Declare whether each row's scores depend only on that row, so that requests may be "
+        "split and joined. By default they are only if the graph proves it."
+    ),
+]
+DiscardUpdates = Annotated[
+    bool,
+    typer.Option("--discard-updates", help="Replace a bundle even if that deletes its updates."),
+]
 
 
-def describe(conversion: "Conversion") -> None:
+def print_report(report: "ConvertReport") -> None:
+    conversion = report.conversion
     for table in conversion.moved:
-        remarks = "".join(f"; {remark}" for remark in conversion.remarks[table.name])
-        print(f"moved {table.name}: {table.rows:,} rows x {table.width}{remarks}")
+        notes = "".join(f"; {note}" for note in conversion.notes[table.name])
+        print(f"moved {table.name}: {table.rows:,} rows x {table.width}{notes}")
     for name, reason in conversion.left.items():
         print(f"left {name}: {reason}")
+    for name, holder in report.copied_tables.items():
+        print(
+            f"table {name} cannot be updated, because the graph has a copy of it in {holder}; "
+            "--no-table-copies replaces a plain or transposed copy with a lookup"
+        )
     if conversion.pooled:
         print(f"pooled {conversion.pooled} lookup(s) with their sum or mean")
     if conversion.fused_interactions:
         print(f"fused {conversion.fused_interactions} dot interaction(s) with their lookups")
     if conversion.merged:
-        print(f"merged {conversion.merged} lookups, so that those that can share a launch do")
-    if not conversion.is_batched:
-        print("requests run as they come: the first axes are not one batch of independent rows")
+        print(f"merged {conversion.merged} lookups into fewer kernel launches")
+    if conversion.why_unbatched:
+        print(f"each request runs alone and whole, because {conversion.why_unbatched}")
+    if report.agreement:
+        print(report.agreement)
 
 
 def convert(
@@ -37,19 +56,21 @@ def convert(
         ),
     ],
     out: Annotated[
-        Path | None, typer.Option(metavar="BUNDLE", help="The bundle's folder, to write.")
+        Path | None, typer.Option(metavar="BUNDLE", help="The folder to write the bundle to.")
     ] = None,
-    min_rows: Annotated[int, typer.Option(min=1, help="The smallest table to move out.")] = 1000,
+    min_rows: Annotated[
+        int, typer.Option(min=1, help="The fewest rows that a table needs to be moved.")
+    ] = 1000,
     table: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=FOLDER", help="Take this table from a key/vector folder."),
     ] = None,
     hps_config: Annotated[
-        Path | None, typer.Option(help="For a graph with HPS_TRT nodes: the JSON, if it has moved.")
+        Path | None, typer.Option(help="The JSON file of a graph's HPS_TRT nodes, if it has moved.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would move.")] = False,
     fuse: Annotated[
-        bool, typer.Option(help="Pool, merge and fuse lookups. Without, each is HPS's plain node.")
+        bool, typer.Option(help="Pool, merge and fuse lookups, or keep each as a plain node.")
     ] = True,
     cache_fraction: Annotated[
         float | None,
@@ -61,31 +82,41 @@ def convert(
         int | None,
         typer.Option(min=1, max=2**24, help="The most rows in a batch; 1024 by default."),
     ] = None,
+    independent_rows: IndependentRows = None,
+    table_copies: Annotated[
+        bool,
+        typer.Option(
+            help="Keep a copy of a table that is also a weight. That is faster than looking all of "
+            "it up for each request, but the table cannot be updated."
+        ),
+    ] = True,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.npz", help="A request to check the bundle on, instead of a made-up one."
+        ),
+    ] = None,
+    discard_updates: DiscardUpdates = False,
 ) -> None:
-    """Move a model's embedding tables out of its graph, into a bundle."""
-    from hotrow.bundle.bundle import writing_bundle
-    from hotrow.common.atomic import check_outside
-    from hotrow.common.progress import progress
-    from hotrow.graph_surgery import convert as surgery
+    """Move a model's embedding tables into a bundle, and check it against the model."""
+    from hotrow.pipelines.convert import ConvertOptions, convert_into, convert_model
 
-    if out is None and not dry_run:
-        raise HotrowError("expected --out BUNDLE, or --dry-run")
-    tables = named_paths("--table", table or [])
-    inputs = [model, *tables.values(), *([hps_config] if hps_config else [])]
-    if out is not None:
-        check_outside(out, model)
-    target = contextlib.nullcontext() if out is None or dry_run else writing_bundle(out, inputs)
-    with target as draft, progress("convert"):
-        conversion = surgery.convert(
-            model,
-            draft,
-            name=surgery.model_name_for(out or model),
-            min_rows=min_rows,
-            fuse=fuse,
-            cache_fraction=cache_fraction,
-            max_batch=max_batch,
-            tables=tables,
-            hps_config=hps_config,
-        )
-    describe(conversion)
-    print("wrote nothing (--dry-run)" if dry_run else f"wrote {out}")
+    options = ConvertOptions(
+        min_rows=min_rows,
+        fuse=fuse,
+        cache_fraction=cache_fraction,
+        max_batch=max_batch,
+        tables=named_paths("--table", table or []),
+        hps_config=hps_config,
+        independent_rows=independent_rows,
+        table_copies=table_copies,
+        data=data,
+    )
+    if dry_run:
+        print_report(convert_into(model, None, out or model, options))
+        print("wrote nothing (--dry-run)")
+    elif out is None:
+        raise HotrowError("give --out BUNDLE, or --dry-run")
+    else:
+        print_report(convert_model(model, out, options, discard_updates=discard_updates))
+        print(f"wrote {out}")

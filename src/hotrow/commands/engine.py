@@ -12,12 +12,12 @@ def engine(
     bundle: BundleArgument,
     max_batch: Annotated[
         int | None,
-        typer.Option(min=1, help="The most rows; by default the bundle's max_batch_size."),
+        typer.Option(min=1, help="The largest batch; by default the bundle's max_batch_size."),
     ] = None,
     opt_batch: Annotated[
-        int | None, typer.Option(min=1, help="The rows to tune for; by default the most.")
+        int | None, typer.Option(min=1, help="The batch size to tune for; by default the largest.")
     ] = None,
-    min_batch: Annotated[int, typer.Option(min=1, help="The fewest rows.")] = 1,
+    min_batch: Annotated[int, typer.Option(min=1, help="The smallest batch.")] = 1,
     axis: Annotated[
         list[str] | None,
         typer.Option(
@@ -30,13 +30,14 @@ def engine(
         Path | None, typer.Option(help="A file of kernel timings to reuse and add to.")
     ] = None,
 ) -> None:
-    """Build model.plan with TensorRT, or else TensorRT-RTX."""
+    """Build a bundle's engine with TensorRT or, if that is not installed, TensorRT-RTX."""
     from hotrow.bundle.bundle import PLAN, Bundle
-    from hotrow.serving.engine.build import build_engine
+    from hotrow.graph_surgery.analysis.batching import with_batching_verdict
+    from hotrow.pipelines.engine import build_bundle_engine
     from hotrow.serving.engine.profile import parse_axes
 
-    opened = Bundle.open(bundle)
-    record = build_engine(
+    opened = with_batching_verdict(Bundle.open(bundle))
+    record = build_bundle_engine(
         opened,
         max_batch,
         opt_batch,
@@ -45,10 +46,12 @@ def engine(
         precision=precision,
         timing_cache=timing_cache,
     )
-    batches = f", for batches of {min_batch:,} to {record.max_batch:,}"
+    batches = ""
+    if opened.manifest.is_batched:
+        batches = f", for batches of {min_batch:,} to {record.max_batch:,}"
     print(
         f"wrote {bundle / PLAN} with {record.flavour} {record.version}"
-        f"{batches if opened.manifest.is_batched else ''}, in {precision}, for {record.target}"
+        f"{batches}, in {precision}, for {record.target}"
     )
     for name, shapes in record.shapes.items():
         print(f"  {name}: {shapes}")

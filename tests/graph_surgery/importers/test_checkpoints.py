@@ -76,3 +76,14 @@ def test_bad_sources_are_refused_with_the_cause(tmp_path):
 def test_only_real_numbers_make_a_table(tmp_path, values):
     with pytest.raises(hotrow.HotrowError, match="expected real numbers"):
         hotrow.export_table(np.array(values), tmp_path / "table")
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantised_table_is_not_imported_as_its_bytes(tmp_path):
+    codes = torch.arange(400, dtype=torch.int32).reshape(50, 8).to(torch.uint8)
+    torch.save({"t.weight": codes}, tmp_path / "packed.pt")
+    scaled = torch.quantize_per_tensor(torch.tensor(ROWS), 0.1, 0, torch.qint8)
+    for source in (tmp_path / "packed.pt", scaled, codes.numpy().view(np.int8)):
+        with pytest.raises(hotrow.HotrowError, match="so it is quantised"):
+            hotrow.export_table(source, tmp_path / "t")
+    assert not (tmp_path / "t").exists()

@@ -1,0 +1,68 @@
+"""Builds the hps.json of a converted model."""
+
+import math
+from typing import Any
+
+from hotrow.bundle.bundle import TABLES
+from hotrow.graph_surgery.importers.hps_graph import HpsImport
+from hotrow.graph_surgery.ir.lookup_nodes import Lookup
+from hotrow.graph_surgery.passes.found_table import FoundTable
+from hotrow.hps_config.config import HpsConfig, ModelConfig
+
+_NEW_MODEL = {
+    "deployed_device_list": [0],
+    "max_batch_size": 1024,
+    "gpucache": True,
+    "gpucacheper": 0.2,
+    # hotrow is exact at any threshold. This one makes HPS exact too, if it is given the file.
+    "hit_rate_threshold": 1.0,
+}
+
+
+def _keys_per_sample(lookups: list[Lookup]) -> int:
+    total = 0
+    for lookup in lookups:
+        sizes = (lookup.keys.shape or [])[1:]
+        total += math.prod(size for size in sizes if isinstance(size, int))
+    return max(1, total)
+
+
+def build_configuration(
+    name: str,
+    tables: list[FoundTable],
+    lookups: list[list[Lookup]],
+    hps: HpsImport | None,
+    *,
+    cache_fraction: float | None,
+    max_batch: int | None,
+) -> HpsConfig:
+    """A configuration imported from HPS keeps all its settings except where its tables are."""
+    top = hps.config.model_dump(exclude_unset=True) if hps else {"supportlonglong": True}
+    entry: dict[str, Any] = {"model": name}
+    entry |= hps.entry.model_dump(exclude_unset=True) if hps else _NEW_MODEL
+
+    # The bundle's tables may be in another order than HPS's, and some may be new.
+    old_ids = [hps.table_ids.get(table.weights.name) if hps else None for table in tables]
+    old_storages = entry.pop("embedding_storage_per_table", None)
+    storages = [
+        old_storages[old_id] if old_storages and old_id is not None else table.storage
+        for table, old_id in zip(tables, old_ids, strict=True)
+    ]
+    for key in ModelConfig.model_fields:
+        if key.endswith("_per_table") and key in entry:
+            entry[key] = [entry[key][old_id or 0] for old_id in old_ids]
+
+    entry |= {
+        "sparse_files": [f"{TABLES}/{table.name}" for table in tables],
+        "embedding_table_names": [table.name for table in tables],
+        "embedding_vecsize_per_table": [table.width for table in tables],
+        "default_value_for_each_table": [table.default_value for table in tables],
+        "maxnum_catfeature_query_per_table_per_sample": [_keys_per_sample(x) for x in lookups],
+    }
+    if set(storages) != {"fp32"}:
+        entry["embedding_storage_per_table"] = storages
+    if cache_fraction is not None:
+        entry["gpucacheper"] = cache_fraction
+    if max_batch is not None:
+        entry["max_batch_size"] = max_batch
+    return HpsConfig.model_validate(top | {"models": [entry]})

@@ -1,0 +1,86 @@
+"""Runs a function in a child process, so that a library's crash becomes an ordinary error."""
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from hotrow.common.errors import HotrowError, HotrowWarning, warn
+
+_PR_SET_PDEATHSIG = 1
+_QUOTED_CHARACTERS = 400
+_Result = TypeVar("_Result")
+_stage_descriptor: int | None = None
+
+
+def report_stage(activity: str) -> None:
+    """Say what the child is doing, such as "running the model", for the message if it crashes."""
+    if _stage_descriptor is not None:
+        os.ftruncate(_stage_descriptor, 0)
+        os.pwrite(_stage_descriptor, os.fsencode(activity), 0)
+
+
+def _describe_crash(status: int, activity: str, stderr: bytes) -> str:
+    if status == -signal.SIGKILL:
+        return f"the process was killed while {activity}, perhaps for lack of memory"
+    ending = signal.Signals(-status).name if status < 0 else f"status {status}"
+    lines = stderr.decode(errors="replace").strip().splitlines()
+    # TensorFlow's fatal checks are followed by a stack dump, so prefer the check itself.
+    lines = [line for line in lines if "Check failed" in line] or lines
+    last_message = f": {lines[-1].strip()[-_QUOTED_CHARACTERS:]}" if lines else ""
+    return f"a library crashed ({ending}) while {activity}{last_message}"
+
+
+def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
+    """Call a picklable function in a child process, and pass on its result, error and warnings.
+
+    If the child crashes, the error starts with `subject`.
+    """
+    with tempfile.TemporaryFile() as reply, tempfile.TemporaryFile() as stage:
+        descriptors = [reply.fileno(), stage.fileno()]
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", f"import {__name__} as child; child._main()"],
+            input=pickle.dumps((os.getpid(), *descriptors)) + pickle.dumps(function),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            pass_fds=descriptors,
+        )
+        if child.returncode != 0:
+            activity = os.fsdecode(stage.read()) or "starting"
+            crash = _describe_crash(child.returncode, activity, child.stderr)
+            raise HotrowError(f"{subject}: {crash}")
+        reply.seek(0)
+        result: _Result
+        result, error, messages = pickle.load(reply)
+    for message in messages:
+        warn(message)
+    if error is not None:
+        raise error
+    return result
+
+
+def _main() -> None:
+    global _stage_descriptor
+    parent, reply_descriptor, _stage_descriptor = pickle.load(sys.stdin.buffer)
+    # The child must not go on writing after its parent has been killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+    result, error = None, None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", HotrowWarning)
+        try:
+            result = pickle.load(sys.stdin.buffer)()
+        except (HotrowError, OSError, MemoryError) as raised:
+            error = MemoryError() if isinstance(raised, MemoryError) else raised
+    messages = [str(each.message) for each in caught if each.category is HotrowWarning]
+    with os.fdopen(reply_descriptor, "wb") as reply:
+        pickle.dump((result, error, list(dict.fromkeys(messages))), reply)
+    # Skip the interpreter's shutdown, which is slow once TensorFlow is loaded.
+    os._exit(0)

@@ -1,0 +1,76 @@
+"""The stages of `hotrow verify`: check the files, then compare the scores."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotrow.bundle.bundle import PLAN, TEXT, Bundle
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.common.errors import HotrowError
+from hotrow.features.encoding.encoder import encoding_of
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
+from hotrow.graph_surgery.passes.precision import Precision
+from hotrow.serving.engine.record import read_engine_record
+from hotrow.serving.scoring import read_inputs
+from hotrow.serving.settings import ServingSettings
+from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
+from hotrow.serving.verify.references import served_model, source_model
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """These mirror the command's options."""
+
+    against: str | None = None
+    url: str | None = None
+    model: str | None = None
+    data: Path | None = None
+    precision: Precision | None = None
+    tolerance: float | None = None
+    trust_remote_code: bool = False
+
+
+def _read_data(path: Path, bundle: Bundle) -> Arrays:
+    batches = [batch for batch, _ in read_inputs(path, encoding_of(bundle))]
+    if not batches:
+        raise HotrowError(f"{path}: found no rows to score")
+    return join_batches(batches)
+
+
+def verify_bundle(bundle: Bundle, options: VerifyOptions) -> Iterator[object]:
+    """Yield a printable finding for each check as it passes, and raise at the first failure."""
+    file_count, settings = bundle.verify_checksums(), ServingSettings.of(bundle)
+    precisions = {settings.precision or "fp32", options.precision or "fp32"}
+    if (bundle.folder / PLAN).exists():
+        precisions.add(read_engine_record(bundle).precision)
+        file_count += 1
+    yield f"checksums: {file_count} files match"
+
+    bundle = with_batching_verdict(bundle)
+    served = None
+    if options.url:
+        served = (options.url, options.model or settings.name or bundle.manifest.model)
+    if (bundle.folder / TEXT).exists():
+        from hotrow.text.quality import verify_text
+
+        yield from verify_text(
+            bundle,
+            options.against,
+            options.trust_remote_code,
+            options.data,
+            served,
+            precisions,
+            options.tolerance,
+        )
+        return
+
+    inputs = _read_data(options.data, bundle) if options.data else None
+    with contextlib.ExitStack() as stack:
+        references = []
+        if options.against:
+            source = stack.enter_context(source_model(Path(options.against), bundle))
+            references.append((source, CPU_TOLERANCE))
+        if served:
+            references.append((stack.enter_context(served_model(*served)), GPU_TOLERANCE))
+        yield from verify_scores(bundle, inputs, references, precisions, options.tolerance)
