@@ -1,4 +1,4 @@
-"""The host side: loading a table, and looking keys up on the CPU."""
+"""Benchmarks of loading a table, and of looking keys up on the CPU."""
 
 import os
 import time
@@ -47,7 +47,7 @@ def host_lookup(scratch: Path) -> Iterator[Result]:
 
 
 def _measure_load(folder: Path) -> tuple[float, int]:
-    """Runs in a fresh process, whose peak is then the load's."""
+    """Run this in a fresh process, so that the process's peak memory is that of the load."""
     status = Path("/proc/self/status")
     before, started = memory_bytes(status, "VmRSS"), time.perf_counter()
     table = open_table(folder)
@@ -57,7 +57,10 @@ def _measure_load(folder: Path) -> tuple[float, int]:
 
 
 def table_load(folder: Path) -> Iterator[Result]:
-    """The files must be in the page cache, as they are when just written."""
+    """The files must be in the page cache, as they are when just written.
+
+    Every load computes the table's digest, so this includes the cost of checking a bundle.
+    """
     size = sum((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE)) / 1e9
     seconds, peak = apart(_measure_load, folder)
     yield Result(f"load {size:.1f} GB", size / seconds, "GB/s", at_least=2)

@@ -1,4 +1,4 @@
-"""Benchmark tables, whose every value follows from its place, so any answer can be checked."""
+"""Benchmark tables. Each value is a function of its position, so any answer can be checked."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +44,7 @@ def check_rows(
 
 
 def write_benchmark_table(folder: Path, rows: int) -> None:
-    """Scratch data, so it is written in parallel and never forced to the disk."""
+    """The table is temporary, so it is written in parallel and without fsync."""
     folder.mkdir()
     keys_of(np.arange(rows)).tofile(folder / KEY_FILE)
     (folder / VECTOR_FILE).touch()
@@ -52,12 +52,8 @@ def write_benchmark_table(folder: Path, rows: int) -> None:
     def write_chunk(first: int) -> int:
         with (folder / VECTOR_FILE).open("r+b") as file:
             file.seek(first * WIDTH * 4)
-            file.write(
-                values_of(torch.arange(first, min(first + _CHUNK_ROWS, rows), device=device))
-                .cpu()
-                .numpy()
-                .data
-            )
+            numbers = torch.arange(first, min(first + _CHUNK_ROWS, rows), device=device)
+            file.write(values_of(numbers).cpu().numpy().data)
         return first
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -72,7 +68,7 @@ def write_config(
     stores: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Path:
-    """`settings` are keys of a model in the HPS configuration, and `stores` keys of its top."""
+    """`settings` are keys of a model in the HPS configuration, and `stores` are top-level keys."""
     model = {
         "model": MODEL,
         "sparse_files": [str(folder.absolute())],

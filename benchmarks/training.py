@@ -28,7 +28,7 @@ _TABLE_ROWS, _STEPS, _WARM_UP_STEPS = (260_000, 2_600_000), 40, 5
 
 
 def _repeat(source: Path, copies: int, path: Path) -> Path:
-    """More rows of the same ids, so that the tables keep their size."""
+    """Write a longer log with the same ids, so that the tables keep their size."""
     text = source.read_bytes()
     with path.open("wb") as file:
         file.writelines([text] * copies)
@@ -52,7 +52,7 @@ def _reading_rate(path: Path, encoding: Encoding) -> float:
 
 
 def _step_times(encoding: Encoding) -> list[float]:
-    """The reference model's, in ms, from keys to updated rows. The two tables take turns."""
+    """The reference model's time for a step, in ms, for each table size. The sizes alternate."""
     import_tensorflow()
     from hotrow.training.cluster import Cluster
     from hotrow.training.dlrm import Dlrm
@@ -87,12 +87,11 @@ def _step_times(encoding: Encoding) -> list[float]:
 
 
 def _whole_run(log: Path, out: Path) -> tuple[float, float]:
-    """Seconds, and the peak GB of its largest process."""
+    """Train once, and return the seconds taken and the peak memory of the largest process in GB."""
     started = time.perf_counter()
     run_train(log, out, ["--epochs", 1, "--min-count", 1, "--batch-size", 1024])
-    return time.perf_counter() - started, resource.getrusage(
-        resource.RUSAGE_CHILDREN
-    ).ru_maxrss / 1e6
+    seconds = time.perf_counter() - started
+    return seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
 
 
 def training(scratch: Path) -> Iterator[Result]:

@@ -8,7 +8,6 @@ import multiprocessing
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from operator import truediv
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,7 @@ _KEYS_A_CALL = {26_624: 480, 262_144: 50}
 def _send(
     config: Path, folders: list[Path], rate: float, seconds: float = _SECONDS
 ) -> tuple[int, float]:
-    """Returns the rows sent, and the seconds until the last was served."""
+    """Send deltas at `rate` rows a second. Returns the rows sent and the seconds until served."""
     live = LiveTable(_native.find_table(str(config), MODEL, 0))
     deltas: list[Delta] = [read_delta(folder, live.log.width) for folder in folders]
     started, sent = time.monotonic(), 0
@@ -46,7 +45,7 @@ def _send(
 
 
 def _write_deltas(traffic: Traffic, scratch: Path) -> list[Path]:
-    """Of distinct keys drawn as the lookups' are, so the hottest rows are in every one."""
+    """Keys are drawn from the lookups' distribution, so the hottest rows are in every delta."""
     folders = [scratch / f"delta{number}" for number in range(_DISTINCT_DELTAS)]
     for folder in folders:
         ranks = traffic.draw_ranks(1, 6 * _DELTA_ROWS)[0].cpu().numpy()
@@ -57,7 +56,7 @@ def _write_deltas(traffic: Traffic, scratch: Path) -> list[Path]:
 
 
 def live_updates(folder: Path, rows: int) -> Iterator[Result]:
-    """On scene B's table and traffic."""
+    """Measure updates on scene B's table, under its traffic."""
     config = write_config(
         folder.parent / "updates.json", folder, gpucacheper=CACHED_SHARE, init_ec=False
     )
@@ -67,9 +66,8 @@ def live_updates(folder: Path, rows: int) -> Iterator[Result]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         unpaced = pool.submit(_send, config, deltas, float("inf"))
         driver.warm("warm the cache", _WARMING_CALLS)
-        yield Result(
-            "updates, as fast as they go", truediv(*unpaced.result()) / 1e6, "M rows/s", at_least=1
-        )
+        sent, seconds = unpaced.result()
+        yield Result("updates, as fast as they go", sent / seconds / 1e6, "M rows/s", at_least=1)
         _, seconds = pool.submit(_send, config, deltas, 1, 0).result()
         yield Result(
             f"an update of {_DELTA_ROWS:,} rows, logged and served", seconds, "s", at_most=1
@@ -83,7 +81,8 @@ def live_updates(folder: Path, rows: int) -> Iterator[Result]:
                 sending = pool.submit(_send, config, deltas, 1.05 * _ROWS_A_SECOND)
                 while not sending.done():
                     busy += driver.run(calls, count).times
-                rates.append(truediv(*sending.result()))
+                sent, seconds = sending.result()
+                rates.append(sent / seconds)
             before, during = summarise(quiet), summarise(busy)
             yield Result(
                 f"scene B under updates, {count:,} keys",

@@ -1,1 +1,1 @@
-"""What lies on disk: the manifest, the signature, trust, table files and deltas."""
+"""The stored formats: the manifest, the signature, trust, table files and deltas."""

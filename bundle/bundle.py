@@ -11,22 +11,20 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
+from hotrow.bundle.integrity import CONFIG as CONFIG
+from hotrow.bundle.integrity import MANIFEST as MANIFEST
+from hotrow.bundle.integrity import TABLES as TABLES
+from hotrow.bundle.integrity import compute_table_digest
+from hotrow.bundle.integrity import sha256_of as sha256_of
 from hotrow.bundle.signature import Signature
-from hotrow.bundle.table_files import (
-    KEY_FILE,
-    LOG_DRAFT_FILE,
-    LOG_FILE,
-    TABLE_FILES,
-    VECTOR_FILE,
-    count_rows,
-)
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, check_table_target, count_rows
 from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
 from hotrow.common.atomic import check_replaceable, replacing_folder
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import Count, ModelConfig, Name, read_config
 
-MANIFEST, CONFIG, GRAPH, TABLES = "manifest.json", "hps.json", "model.onnx", "tables"
+GRAPH = "model.onnx"
 FEATURES, METRICS, PLAN, ENGINE = "features.json", "metrics.json", "model.plan", "engine.json"
 SERVING, REPORT, TRAINING = "serving.json", "report.html", "training.npz"
 TEXT, TOKENIZER, SAMPLES = "text.json", "tokenizer.json", "samples.json"
@@ -49,18 +47,16 @@ class TableRecord(Document):
 
 
 class Manifest(Signature):
-    NEWEST_VERSION: ClassVar[int] = 2
+    NEWEST_VERSION: ClassVar[int] = 3
 
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     id: str
     model: Name
     tables: list[TableRecord]
     checksums: dict[str, str]
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """The SHA-256 of each file that decides the scores, by its path in the bundle."""
+    table_digests: dict[str, str] | None = None
+    """From version 3: each table's digest, by its name. Loading a table checks it."""
 
 
 def _scoring_files(
@@ -72,41 +68,55 @@ def _scoring_files(
     return {name: folder / name for name in names}
 
 
-def check_bundle_target(folder: Path, elsewhere: Sequence[Path] = ()) -> None:
-    """Fail if writing a bundle here would lose something, such as one of the files `elsewhere`."""
+def check_bundle_target(
+    folder: Path, elsewhere: Sequence[Path] = (), *, discard_updates: bool = False
+) -> None:
+    """Fail if writing a bundle to `folder` would lose something.
+
+    That may be one of the paths `elsewhere`, a file that is not ours, or a table's update log.
+    """
     for path in elsewhere:
         if path.resolve().is_relative_to(folder.resolve()):
             raise HotrowError(f"{path}: expected a path outside {folder}, which will be replaced")
     try:
         tables = [table.name for table in Manifest.read(folder / MANIFEST).tables]
-    except HotrowError:  # Other tools have a manifest.json too.
-        return check_replaceable(folder, ())
+    except HotrowError:
+        # This is not a bundle, even if it has another tool's manifest.json, so it must be empty.
+        check_replaceable(folder, ())
+        return
     check_replaceable(folder, _OWN_NAMES)
     check_replaceable(folder / TABLES, tables)
     for table in tables:
-        check_replaceable(folder / TABLES / table, (*TABLE_FILES, LOG_FILE, LOG_DRAFT_FILE))
+        check_table_target(folder / TABLES / table, discard_updates)
 
 
-def writing_bundle(folder: Path, elsewhere: Sequence[Path] = ()) -> AbstractContextManager[Path]:
-    check_bundle_target(folder, elsewhere)
-    return replacing_folder(folder, _OWN_NAMES)
+def writing_bundle(
+    folder: Path, elsewhere: Sequence[Path] = (), *, discard_updates: bool = False
+) -> AbstractContextManager[Path]:
+    """Yield an empty folder, which replaces the bundle in `folder` if the block succeeds."""
+
+    def check() -> None:
+        check_bundle_target(folder, elsewhere, discard_updates=discard_updates)
+
+    return replacing_folder(folder, _OWN_NAMES, check)
 
 
 def write_manifest(
     folder: Path, model: str, signature: Signature, tables: list[TableRecord]
 ) -> None:
+    """Describe the files that are in `folder`. This is the last step of writing a bundle."""
     files = _scoring_files(folder, tables, [path.name for path in folder.iterdir()])
     checksums = {name: sha256_of(path) for name, path in files.items()}
+    digests = {t.name: compute_table_digest(folder / TABLES / t.name, t.width) for t in tables}
     contents = json.dumps([checksums, [table.default_value for table in tables]], sort_keys=True)
     Manifest(
-        format_version=2,
+        format_version=3,
         id=hashlib.sha256(contents.encode()).hexdigest()[:32],
         model=model,
-        inputs=signature.inputs,
-        outputs=signature.outputs,
-        independent_rows=signature.independent_rows,
         tables=tables,
         checksums=checksums,
+        table_digests=digests,
+        **{field: getattr(signature, field) for field in Signature.model_fields},
     ).write(folder / MANIFEST)
 
 
@@ -121,7 +131,7 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str], trust: Collection[Trust] = ()) -> Self:
-        """Check that the parts are there and agree in size. Reads no table."""
+        """Check that the parts are there and agree in size. Tables are checked when they load."""
         path = Path(folder).absolute()
         if not (path / MANIFEST).is_file():
             raise HotrowError(
@@ -137,7 +147,7 @@ class Bundle:
         return bundle
 
     def check_stores_allowed(self) -> None:
-        """Comes before anything opens the tables, which would start the store."""
+        """Call this before opening the tables, because that starts the store process."""
         if self.stores and "stores" not in self.trust:
             raise HotrowError(
                 f"{self.folder / CONFIG}: found an outside store in {' and '.join(self.stores)}, "
@@ -181,7 +191,7 @@ class Bundle:
         return self.folder / TABLES / self.manifest.tables[table_id].name
 
     def verify_checksums(self) -> int:
-        """Read every file that decides the scores. Returns how many there are."""
+        """Check every file that decides the scores, and return how many there are."""
         recorded = self.manifest.checksums
         files = _scoring_files(self.folder, self.manifest.tables, recorded)
         for name, path in files.items():

@@ -1,4 +1,4 @@
-"""A delta folder: a table folder of rows to upsert, and an optional `deleted` file of int64 keys.
+"""A delta folder: rows to upsert, laid out like a table, and int64 keys to delete in `deleted`.
 
 Any part may be empty or missing, but `key` and `emb_vector` go together. A repeated key keeps its
 last row, and a key that is both upserted and deleted is an error.
@@ -7,17 +7,34 @@ last row, and a key that is both upserted and deleted is an error.
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, as_keys
 from hotrow.common.atomic import replacing_folder
+from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 
-DELETED_FILE = "deleted"
+DELETED_FILE, BASE_FILE = "deleted", "base.json"
 _FILES = (KEY_FILE, VECTOR_FILE, DELETED_FILE)
+
+
+class DeltaBase(Document):
+    """The optional `base.json` of a delta that is right for only one snapshot of its table."""
+
+    NEWEST_VERSION: ClassVar[int] = 1
+
+    format_version: Literal[1]
+    base: str
+    """The snapshot that the delta was trained from."""
+    result: str
+    """The snapshot that applying it gives."""
+
+
+def read_delta_base(folder: Path) -> DeltaBase | None:
+    return DeltaBase.read(folder / BASE_FILE) if (folder / BASE_FILE).exists() else None
 
 
 @dataclass(frozen=True)
@@ -40,10 +57,10 @@ class Delta:
                 f"vectors: found {rows.dtype} {list(rows.shape)}, "
                 f"expected real numbers [{len(upserted)}, D]"
             )
-        if removed.size and (both := removed[np.isin(removed, upserted)]).size:
-            raise HotrowError(
-                f"found key {both[0]} both upserted and deleted, expected one of them"
-            )
+        if removed.size:
+            in_both = removed[np.isin(removed, upserted)]
+            if in_both.size:
+                raise HotrowError(f"a delta cannot have key {in_both[0]} both upserted and deleted")
         return cls(upserted, np.ascontiguousarray(rows, np.float32), removed)
 
 
@@ -52,7 +69,7 @@ def write_delta(
 ) -> None:
     """Write a delta folder, replacing any old one. The arguments are those of `Delta.of`."""
     delta = Delta.of(keys, vectors, deleted)
-    with replacing_folder(Path(folder), _FILES) as draft:
+    with replacing_folder(Path(folder), (*_FILES, BASE_FILE)) as draft:
         (draft / KEY_FILE).write_bytes(delta.keys.data)
         (draft / VECTOR_FILE).write_bytes(delta.vectors.ravel().data)
         if delta.deleted.size:
@@ -70,7 +87,7 @@ def _read_keys(path: Path) -> NDArray[np.int64]:
 
 
 def read_delta(folder: Path, width: int) -> Delta:
-    """The vectors are mapped, not read."""
+    """Open a delta folder. Its rows are memory-mapped and not copied."""
     if not any((folder / name).is_file() for name in _FILES):
         raise HotrowError(
             f"{folder}: found no delta, expected a folder with {KEY_FILE} and {VECTOR_FILE}, "

@@ -1,4 +1,4 @@
-"""What a bundle may do only when it is asked to. See docs/safety.md."""
+"""The permissions that a user must grant before a bundle may use them. See docs/safety.md."""
 
 import os
 from collections.abc import Collection
@@ -13,13 +13,17 @@ TRUST_VARIABLE = "HOTROW_TRUST"
 
 
 def granted(*, engine: bool = False, stores: bool = False) -> frozenset[Trust]:
-    """By the options and by the environment."""
+    """The permissions that these options and the environment grant together."""
     words = os.environ.get(TRUST_VARIABLE, "").replace(",", " ").split()
     if unknown := [word for word in words if word not in EVERYTHING]:
         raise HotrowError(
             f"{TRUST_VARIABLE}: found {unknown[0]!r}, expected some of {','.join(EVERYTHING)}"
         )
-    return frozenset(cast(Collection[Trust], words + ["engine"] * engine + ["stores"] * stores))
+    if engine:
+        words.append("engine")
+    if stores:
+        words.append("stores")
+    return frozenset(cast(Collection[Trust], words))
 
 
 def how_to_grant(trust: Trust) -> str:
@@ -28,7 +32,7 @@ def how_to_grant(trust: Trust) -> str:
 
 
 def check_links(folder: Path) -> None:
-    """A link could have any of the user's files read, written or packed into an archive."""
+    """Refuse links out of the bundle, through which any file could be read, written or packed."""
     inside = os.path.realpath(folder)
     for parent, folders, files in os.walk(folder):
         for entry in (Path(parent, name) for name in (*folders, *files)):

@@ -1,4 +1,8 @@
-"""Outputs are written beside their place and renamed, so a failure leaves the old ones whole."""
+"""Atomic replacement of files and folders.
+
+An output is written as a draft beside its destination and then renamed, so a failure leaves the
+old output whole. A replacement keeps the owner and mode of what it replaces.
+"""
 
 import contextlib
 import ctypes
@@ -6,16 +10,18 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hotrow.common.errors import HotrowError
 
-_DRAFTS = re.compile(r"\.(.+)\.draft-[0-9a-f]{8}", re.S)
+_DRAFT_NAME = re.compile(r"\.(.+)\.draft-[0-9a-f]{8}", re.S)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# An empty draft folder younger than this may belong to a process that has yet to lock it.
 _STARTING_SECONDS = 60
 
 
@@ -27,47 +33,78 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def set_permissions(path: Path, owner: os.stat_result, mode: int) -> None:
+    """Give `path` this mode, and the user and group of `owner` as far as this process may.
+
+    If the group cannot be set, the file's actual group gets no more rights than all other users.
+    """
+    for user in (owner.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.chown(path, user, owner.st_gid)
+            break
+    if path.stat().st_gid != owner.st_gid:
+        rights_of_others = mode & stat.S_IRWXO
+        mode &= ~stat.S_IRWXG | rights_of_others << 3
+    # File systems without modes, such as FAT and mounted buckets, refuse this.
+    with contextlib.suppress(PermissionError):
+        path.chmod(mode)
+
+
+def _keep_permissions(old: Path, draft: Path) -> None:
+    """Give a draft the owner and mode of what it replaces. A private draft stays private."""
+    if not old.exists() or old.is_symlink() or draft.is_symlink() or old.is_dir() != draft.is_dir():
+        return
+    status, shared = old.stat(), stat.S_IRWXG | stat.S_IRWXO
+    mode = stat.S_IMODE(status.st_mode)
+    if not draft.stat().st_mode & shared:
+        mode &= ~shared
+    if draft.is_dir():
+        mode |= stat.S_IRWXU  # A folder cannot be moved or emptied without these.
+    set_permissions(draft, status, mode)
+
+
 def _is_draft(entry: Path, of_names: Collection[str]) -> bool:
-    return bool((parts := _DRAFTS.fullmatch(entry.name)) and parts[1] in of_names)
+    match = _DRAFT_NAME.fullmatch(entry.name)
+    return match is not None and match[1] in of_names
 
 
 @contextmanager
-def _claiming(folder: Path, waits: bool) -> Iterator[bool]:
-    """Yields whether the claim was got. It ends with its process, however that ends."""
+def _locking(folder: Path, waits: bool) -> Iterator[bool]:
+    """Yield whether the lock was acquired. The kernel releases it if the process dies."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-            is_ours = True
+            is_locked = True
         except OSError:
-            is_ours = False
-        yield is_ours
+            is_locked = False
+        yield is_locked
     finally:
         os.close(descriptor)
 
 
 def _remove_abandoned_drafts(path: Path) -> None:
-    """A killed run's can be as large as the output. A new, empty one may be yet to be claimed."""
+    """Remove the drafts that killed runs left behind, which can be as large as the output."""
     for entry in path.parent.iterdir():
         if _is_draft(entry, [path.name]):
-            with contextlib.suppress(OSError), _claiming(entry, waits=False) as is_unclaimed:
+            with contextlib.suppress(OSError), _locking(entry, waits=False) as is_unused:
                 is_new = time.time() - entry.stat().st_mtime < _STARTING_SECONDS
-                if is_unclaimed and (any(entry.iterdir()) or not is_new):
+                if is_unused and (any(entry.iterdir()) or not is_new):
                     shutil.rmtree(entry, ignore_errors=True)
 
 
 @contextmanager
 def _drafting(path: Path) -> Iterator[Path]:
-    """A free place for the draft of `path`, in a hidden folder beside it that is removed after."""
+    """Yield an unused path for the draft, in a private folder that is removed afterwards."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(path)
     folder = path.with_name(f".{path.name}.draft-{uuid.uuid4().hex[:8]}")
     try:
-        folder.mkdir()
-        with _claiming(folder, waits=True):
+        folder.mkdir(mode=0o700)
+        with _locking(folder, waits=True):
             yield folder / path.name
     except OSError as error:
-        if error.errno and not error.filename:  # As from a write to a full disk.
+        if error.errno and not error.filename:  # A failed write does not name its file.
             error.filename = str(path)
         raise
     finally:
@@ -90,11 +127,12 @@ def replacing_file(path: Path) -> Iterator[Path]:
     with _drafting(path) as draft:
         yield draft
         _flush(draft)
+        _keep_permissions(path, draft)
         draft.replace(path)
 
 
 def check_spares(option: str, outputs: Iterable[Path], inputs: Collection[Path]) -> None:
-    """Refuse, before the work starts, files to write that are inputs or are no files."""
+    """Check, before the work starts, that writing `outputs` will not overwrite any of `inputs`."""
     for out in filter(Path.exists, outputs):
         _check_is_file(out)
         if any(path.exists() and out.samefile(path) for path in inputs):
@@ -108,9 +146,11 @@ def check_outside(out: Path, source: Path) -> None:
 
 def check_replaceable(path: Path, own_names: Collection[str]) -> None:
     """Refuse a folder that holds anything but `own_names`, since replacing it would lose that."""
-    if path.exists() and not path.is_dir():
+    if not path.exists():
+        return
+    if not path.is_dir():
         raise HotrowError(f"{path}: found a file, expected a folder to write")
-    for entry in sorted(path.iterdir()) if path.exists() else ():
+    for entry in sorted(path.iterdir()):
         if entry.name not in own_names and not _is_draft(entry, own_names):
             raise HotrowError(
                 f"{path}: will not replace this folder, as it holds {entry.name}, which hotrow "
@@ -119,14 +159,14 @@ def check_replaceable(path: Path, own_names: Collection[str]) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two names in one step. False where the file system cannot, as NFS cannot."""
+    """Swap two names atomically. Returns False on file systems that cannot, such as NFS."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     names = (_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second))
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
 
 
 def _replace_in_two_steps(draft: Path, path: Path) -> None:
-    """A kill between them leaves the old folder beside its place, where no later run removes it."""
+    """A kill between the two renames leaves the old folder as NAME.old-*, which nothing removes."""
     retired = path.rename(path.with_name(f"{path.name}.old-{uuid.uuid4().hex[:8]}"))
     try:
         draft.rename(path)
@@ -138,8 +178,15 @@ def _replace_in_two_steps(draft: Path, path: Path) -> None:
 
 
 @contextmanager
-def replacing_folder(path: Path, own_names: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder to fill, which becomes `path` if the block succeeds."""
+def replacing_folder(
+    path: Path, own_names: Collection[str], check: Callable[[], None] = lambda: None
+) -> Iterator[Path]:
+    """Yield an empty folder to fill, which becomes `path` if the block succeeds.
+
+    `check` can refuse the replacement by raising. It runs before the block and again just before
+    the rename, because the block may take hours.
+    """
+    check()
     check_replaceable(path, own_names)
     path = path.resolve()
     with _drafting(path) as draft:
@@ -147,7 +194,9 @@ def replacing_folder(path: Path, own_names: Collection[str]) -> Iterator[Path]:
         yield draft
         for written in (*draft.rglob("*"), draft):
             _flush(written)
-        check_replaceable(path, own_names)  # The block may have run for hours.
+            _keep_permissions(path / written.relative_to(draft), written)
+        check()
+        check_replaceable(path, own_names)
         if not path.exists():
             draft.rename(path)
         elif not _exchange(draft, path):

@@ -25,6 +25,7 @@ class TableConfig:
     name: str
     path: str
     table_id: int
+    served_as: str
     url: str
     is_tiered: bool
     needs_store: bool
@@ -66,11 +67,22 @@ class HostTable:
     version: int
     index_bytes: int
     bytes: int
+    digest: int
+    obstacle: str
     @staticmethod
     def open(config: TableConfig, progress: Callable[[int, int], None] | None, /) -> HostTable: ...
     def lookup(
-        self, keys: NDArray[np.int64], default_value: float, pooling: Pooling, /
+        self,
+        keys: NDArray[np.int64],
+        default_value: float,
+        pooling: Pooling,
+        snapshot: Snapshot | None = None,
     ) -> NDArray[np.float32]: ...
+    def check_not_stale(self) -> None: ...
+    def needs_reload(self) -> str: ...
+
+class Snapshot:
+    def __init__(self, table: HostTable, /) -> None: ...
 
 class LogRecord:
     version: int
@@ -86,12 +98,22 @@ class UpdateLog:
     descriptor: int
     is_current: bool
     lineage: int
+    table_digest: int | None
     end: int
     @staticmethod
     def open(folder: str, width: int, /) -> UpdateLog | None: ...
-    def read_new(self, trusts: bool, /) -> list[LogRecord]: ...
+    def read_new(self) -> list[LogRecord]: ...
     def check_tail(self) -> None: ...
     def check(self, record: LogRecord, /) -> None: ...
+    def check_is_for(self, digest: int, sample_checksum: int, /) -> None: ...
+    def replay(
+        self, records: Sequence[LogRecord], /
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.uint64]]: ...
+
+class StatusLock:
+    def __init__(self, folder: str, /) -> None: ...
+    def post_refusal(self) -> None: ...
+    def withdraw(self) -> None: ...
 
 class FollowerStatus:
     version: int
@@ -99,6 +121,8 @@ class FollowerStatus:
     obstacle: str
 
 def fingerprint_files(folder: str, /) -> int: ...
+def sample_checksum(folder: str, /) -> int: ...
+def has_refusal(folder: str, /) -> bool: ...
 def crc32c(data: NDArray[np.uint8], so_far: int, /) -> int: ...
 def check_rows(
     config: TableConfig, keys: NDArray[np.int64], rows: NDArray[np.float32], /

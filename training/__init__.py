@@ -1,1 +1,1 @@
-"""The model and its training. `dlrm`, and whatever imports it, needs TensorFlow."""
+"""The DLRM and its training. Modules that import `dlrm` or `cluster` need TensorFlow."""

@@ -1,4 +1,4 @@
-"""Training's place and state on disk, so that a killed run can go on to the same result."""
+"""Checkpoints, from which a killed run resumes and reaches the same result."""
 
 import os
 import shutil
@@ -28,7 +28,9 @@ class Epoch(Document):
     """The DLRM's share of the logit. The linear model has the rest."""
 
 
-class Place(Document):
+class Position(Document):
+    """How far a run has come."""
+
     model_config = ConfigDict(frozen=False)
     NEWEST_VERSION: ClassVar[int] = 1
 
@@ -38,17 +40,18 @@ class Place(Document):
     fewest_epochs: int = 1
     epochs: list[Epoch] = Field(default_factory=list)
     finishing: bool = False
+    """Whether the last pass, which includes the validation rows, has begun."""
     steps: int = 0
+    # The remaining fields describe the current pass over the data.
     window: int = 0
     window_rows: int = 0
     epoch_rows: int = 0
     deep_loss: float = 0.0
     linear_loss: float = 0.0
-    """The last five say how far the current pass has come."""
 
     @property
     def best_epoch(self) -> int:
-        """From 1. A later epoch must do better by more than noise."""
+        """The best epoch's number, counted from 1. A later one must be better by 0.01%."""
         losses = [epoch.validation_loss for epoch in self.epochs]
         best = max(min(self.fewest_epochs, len(losses)) - 1, 0)
         for number in range(best, len(losses)):
@@ -73,7 +76,7 @@ def _reading(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 class Checkpoints:
-    """The latest state, and that of the best epoch."""
+    """Keeps two checkpoints: the latest, and that of the best epoch."""
 
     def __init__(self, folder: Path) -> None:
         self.latest = folder / LATEST
@@ -81,15 +84,15 @@ class Checkpoints:
     def of_epoch(self, epoch: int) -> Path:
         return self.latest.with_name(f"epoch-{epoch}.npz")
 
-    def save(self, place: Place, state: State, *, as_best: bool = False) -> None:
-        best = self.of_epoch(place.best_epoch)
+    def save(self, position: Position, state: State, *, as_best: bool = False) -> None:
+        best = self.of_epoch(position.best_epoch)
         with replacing_file(self.latest) as draft:
             with draft.open("wb") as file:
                 np.savez(file, allow_pickle=False, **state)
             with zipfile.ZipFile(draft, "a") as archive:
-                archive.writestr("place.json", place.model_dump_json())
+                archive.writestr("place.json", position.model_dump_json())
             if as_best:
-                # In place before any checkpoint that names it.
+                # This must exist before the checkpoint that refers to it does.
                 best.unlink(missing_ok=True)
                 try:
                     os.link(draft, best)
@@ -98,21 +101,18 @@ class Checkpoints:
         for older in set(self.latest.parent.glob("epoch-*.npz")) - {best}:
             older.unlink()
 
-    def place(self, path: Path) -> Place:
+    def position(self, path: Path) -> Position:
         with _reading(path) as archive:
-            return Place.parse(archive.read("place.json"), path)
+            return Position.parse(archive.read("place.json"), path)
 
     def load(self, path: Path, state: State) -> None:
-        """Into the arrays of `state`, so that no table is in memory twice."""
+        """Read into the existing arrays of `state`, so that no table is in memory twice."""
         with _reading(path) as archive:
             for name, array in state.items():
                 with archive.open(f"{name}.npy") as file:
                     np.lib.format.read_magic(file)
-                    if np.lib.format.read_array_header_1_0(file) != (
-                        array.shape,
-                        False,
-                        array.dtype,
-                    ):
+                    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+                    if shape != array.shape or is_fortran or dtype != array.dtype:
                         raise ValueError(f"its {name} has another shape")
                     data = array.reshape(-1).view(np.uint8)
                     for first in range(0, len(data), _READ_BYTES):

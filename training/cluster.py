@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from hotrow.training.worker import Worker
 
 _MESSAGE_BYTES = 64 << 20
-# Below this, waking threads for each small operation takes longer than the operations do.
+# With less work than this in a step, TensorFlow's thread pools cost more time than they save.
 _WORTH_THREADS = 200_000_000
 
 
 class Cluster:
-    """Every worker must make the same calls in the same order. Make it before any other tensor."""
+    """Create this before any tensor. All workers must make the same calls in the same order."""
 
     def __init__(self, step_work: int) -> None:
-        """`step_work` is the dense parameters times the batch size."""
+        """`step_work` is the number of dense parameters times the batch size."""
         worker, gpus = Worker.from_environment(), tf.config.list_physical_devices("GPU")
-        self.is_chief, self._alone = worker.number == 0, worker.count == 1
+        self.is_chief, self._alone = worker.is_chief, worker.count == 1
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
         if step_work < _WORTH_THREADS:
@@ -35,9 +35,8 @@ class Cluster:
         else:
             self.strategy = tf.distribute.get_strategy()
         self.replicas: int = self.strategy.num_replicas_in_sync
-        self.devices = (
-            f"{self.replicas} {'GPU' if gpus else 'CPU worker'}{'s' * (self.replicas > 1)}"
-        )
+        kind = "GPU" if gpus else "CPU worker"
+        self.devices = f"1 {kind}" if self.replicas == 1 else f"{self.replicas} {kind}s"
 
     def copy_from_chief(self, array: NDArray[Any]) -> None:
         """Overwrite a contiguous array, bit for bit, with the chief's of the same size."""
@@ -46,23 +45,23 @@ class Cluster:
         words = array.reshape(-1).view(np.int32)
         for first in range(0, len(words), _MESSAGE_BYTES // 4):
             part = words[first : first + _MESSAGE_BYTES // 4]
-            # The others add zeros, so a sum is a broadcast.
+            # The other replicas contribute zeros, so an all-reduce acts as a broadcast.
             offered = self.strategy.experimental_distribute_values_from_function(
                 lambda replica, part=part: tf.constant(
-                    part * (replica.replica_id_in_sync_group == 0)
+                    part if replica.replica_id_in_sync_group == 0 else np.zeros_like(part)
                 )
             )
             part[:] = self.strategy.reduce("sum", offered, axis=None).numpy()
 
-    def chiefs(self, value: float) -> float:
-        """Decisions rest on the chief's figures, so that workers cannot part ways over rounding."""
+    def value_of_chief(self, value: float) -> float:
+        """Broadcast the chief's number, so that rounding cannot make workers decide differently."""
         held = np.array([value], np.float64)
         self.copy_from_chief(held)
         return float(held[0])
 
-    def chiefs_text(self, text: str) -> str:
+    def text_of_chief(self, text: str) -> str:
         data = text.encode()
-        words = int(self.chiefs(len(data))) // 4 + 1
+        words = int(self.value_of_chief(len(data))) // 4 + 1
         held = np.frombuffer(data.ljust(words * 4)[: words * 4], np.int32).copy()
         self.copy_from_chief(held)
         return held.tobytes().decode().rstrip()

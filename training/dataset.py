@@ -15,7 +15,7 @@ from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, c
 from hotrow.features.encoding.schema import DenseColumn
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
-from hotrow.training.spool import Records, Spool, part_by_time, record_type
+from hotrow.training.spool import Records, Spool, partition_by_time, record_type
 
 OUTPUT = "output_1"
 _TEST_PERCENT, _VALIDATION_PERCENT = 20, 10
@@ -24,12 +24,15 @@ _FEWEST_ROWS = 50
 
 
 def key_slots(encoding: Encoding) -> dict[str, slice]:
-    """Where each of the model's key inputs lies in a record's `keys`."""
-    widths = {KEY_INPUT: len(encoding.id_columns)} | {
-        b.input: b.length for b in encoding.bag_columns
-    }
-    ends = np.cumsum(list(widths.values())).tolist()
-    return {n: slice(end - w, end) for (n, w), end in zip(widths.items(), ends, strict=True) if w}
+    """The range of a record's `keys` that belongs to each of the model's key inputs."""
+    widths = {KEY_INPUT: len(encoding.id_columns)}
+    widths.update((bag.input, bag.length) for bag in encoding.bag_columns)
+    slots, start = {}, 0
+    for name, width in widths.items():
+        if width:
+            slots[name] = slice(start, start + width)
+        start += width
+    return slots
 
 
 def model_inputs(encoding: Encoding, records: Records) -> Arrays:
@@ -66,7 +69,7 @@ class Dataset:
 
     @cached_property
     def click_rate(self) -> float:
-        """Of the training rows. It costs a pass over their file."""
+        """The share of positive labels in the training rows. Computing it reads them all."""
         clicks = sum(int(np.count_nonzero(records["label"])) for records in self.train.blocks())
         return clicks / len(self.train)
 
@@ -78,8 +81,8 @@ def encode_log(
     time_column: str | None = None,
     save_bad: Callable[[Sequence[BadRow]], None] | None = None,
 ) -> Dataset:
-    """Without `save_bad`, a bad row is an error."""
-    slots = [*key_slots(encoding).values()][-1].stop
+    """Write the encoded rows into `folder`. Without `save_bad`, a bad row is an error."""
+    slots = max(slots.stop for slots in key_slots(encoding).values())
     dtype, path, count = record_type(slots, len(encoding.dense_columns)), folder / "rows", 0
     batches = read_batches(
         log, encoding, skip_bad_rows=bool(save_bad), need_labels=True, time_column=time_column
@@ -101,7 +104,7 @@ def encode_log(
     if time_column and count >= _FEWEST_ROWS:
         with progress("split by time"):
             cuts = [len(dataset.train), len(dataset.known)]
-            dataset = Dataset(part_by_time(dataset.rows, cuts, folder / "rows-by-time"))
+            dataset = Dataset(partition_by_time(dataset.rows, cuts, folder / "rows-by-time"))
         path.unlink()
     return dataset
 
@@ -117,12 +120,12 @@ def check_learnable(dataset: Dataset, source: Path) -> None:
 
 
 def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:
-    """Standardise each column as it is in `rows`, which must not be test rows."""
+    """Fit each dense column's mean and deviation to `rows`, which must not be test rows."""
     count, mean, squares = np.zeros((3, len(encoding.dense_columns)))
     lowest = np.full(len(count), np.inf)
     for records in rows.blocks():
         values = compress(records["numbers"])
-        # Welford's update for a block at a time, which is exact for columns far from zero.
+        # Welford's algorithm, a block at a time. It stays accurate for columns far from zero.
         count += (~np.isnan(values)).sum(axis=0)
         before = values - mean
         mean += np.nansum(before, axis=0) / count.clip(1)
@@ -130,7 +133,8 @@ def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:
         lowest = np.fmin(lowest, np.fmin.reduce(values, axis=0))
     deviation = np.sqrt(squares.clip(0) / count.clip(1))
     deviation[deviation < 1e-6] = 1
-    # Below every real value, where the model can learn what it means; otherwise like the mean.
+    # If a column has both missing and real values, missing is encoded below every real value, so
+    # that the model can learn what it means. Otherwise it is encoded as the mean.
     learnable = (count > 0) & (count < len(rows))
     missing = np.where(learnable, ((lowest - mean) / deviation).clip(-3) - 1, 0)
     columns = [

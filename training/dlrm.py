@@ -1,7 +1,7 @@
 """The model: a DLRM (bottom MLP, dot interaction, top MLP), blended with a linear model.
 
-It is a function of its weights, which are one flat vector, and of rows looked up elsewhere. The
-same code therefore trains, predicts and is traced for export.
+The model is a pure function of its weights, which are one flat vector, and of embedding rows that
+the caller looks up. The same code is therefore used to train, to predict and to trace for export.
 """
 
 import itertools
@@ -19,10 +19,11 @@ from hotrow.training.tables import Floats
 
 Tensors = Mapping[str, tf.Tensor]
 Lookup = Callable[[str, bool], tf.Tensor]
-"""The rows [batch, slots, width] of a key input: its vectors, or if asked its linear weights."""
+"""lookup(input, linear) gives [batch, slots, width]: a key input's vectors or linear weights."""
 
 _VECTOR_SPREAD = 0.1
-# The linear model sees each number whole, and as a ramp for each half deviation, so it can bend.
+# The linear model gets each dense value, and also its piecewise-linear encoding, with one ramp for
+# each half of a standard deviation.
 _RAMP_STARTS, _RAMP_LENGTH = np.arange(-3, 3, 0.5, dtype=np.float32), 0.5
 _DENSE_L2 = 30.0
 
@@ -32,7 +33,7 @@ class Dlrm:
         self.settings, self.encoding = settings, encoding
         numbers = len(encoding.dense_columns)
         features = len(encoding.id_columns) + len(encoding.bag_columns)
-        self._vectors = features + len(settings.frozen) + bool(numbers)
+        self._vectors = features + len(settings.frozen) + (1 if numbers else 0)
         self._pairs = np.flatnonzero(np.tri(self._vectors, k=-1))
         # With no numbers, the sum of the vectors takes the place of the bottom MLP's output.
         self._sizes = {
@@ -80,15 +81,15 @@ class Dlrm:
         return {n: tf.reshape(p, s) for (n, s), p in zip(self.shapes.items(), parts, strict=True)}
 
     def penalty(self, weights: Tensors) -> tf.Tensor:
-        """For a whole epoch. The tables have their own, and the MLPs have dropout."""
+        """The L2 penalty for a whole epoch. Tables have their own, and the MLPs use dropout."""
         names = [
             n for n in weights if n.startswith(("linear/", "projection/")) and n != "linear/bias"
         ]
-        energy = sum((tf.nn.l2_loss(weights[name]) for name in names), tf.constant(0.0))
-        return energy * _DENSE_L2 * self.settings.regularisation
+        squares = sum((tf.nn.l2_loss(weights[name]) for name in names), tf.constant(0.0))
+        return squares * _DENSE_L2 * self.settings.regularisation
 
     def with_fallbacks(self, flat: Floats, rows: Floats) -> Floats:
-        """The weights, with a table row for each feature added to its fallback."""
+        """Return the weights with `rows`, one for each feature, added to the fallback rows."""
         weights = {name: part.numpy() for name, part in self.unpack(flat).items()}
         weights["fallback/vectors"] += rows[:, : self.settings.width]
         if self.settings.linear_term:
@@ -105,7 +106,7 @@ class Dlrm:
         """
         fallback, singles = weights.get("fallback/vectors"), len(self.encoding.id_columns)
         if linear and fallback is not None:
-            # Learning it would only repeat the bias; see `Tables.fold_fallbacks`.
+            # Its gradient would only duplicate the bias's. `Tables.fold_fallbacks` sets it.
             fallback = tf.stop_gradient(weights["fallback/weights"])
         features = []
         if singles:
@@ -121,9 +122,8 @@ class Dlrm:
                 pooled += items * fallback[number]
             features.append(tf.expand_dims(pooled, 1))
         for frozen in self.settings.frozen:
-            matrix = (
-                weights[f"{'linear' if linear else 'projection'}/{frozen.table}"] / frozen.length
-            )
+            kind = "linear" if linear else "projection"
+            matrix = weights[f"{kind}/{frozen.table}"] / frozen.length
             features.append(tf.expand_dims(inputs[frozen.table] @ matrix, 1))
         return tf.concat(features, axis=1) if len(features) > 1 else features[0]
 
@@ -157,7 +157,7 @@ class Dlrm:
             return logits
         numbers = inputs[DENSE_INPUT]
         risen = tf.clip_by_value((tf.expand_dims(numbers, 2) - _RAMP_STARTS) / _RAMP_LENGTH, 0, 1)
-        # Each is zero at the mean, so that the ramps do not fight the bias.
+        # Each ramp is shifted to be zero at the mean, so that it is not confounded with the bias.
         ramps = tf.reshape(risen - (_RAMP_STARTS < 0), (-1, self.shapes["linear/ramps"][0]))
         return logits + numbers @ weights["linear/numbers"] + ramps @ weights["linear/ramps"]
 
@@ -168,11 +168,11 @@ class Dlrm:
         lookup: Lookup,
         drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
     ) -> list[tf.Tensor]:
-        """[batch, 1] from the DLRM, and from the linear model if there is one."""
+        """The DLRM's logits [batch, 1], followed by the linear model's if there is one."""
         deep = self._deep(weights, inputs, lookup, drop)
-        return (
-            [deep, self._linear(weights, inputs, lookup)] if self.settings.linear_term else [deep]
-        )
+        if not self.settings.linear_term:
+            return [deep]
+        return [deep, self._linear(weights, inputs, lookup)]
 
     def logits_of_rows(
         self,
@@ -182,7 +182,7 @@ class Dlrm:
         numbers: tf.Tensor,
         drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
     ) -> tf.Tensor:
-        """[batch, models], given the row number in each key slot and that row's `values`.
+        """The logits [batch, models], given each key slot's row number and that row's `values`.
 
         The frozen vectors follow the dense columns in `numbers`.
         """
@@ -191,6 +191,9 @@ class Dlrm:
         widths = {DENSE_INPUT: len(self.encoding.dense_columns)}
         widths |= {frozen.table: frozen.width for frozen in self.settings.frozen}
         inputs |= zip(widths, tf.split(numbers, [*widths.values()], axis=1), strict=True)
-        parts = tf.split(values, [width, self.settings.row_width - width], axis=2)
-        logits = self.logits(weights, inputs, lambda n, linear: parts[linear][:, slots[n]], drop)
-        return tf.concat(logits, axis=1)
+        vectors, linear_weights = tf.split(values, [width, self.settings.row_width - width], axis=2)
+
+        def lookup(name: str, linear: bool) -> tf.Tensor:
+            return (linear_weights if linear else vectors)[:, slots[name]]
+
+        return tf.concat(self.logits(weights, inputs, lookup, drop), axis=1)

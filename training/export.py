@@ -1,4 +1,4 @@
-"""A trained model as an ONNX graph, tables and deltas."""
+"""Exporting a trained model as an ONNX graph, tables and deltas."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +11,14 @@ from hotrow.bundle.table_files import chunk_slices, write_table_chunks
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.graph_surgery.importers.export import trace_tensorflow
 from hotrow.training.dataset import OUTPUT, key_slots
-from hotrow.training.history import table_parts
 from hotrow.training.learner import Learner
 from hotrow.training.tables import Floats
+from hotrow.training.trained_bundle import table_parts
 from hotrow.training.vocabulary import Keys, linear_table
 
 
 def _trained_tables(learner: Learner) -> Iterator[tuple[str, Keys, Floats, slice]]:
-    """Each one's name, keys and rows, and where those are among all the rows."""
+    """Yield each table's name, keys and rows, and the range of those rows in `learner.tables`."""
     vocabulary = learner.vocabulary
     for group, rows in zip(vocabulary.groups, vocabulary.rows, strict=True):
         for name, columns in table_parts(learner.model.settings, group.name).items():
@@ -38,14 +38,14 @@ def write_tables(learner: Learner, folder: Path) -> None:
 
 
 def write_deltas(learner: Learner, folder: Path) -> None:
-    """The rows that this run has trained, in a folder for each table."""
+    """Write the rows that this run has trained, as one delta folder for each table."""
     for name, keys, values, rows in _trained_tables(learner):
-        trained = learner.tables.owners[rows] >= 0
+        trained = learner.tables.row_spaces[rows] >= 0
         write_delta(folder / name, keys[trained], values[trained])
 
 
 def trace(learner: Learner, deep_share: float) -> onnx.ModelProto:
-    """The graph, in which each table is an input that keys index directly."""
+    """Trace the model to ONNX. Each table is an input of the graph, indexed directly by keys."""
     model, slots = learner.model, key_slots(learner.model.encoding)
     specs = [
         tf.TensorSpec((None, place.stop - place.start), model.encoding.key_type, name)

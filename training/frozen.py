@@ -1,4 +1,4 @@
-"""Vectors from elsewhere, such as a text model's, that the model reads and never changes."""
+"""Pretrained embeddings, such as a text model's, that the model reads and never trains."""
 
 from pathlib import Path
 
@@ -15,11 +15,12 @@ from hotrow.training.vocabulary import FIRST_ROW, Group, Keys, Vocabulary, table
 
 
 def describe_frozen(column: str, folder: Path, encoding: Encoding) -> FrozenFeature:
-    """Also checks the folder, so that training does not fail on it halfway."""
+    """Read the whole table, so that a bad one is refused before training starts."""
     slot = Header("--frozen: among the columns of single ids", encoding.id_columns).position(column)
     table = StoredTable.open(folder)
     squares = sum(np.square(rows, dtype=float).sum() for _, rows in table.chunks())
-    if not 0 < (length := float(np.sqrt(squares / max(len(table.keys), 1)))) < np.inf:
+    length = float(np.sqrt(squares / max(len(table.keys), 1)))
+    if not 0 < length < np.inf:
         raise HotrowError(
             f"{folder}: found vectors of length {length}, expected finite and above 0"
         )
@@ -38,7 +39,7 @@ class FrozenTable:
         self._index = Vocabulary([Group(feature.table, [], self.keys, np.empty(0, np.int64))])
 
     def look_up(self, keys: Keys) -> Floats:
-        """For the `keys` of some records. An id that the table lacks gets zeros."""
+        """The vectors for the `keys` of some records. An id that the table lacks gets zeros."""
         rows = self._index.find(0, keys[:, self.feature.slot]) - FIRST_ROW
         found: Floats = self.vectors[rows.clip(0)]
         found[rows < 0] = 0

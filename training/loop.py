@@ -1,4 +1,4 @@
-"""Epochs until the validation loss stops falling, then one pass that takes in the held-out rows."""
+"""The training loop: epochs with early stopping, then a pass that adds the validation rows."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.training.checkpoint import Checkpoints, Epoch, Place
+from hotrow.training.checkpoint import Checkpoints, Epoch, Position
 from hotrow.training.cluster import Cluster
 from hotrow.training.dataset import Dataset
 from hotrow.training.learner import Learner
@@ -18,19 +18,19 @@ from hotrow.training.tables import Floats
 
 logger = logging.getLogger(__name__)
 
-# The blend's prior, in nats: it rules while there are too few validation rows to say better.
+# A Gaussian prior on the DLRM's share of the blend. It matters when validation rows are few.
 _USUAL_DEEP_SHARE, _SHARE_PRIOR = 0.25, 12.0
-# An epoch this long leaves too little noise for patience to be worth another.
+# With epochs this long, the validation loss has so little noise that a patience of 1 is enough.
 _LONG_EPOCH_ROWS = 1_000_000
-# The penalties take some epochs to settle, and a short log's validation loss is too noisy to wait
-# for that. Meanwhile the blend guards against a DLRM that overfits.
+# The adaptive penalties take several epochs to converge. On a short log, noise in the validation
+# loss could stop training before that, so such a log gets a minimum number of epochs.
 _SETTLING_EPOCHS, _SETTLING_ROWS = 6, 500_000
 _MOST_REPEATS, _MOST_REPLAYED = 3, 10
-_STEPS_BETWEEN_CLOCKS = 32
+_STEPS_BETWEEN_REPORTS = 32
 
 
 def blend(logits: Floats, deep_share: float) -> NDArray[np.float64]:
-    """The logit, from a column for the DLRM and perhaps one for the linear model."""
+    """Combine the DLRM's column of logits with the linear model's, if there is one."""
     return deep_share * logits[:, 0].astype(np.float64) + (1 - deep_share) * logits[:, -1]
 
 
@@ -50,63 +50,64 @@ class Loop:
         self._checkpoint_seconds, self._saved_at = checkpoint_seconds, time.monotonic()
         self._fixed_share = fixed_deep_share if self._settings.linear_term else 1.0
 
-    def _save(self, place: Place, as_best: bool = False) -> None:
+    def _save(self, position: Position, as_best: bool = False) -> None:
         if self._cluster.is_chief:
-            self._checkpoints.save(place, self._learner.state(), as_best=as_best)
+            self._checkpoints.save(position, self._learner.state(), as_best=as_best)
         self._saved_at = time.monotonic()
 
-    def _restore(self, path: Path) -> Place:
-        """Only the chief has the files, so another worker can come back on any machine."""
+    def _restore(self, path: Path) -> Position:
+        """The chief reads the file and broadcasts it, so other workers may restart anywhere."""
         state, text = self._learner.state(), ""
         if self._cluster.is_chief:
             self._checkpoints.load(path, state)
-            text = self._checkpoints.place(path).model_dump_json()
+            text = self._checkpoints.position(path).model_dump_json()
         for array in state.values():
             self._cluster.copy_from_chief(array)
         self._learner.set_dense(state["dense"])
-        return Place.parse(self._cluster.chiefs_text(text), path)
+        return Position.parse(self._cluster.text_of_chief(text), path)
 
-    def _resume(self, run: str) -> Place:
+    def _resume(self, run: str) -> Position:
         latest = self._checkpoints.latest
         found = self._cluster.is_chief and latest.exists()
-        if self._cluster.chiefs(found and self._checkpoints.place(latest).run == run):
-            place = self._restore(latest)
-            logger.info(f"resuming from the checkpoint at step {place.steps:,}")
-            return place
+        can_resume = found and self._checkpoints.position(latest).run == run
+        if self._cluster.value_of_chief(can_resume):
+            position = self._restore(latest)
+            logger.info(f"resuming from the checkpoint at step {position.steps:,}")
+            return position
         if found:
-            logger.info(f"starting afresh, as {latest} is of another log or other settings")
+            logger.info(f"starting afresh, as {latest} is for another log or other settings")
         adapts = self._fixed_share is None
         settling = min(_SETTLING_EPOCHS, _SETTLING_ROWS // len(self._dataset.train) + 1)
-        return Place(run=run, fewest_epochs=settling if adapts else 1)
+        return Position(run=run, fewest_epochs=settling if adapts else 1)
 
-    def _pass_over(self, parts: list[Spool], place: Place, description: str) -> None:
+    def _pass_over(self, parts: list[Spool], position: Position, description: str) -> None:
         learner, total = self._learner, sum(map(len, parts))
-        seed = [self._settings.seed, 2 + place.finishing, len(place.epochs)]
+        stream = 3 if position.finishing else 2  # Streams 0 and 1 initialise the weights.
+        seed = [self._settings.seed, stream, len(position.epochs)]
         with progress(description, only_if_slow=True) as report:
-            for records in shuffled(parts, seed, place.window):
+            for records in shuffled(parts, seed, position.window):
                 rows, numbers, labels = learner.prepare(records)
-                for first in range(place.window_rows, len(records), learner.batch_size):
+                for first in range(position.window_rows, len(records), learner.batch_size):
                     batch = slice(first, first + learner.batch_size)
-                    # Each pass cools to a stop, so that it ends on a model free of its last
-                    # batches' noise, and any of them can be the last.
-                    pace = 2 * (1 - place.epoch_rows / total)
+                    # The learning rate decays linearly to zero within each pass, so that the model
+                    # is free of the last batches' noise whichever pass turns out to be the last.
+                    rate_factor = 2 * (1 - position.epoch_rows / total)
                     losses = learner.learn(
-                        rows[batch], numbers[batch], labels[batch], place.steps, pace
+                        rows[batch], numbers[batch], labels[batch], position.steps, rate_factor
                     )
-                    place.deep_loss += float(losses[0])
-                    place.linear_loss += float(losses[-1])
-                    place.steps += 1
-                    place.window_rows += len(rows[batch])
-                    place.epoch_rows += len(rows[batch])
-                    if place.steps % _STEPS_BETWEEN_CLOCKS == 0:
-                        report(place.epoch_rows, total)
-                        waited = self._cluster.is_chief and time.monotonic() - self._saved_at
-                        if waited >= self._checkpoint_seconds:
-                            self._save(place)
-                place.window, place.window_rows = place.window + 1, 0
+                    position.deep_loss += float(losses[0])
+                    position.linear_loss += float(losses[-1])
+                    position.steps += 1
+                    position.window_rows += len(rows[batch])
+                    position.epoch_rows += len(rows[batch])
+                    if position.steps % _STEPS_BETWEEN_REPORTS == 0:
+                        report(position.epoch_rows, total)
+                        if time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+                            self._save(position)
+                position.window, position.window_rows = position.window + 1, 0
 
-    def _validate(self, place: Place) -> Epoch:
-        """Also chooses the blend."""
+    def _validate(self, position: Position) -> Epoch:
+        """Choose the blend that has the lowest validation loss, and report that loss."""
         blocks = [
             (self._learner.logits(r), r["label"].copy()) for r in self._dataset.validation.blocks()
         ]
@@ -124,40 +125,42 @@ class Loop:
             share = min(
                 shares, key=lambda s: loss_at(s) + _SHARE_PRIOR * (s - _USUAL_DEEP_SHARE) ** 2
             )
-        share = self._cluster.chiefs(share)
-        training_loss = share * place.deep_loss + (1 - share) * place.linear_loss
+        share = self._cluster.value_of_chief(share)
+        training_loss = share * position.deep_loss + (1 - share) * position.linear_loss
         return Epoch(
-            training_loss=training_loss / place.epoch_rows,
-            validation_loss=self._cluster.chiefs(loss_at(share) / len(labels)),
+            training_loss=training_loss / position.epoch_rows,
+            validation_loss=self._cluster.value_of_chief(loss_at(share) / len(labels)),
             deep_share=share,
         )
 
-    def _should_stop(self, place: Place) -> bool:
-        settings, done = self._settings, len(place.epochs)
+    def _should_stop(self, position: Position) -> bool:
+        settings, done = self._settings, len(position.epochs)
         patience = 1 if len(self._dataset.train) >= _LONG_EPOCH_ROWS else settings.patience
-        return done >= settings.max_epochs or done - place.best_epoch >= patience
+        return done >= settings.max_epochs or done - position.best_epoch >= patience
 
-    def fit(self, run: str) -> Place:
-        """Leaves the model in the learner. Goes on from a checkpoint of the same `run`."""
+    def fit(self, run: str) -> Position:
+        """Train the learner's model, resuming from any checkpoint of the same `run`."""
         train, validation = self._dataset.train, self._dataset.validation
-        place = self._resume(run)
-        while not self._should_stop(place):
-            number = len(place.epochs) + 1
-            self._pass_over([train], place, f"epoch {number}")
-            place.epochs.append(epoch := self._validate(place))
+        position = self._resume(run)
+        while not self._should_stop(position):
+            number = len(position.epochs) + 1
+            self._pass_over([train], position, f"epoch {number}")
+            position.epochs.append(epoch := self._validate(position))
             logger.info(f"epoch {number}: validation log-loss {epoch.validation_loss:.4f}")
-            # After just one epoch, small weights only mean that they have not grown yet.
+            # After one epoch all weights are still small, which says nothing about their columns.
             if number > 1 and self._fixed_share is None:
-                self._learner.tables.adapt_strictness(self._dataset.click_rate)
-            place.start_pass()
-            self._save(place, as_best=place.best_epoch == number)
-        if not place.finishing:
-            if place.best_epoch < len(place.epochs):
-                place.steps = self._restore(self._checkpoints.of_epoch(place.best_epoch)).steps
-            place.finishing = True
-        # The held-out rows are the latest, and too good to waste. They catch up on the epochs that
-        # they missed, mixed with training rows so that the model does not drift towards them.
-        repeats = [validation] * min(place.best_epoch, _MOST_REPEATS)
+                self._learner.tables.adapt_penalties(self._dataset.click_rate)
+            position.start_pass()
+            self._save(position, as_best=position.best_epoch == number)
+        if not position.finishing:
+            if position.best_epoch < len(position.epochs):
+                position.steps = self._restore(
+                    self._checkpoints.of_epoch(position.best_epoch)
+                ).steps
+            position.finishing = True
+        # The validation rows are the most recent, so the last pass trains on them too. They repeat
+        # to make up for missed epochs, mixed with training rows so that the model does not overfit.
+        repeats = [validation] * min(position.best_epoch, _MOST_REPEATS)
         replayed = train[-_MOST_REPLAYED * len(validation) :]
-        self._pass_over([replayed, *repeats], place, "add the validation rows")
-        return place
+        self._pass_over([replayed, *repeats], position, "add the validation rows")
+        return position

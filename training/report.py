@@ -10,7 +10,7 @@ from rich import filesize
 
 from hotrow.common.metrics import Tally
 from hotrow.common.report import Series, line_chart, paragraph, table, write_report
-from hotrow.training.checkpoint import Place
+from hotrow.training.checkpoint import Position
 from hotrow.training.spool import Spool
 from hotrow.training.vocabulary import ABSENT_ROW, FIRST_ROW, Vocabulary
 
@@ -20,10 +20,10 @@ _LISTED_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 @dataclass(frozen=True)
 class Traffic:
-    """The test rows' lookups, against a cache of each table's commonest training keys."""
+    """How the test rows' lookups fare in a cache of each table's commonest training keys."""
 
     hit_rates: NDArray[np.float64]
-    """For each of `_CACHE_SHARES`, among the lookups of keys that have a row."""
+    """The hit rate at each of `_CACHE_SHARES`, counting only lookups of keys that have a row."""
     absent_share: float
 
     @classmethod
@@ -42,12 +42,12 @@ class Traffic:
         return cls(np.array(hits) / max(uses[FIRST_ROW:].sum(), 1), float(absent_share))
 
 
-def _losses(place: Place) -> str:
-    epochs, best = np.arange(1, len(place.epochs) + 1), place.best_epoch
+def _losses(position: Position) -> str:
+    epochs, best = np.arange(1, len(position.epochs) + 1), position.best_epoch
     series = [
-        Series("training", epochs, [epoch.training_loss for epoch in place.epochs]),
-        Series("validation", epochs, [epoch.validation_loss for epoch in place.epochs]),
-        Series("kept", [best], [place.epochs[best - 1].validation_loss], "points"),
+        Series("training", epochs, [epoch.training_loss for epoch in position.epochs]),
+        Series("validation", epochs, [epoch.validation_loss for epoch in position.epochs]),
+        Series("kept", [best], [position.epochs[best - 1].validation_loss], "points"),
     ]
     note = "The training loss is the mean during each epoch, with dropout and before blending."
     return line_chart("Loss", series, "epoch", "log-loss", note=note)
@@ -93,12 +93,12 @@ def write_training_report(
     title: str,
     summary: list[str],
     roles: list[tuple[str, str]],
-    place: Place,
+    position: Position,
     tally: Tally,
     vocabulary: Vocabulary,
     traffic: Traffic,
     row_bytes: int,
 ) -> None:
-    sections = [*map(paragraph, summary), _losses(place), *_quality(tally)]
+    sections = [*map(paragraph, summary), _losses(position), *_quality(tally)]
     sections += _keys(vocabulary, traffic, row_bytes)
     write_report(path, title, [*sections, table("Columns", ("column", "role"), roles)])

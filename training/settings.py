@@ -1,53 +1,61 @@
-"""What to train."""
+"""The model's hyperparameters, and their presets."""
 
 from dataclasses import dataclass
+
+CHECKPOINT_SECONDS = 120.0
+SHAPE_SETTINGS = ("width", "linear_term", "fallback", "table_per_feature")
+"""The options that determine the shapes of the weights, and so cannot change after training."""
+_STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 400, 128, 2048
 
 
 @dataclass(frozen=True)
 class FrozenFeature:
     table: str
     slot: int
-    """Which of the id columns looks it up."""
+    """The position, among the id columns, of the one that indexes this table."""
     width: int
     length: float
-    """Of a typical vector. The model divides by it, so the vectors' scale does not matter."""
+    """The vectors' root-mean-square norm. The model divides by it, so their scale is irrelevant."""
 
 
 @dataclass(frozen=True)
 class Settings:
     width: int
     bottom_layers: tuple[int, ...]
-    """Hidden sizes. A last layer of `width` follows."""
+    """The sizes of the hidden layers. A last layer of size `width` follows them."""
     top_layers: tuple[int, ...]
-    """Hidden sizes. The logit follows."""
+    """The sizes of the hidden layers. The logit follows them."""
     linear_term: bool
-    """Blends in a linear model, whose weight for each id is in a second table, of width 1."""
+    """Whether to blend in a linear model. Its weights for ids are in a second table of width 1."""
     fallback: bool = True
-    """Learns a row for each column, which stands for all its rare and unseen ids."""
+    """Whether each column learns an out-of-vocabulary row, for all its rare and unseen ids."""
     table_per_feature: bool = False
     frozen: tuple[FrozenFeature, ...] = ()
     batch_size: int | None = None
-    """Over all devices. By default it grows with the log."""
+    """The global batch size, over all devices. By default it grows with the log."""
     max_epochs: int = 30
     patience: int = 3
-    """Epochs without a better validation loss before training stops."""
+    """Training stops after this many epochs without a better validation loss."""
     min_count: int = 2
-    """Rarer ids get no row, like ids that training never saw."""
+    """An id that occurs fewer times than this gets no row, as if it had never been seen."""
     dense_learning_rate: float = 2e-3
     table_learning_rate: float = 0.015
     linear_learning_rate: float = 0.35
     regularisation: float = 1.0
-    """Scales every L2 penalty."""
+    """A factor on every L2 penalty."""
     dropout: float = 0.5
     seed: int = 0
 
     @property
     def row_width(self) -> int:
-        return self.width + self.linear_term
+        return self.width + 1 if self.linear_term else self.width
 
     def batch_for(self, rows: int) -> int:
-        """A few hundred steps an epoch, until batches are large enough to keep a device busy."""
-        return self.batch_size or min(max(1 << (rows // 400).bit_length(), 128), 2048)
+        """By default, a power of two that gives a few hundred steps an epoch, within limits."""
+        if self.batch_size:
+            return self.batch_size
+        power_of_two = 2 ** (rows // _STEPS_PER_EPOCH).bit_length()
+        return min(max(power_of_two, _SMALLEST_BATCH), _LARGEST_BATCH)
 
 
 PRESETS = {

@@ -1,5 +1,6 @@
-"""Encoded rows on disk, which every pass of training reads a bounded window at a time."""
+"""Encoded rows in a file. Training reads them a window at a time, so its memory is bounded."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,10 +13,10 @@ from numpy.typing import NDArray
 from hotrow.common.errors import HotrowError
 
 Records = NDArray[Any]
-"""With the fields `keys`, `numbers`, `time` and `label`."""
+"""A structured array with the fields `keys`, `numbers`, `time` and `label`."""
 
 _BLOCK_ROWS = 1 << 15
-# A shuffled window mixes this many runs of neighbouring rows, from all over the log.
+# Shuffling is by blocks: a window mixes this many runs of consecutive rows from all over the log.
 _RUN_ROWS, _WINDOW_RUNS = 128, 512
 
 
@@ -48,39 +49,43 @@ class Spool:
         return self.read([(self.start, self.stop)])
 
     def read(self, runs: list[tuple[int, int]]) -> Records:
-        """Each run is a start and a stop in the file. A mapping would keep used rows resident."""
+        """Read each (start, stop) range of rows. A memory mapping would keep them all resident."""
         records, filled = np.empty(sum(stop - start for start, stop in runs), self.dtype), 0
         with self.path.open("rb", buffering=0) as file:
             for start, stop in runs:
                 part = records[filled : filled + stop - start].view(np.uint8)
                 if os.preadv(file.fileno(), [part.data], start * self.dtype.itemsize) < part.nbytes:
-                    raise HotrowError(f"{self.path}: found it cut short, expected what was written")
+                    raise HotrowError(f"{self.path}: the file was truncated during training")
                 filled += stop - start
         return records
 
 
 def shuffled(parts: list[Spool], seed: list[int], first_window: int = 0) -> Iterator[Records]:
-    """Each row of the `parts` of one file. A window depends only on `seed` and its number."""
+    """Yield the rows of `parts`, which are in one file, as shuffled windows.
+
+    A window depends only on `seed` and on its number, so a pass can resume at any window.
+    """
     starts = [np.arange(part.start, part.stop, _RUN_ROWS) for part in parts]
     stops = [(s + _RUN_ROWS).clip(max=part.stop) for s, part in zip(starts, parts, strict=True)]
     runs = np.stack([np.concatenate(starts), np.concatenate(stops)], axis=1)
     runs = np.random.default_rng(seed).permutation(runs)
-    windows = np.array_split(runs, -(-len(runs) // _WINDOW_RUNS))
+    windows = np.array_split(runs, math.ceil(len(runs) / _WINDOW_RUNS))
     for number in range(first_window, len(windows)):
         records = parts[0].read(sorted(windows[number].tolist()))
         yield records[np.random.default_rng([*seed, number, 1]).permutation(len(records))]
 
 
 def _ordered_bits(times: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """Unsigned integers that sort as the floats do."""
-    bits = (times + 0.0).view(np.int64)
-    return (bits ^ (bits >> 63 | np.int64(-(2**63)))).view(np.uint64)
+    """Map floats to unsigned integers that sort in the same order."""
+    bits = (times + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
+    sign_bit = np.uint64(1 << 63)
+    return np.where(bits & sign_bit, ~bits, bits | sign_bit)
 
 
 def _time_at(spool: Spool, rank: int) -> tuple[int, int]:
     """The time of the row at `rank` in time order, and how many rows of that time precede it.
 
-    Each pass settles sixteen bits of it, so the times are never all in memory.
+    This is radix selection. Each pass finds 16 bits, so the times are never all in memory.
     """
     prefix = 0
     for shift in (48, 32, 16, 0):
@@ -94,8 +99,8 @@ def _time_at(spool: Spool, rank: int) -> tuple[int, int]:
     return prefix, rank
 
 
-def part_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
-    """A copy in which no row before a cut is later than one after it. Ties keep the log's order."""
+def partition_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
+    """Copy the rows so that none before a cut is later than one after it. Ties keep their order."""
     limits, written = [_time_at(spool, cut) for cut in cuts], [0, *cuts]
     tied_so_far = [0] * len(cuts)
     with path.open("wb") as file:
@@ -103,12 +108,12 @@ def part_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
             times, part = _ordered_bits(records["time"]), np.zeros(len(records), np.intp)
             for number, (limit, earlier_ties) in enumerate(limits):
                 tied = times == limit
-                part += (times > limit) | tied & (
-                    tied_so_far[number] + tied.cumsum() > earlier_ties
-                )
+                is_late_tie = tied & (tied_so_far[number] + tied.cumsum() > earlier_ties)
+                part += (times > limit) | is_late_tie
                 tied_so_far[number] += int(tied.sum())
             for number in range(len(written)):
                 file.seek(written[number] * spool.dtype.itemsize)
-                file.write((chosen := records[part == number]).view(np.uint8).data)
+                chosen = records[part == number]
+                file.write(chosen.view(np.uint8).data)
                 written[number] += len(chosen)
     return Spool(path, spool.dtype, 0, len(spool))

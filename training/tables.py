@@ -15,12 +15,12 @@ Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 _INITIAL_SPREAD = 0.02
-# Adagrad's starting sum of squares, against gradients summed over a batch. A rare id thereby moves
-# in proportion to its evidence, rather than by a full step on first sight.
+# Adagrad's initial accumulator, for gradients that are summed over a batch. It is large, so that a
+# rare id moves in proportion to its gradient and does not take a full step when first seen.
 _INITIAL_SQUARES = 0.5
-# Against the loss summed over an epoch, so their pull fades as an id's evidence grows.
+# These weigh against the loss summed over an epoch, so they matter less for a frequent id.
 _VECTOR_L2, _WEIGHT_L2 = 30.0, 8.0
-# How many ids' worth of belief there is that a column needs just the usual penalty.
+# The strength, in pseudo-counts of ids, of the prior that a column needs the default penalty.
 _PRIOR_IDS = 8.0
 
 
@@ -30,12 +30,13 @@ def _adagrad(
     squares: Floats,
     rows: Integers,
     gradients: Floats,
-    pulls: Floats,
+    penalty_shares: Floats,
     parts: NDArray[np.float64],
 ) -> None:
-    """`parts` has the first column, end, rate and L2 penalty of each part of a row.
+    """Apply row-wise Adagrad with a proximal L2 step.
 
-    A row pays `pulls` of that penalty each time it occurs, which adds up to all of it in an epoch.
+    `parts` has the first column, the end, the learning rate and the L2 penalty of each part of a
+    row. Each occurrence of a row applies its share of the penalty, so an epoch applies all of it.
     """
     order, total, first = np.argsort(rows, kind="mergesort"), np.empty_like(values[0]), 0
     while first < len(order):
@@ -45,14 +46,15 @@ def _adagrad(
             for column in range(len(total)):
                 total[column] += gradients[order[end], column]
             end += 1
-        for part in range(len(parts) if row >= FIRST_ROW else 0):
-            low, high, energy = int(parts[part, 0]), int(parts[part, 1]), 0.0
+        trained_parts = len(parts) if row >= FIRST_ROW else 0  # The reserved rows stay zero.
+        for part in range(trained_parts):
+            low, high, squared = int(parts[part, 0]), int(parts[part, 1]), 0.0
             for column in range(low, high):
-                energy += total[column] ** 2
-            squares[row, part] += energy / (high - low)
+                squared += total[column] ** 2
+            squares[row, part] += squared / (high - low)
             step = parts[part, 2] / np.sqrt(squares[row, part])
             # Dividing, rather than adding the penalty's gradient, cannot overshoot zero.
-            shrink = 1 / (1 + step * parts[part, 3] * pulls[order[first]] * (end - first))
+            shrink = 1 / (1 + step * parts[part, 3] * penalty_shares[order[first]] * (end - first))
             for column in range(low, high):
                 values[row, column] = (values[row, column] - step * total[column]) * shrink
         first = end
@@ -68,9 +70,10 @@ class Tables:
     values: Floats
     """A row is an id's vector and then, with a linear term, its weight."""
     squares: Floats
-    owners: NDArray[np.int32]
-    """Each row's key space, known once the row has been trained."""
-    strictness: Floats
+    """Adagrad's accumulators: one for each row's vector, and one for its weight."""
+    row_spaces: NDArray[np.int32]
+    """Each row's key space, or -1 if this run has not trained the row."""
+    penalty_factors: Floats
     """For each key space, a factor on the penalties."""
     fallback_rows: Integers
     """For each key slot, the row that its absent keys find while training."""
@@ -83,18 +86,23 @@ class Tables:
         spaces: Integers,
         absences: Integers | None = None,
     ) -> Self:
-        """Given how often each slot's key is absent, each key space gets one more row for those."""
+        """Initialise the rows at random.
+
+        `absences` counts each slot's keys that have no row. If it is given, each key space gets one
+        more row, its fallback, which those keys share.
+        """
         counts, fallback_rows = vocabulary.counts, np.full(len(spaces), ABSENT_ROW)
         random = np.random.default_rng([settings.seed, 0])
         unseen = np.flatnonzero(counts == 0)
         if absences is not None:
-            counts, fallback_rows = (
-                np.r_[counts, np.bincount(spaces, absences)],
-                len(counts) + spaces,
-            )
+            fallback_rows = len(counts) + spaces
+            counts = np.concatenate([counts, np.bincount(spaces, absences)])
         values = random.standard_normal((len(counts), settings.row_width), np.float32)
         values *= _INITIAL_SPREAD
-        values[unseen] = values[vocabulary.end :] = values[:, settings.width :] = 0
+        # Rows that never occur, fallback rows and linear weights all start at zero.
+        values[unseen] = 0
+        values[vocabulary.end :] = 0
+        values[:, settings.width :] = 0
         return cls(
             settings,
             counts.clip(1).astype(np.float32),
@@ -112,43 +120,45 @@ class Tables:
         Absent keys then find zeros. Returns what they found before, for each slot.
         """
         found: Floats = self.values[self.fallback_rows]
-        by_space = np.zeros((len(self.strictness) + 1, self.values.shape[1]), np.float32)
+        by_space = np.zeros((len(self.penalty_factors) + 1, self.values.shape[1]), np.float32)
         by_space[self.spaces] = found
-        self.owners[:FIRST_ROW] = -1
+        self.row_spaces[:FIRST_ROW] = -1
         for part in chunk_slices(*self.values.shape):
-            self.values[part] -= by_space[self.owners[part]]
+            self.values[part] -= by_space[self.row_spaces[part]]
         self.fallback_rows[:] = ABSENT_ROW
         return found
 
-    def update(self, rows: Integers, gradients: Floats, pace: float) -> None:
-        """`rows` is [batch, slots], `gradients` has a row for each, and `pace` scales the rates."""
+    def update(self, rows: Integers, gradients: Floats, rate_factor: float) -> None:
+        """Do one step. `rows` is [batch, slots], and `gradients` has a row for each of those."""
         settings, width = self.settings, self.settings.width
         # Every column's weight moves the same logit, so more columns must each move it less.
-        linear_rate = settings.linear_learning_rate / np.sqrt(len(self.strictness))
+        linear_rate = settings.linear_learning_rate / np.sqrt(len(self.penalty_factors))
         parts = np.array(
             [
-                [0, width, settings.table_learning_rate * pace, _VECTOR_L2],
-                [width, width + 1, linear_rate * pace, _WEIGHT_L2],
+                [0, width, settings.table_learning_rate * rate_factor, _VECTOR_L2],
+                [width, width + 1, linear_rate * rate_factor, _WEIGHT_L2],
             ]
         )
-        self.owners[rows] = self.spaces
-        pulls = self.strictness[self.spaces] * settings.regularisation / self.counts[rows]
+        self.row_spaces[rows] = self.spaces
+        penalty_shares = (
+            self.penalty_factors[self.spaces] * settings.regularisation / self.counts[rows]
+        )
         flat = gradients.reshape(rows.size, -1)
         used = parts[: 1 + settings.linear_term]
-        _adagrad(self.values, self.squares, rows.ravel(), flat, pulls.ravel(), used)
+        _adagrad(self.values, self.squares, rows.ravel(), flat, penalty_shares.ravel(), used)
 
-    def adapt_strictness(self, click_rate: float) -> None:
-        """Tighten the penalties of columns that have told little, and ease those of the others.
+    def adapt_penalties(self, click_rate: float) -> None:
+        """Raise the L2 penalties of uninformative columns, and lower those of the others.
 
         This is MacKay's evidence update, on the linear weights: a column's penalty should be the
-        number of its weights that the data have settled, over the sum of their squares.
+        number of its well-determined weights, divided by the sum of their squares.
         """
         if not self.settings.linear_term:
             return
-        trained = np.flatnonzero(self.owners[FIRST_ROW:] >= 0) + FIRST_ROW
-        owners, spaces = self.owners[trained], len(self.strictness)
+        trained = np.flatnonzero(self.row_spaces[FIRST_ROW:] >= 0) + FIRST_ROW
+        row_spaces, spaces = self.row_spaces[trained], len(self.penalty_factors)
         evidence = self.counts[trained] * click_rate * (1 - click_rate)
-        penalty = self.strictness[owners] * self.settings.regularisation * _WEIGHT_L2
-        settled = np.bincount(owners, evidence / (evidence + penalty), spaces)
-        energy = np.bincount(owners, self.values[trained, -1] ** 2, spaces)
-        self.strictness[:] = (settled + _PRIOR_IDS) / (energy * _WEIGHT_L2 + _PRIOR_IDS)
+        penalty = self.penalty_factors[row_spaces] * self.settings.regularisation * _WEIGHT_L2
+        determined = np.bincount(row_spaces, evidence / (evidence + penalty), spaces)
+        squared = np.bincount(row_spaces, self.values[trained, -1] ** 2, spaces)
+        self.penalty_factors[:] = (determined + _PRIOR_IDS) / (squared * _WEIGHT_L2 + _PRIOR_IDS)

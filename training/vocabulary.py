@@ -1,4 +1,4 @@
-"""Which keys get a row, and where it is."""
+"""The vocabulary: which keys get an embedding row, and each one's row number."""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def slot_spaces(encoding: Encoding) -> list[str]:
 
 
 def table_suffix(column: str, slot: int) -> str:
-    """A column's name, if a table's name can hold it."""
+    """The column's name if that is valid in a table's name, and otherwise its slot's number."""
     return column.lower() if re.fullmatch(r"[A-Z0-9_]{1,80}", column) else f"slot-{slot}"
 
 
@@ -57,7 +57,7 @@ def count_keys(
     """Yield a group's number, some of its distinct keys, and how often each occurs.
 
     Most ids of a long log occur once and get no row. So that they need no memory either, the counts
-    are spread by key over files, and each file is summed alone.
+    are hash-partitioned into files, and each file is summed on its own.
     """
     files = [min(len(rows) * len(slots) // _SPILL_KEYS + 1, _MOST_SPILLS) for slots in groups]
     spills = [[folder / f"counts-{g}-{n}" for n in range(count)] for g, count in enumerate(files)]
@@ -82,7 +82,7 @@ def count_keys(
 
 @compiled
 def _probe(index: NDArray[np.int64], known: Keys, key: int) -> int:
-    """Where `key` is in the open-addressed `index` of positions in `known`, or would go."""
+    """Find `key`, or the free slot for it, in `index`: a linear-probing table of positions."""
     at = np.int64(np.uint64(key) * _SCATTER >> np.uint64(24)) & (len(index) - 1)
     while index[at] >= 0 and known[index[at]] != key:
         at = (at + 1) & (len(index) - 1)
@@ -115,7 +115,7 @@ class Group:
 
 
 class Vocabulary:
-    """Numbers the rows of all the groups in one range."""
+    """Maps keys to row numbers. The rows of all the groups are numbered in one sequence."""
 
     def __init__(self, groups: list[Group]) -> None:
         self.groups, self.rows, self._indexes = groups, [], []
@@ -123,15 +123,17 @@ class Vocabulary:
         for group in groups:
             self.rows.append(slice(self.end, self.end + len(group.keys)))
             self.end += len(group.keys)
-            self._indexes.append(np.full(1 << (len(group.keys) * 3 // 2).bit_length(), -1))
-            _fill(self._indexes[-1], group.keys)
+            slots = 2 ** (len(group.keys) * 3 // 2).bit_length()  # At most two thirds are used.
+            index = np.full(slots, -1)
+            _fill(index, group.keys)
+            self._indexes.append(index)
 
     def __len__(self) -> int:
         return self.end - FIRST_ROW
 
     @property
     def counts(self) -> Keys:
-        """By row."""
+        """How often each row's key occurs."""
         return np.concatenate([np.zeros(FIRST_ROW, np.int64), *(g.counts for g in self.groups)])
 
     def find(self, group: int, keys: Keys) -> NDArray[np.int64]:
@@ -139,7 +141,7 @@ class Vocabulary:
         return _find(self._indexes[group], known, keys.flatten(), first_row).reshape(keys.shape)
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
-        """For the `keys` of some records."""
+        """The row numbers for the `keys` of some records."""
         rows = np.empty(keys.shape, np.int64)
         for number, group in enumerate(self.groups):
             rows[:, group.slots] = self.find(number, keys[:, group.slots])
@@ -154,7 +156,7 @@ def build_vocabulary(
     folder: Path,
     earlier: Vocabulary | None = None,
 ) -> Vocabulary:
-    """The keys that occur `min_count` times, and all those of an `earlier` vocabulary."""
+    """Keep the keys that occur at least `min_count` times, and all of an `earlier` vocabulary."""
     found = [[(g.keys, g.counts)] for g in earlier.groups] if earlier else [[] for _ in groups]
     for group, keys, counts in count_keys(rows, list(groups.values()), folder):
         kept = counts >= min_count

@@ -1,4 +1,4 @@
-"""This process's place among several, from the TF_CONFIG that `tf.distribute` reads too."""
+"""This process's role in distributed training, from `tf.distribute`'s TF_CONFIG variable."""
 
 import os
 from typing import Literal, Self
@@ -38,6 +38,10 @@ class Worker(Document):
 
     @property
     def number(self) -> int:
-        """The chief is 0."""
+        """The worker's rank. The chief's is 0."""
         chiefs = len(self.cluster.get("chief", [])) if self.task.type == "worker" else 0
         return chiefs + self.task.index
+
+    @property
+    def is_chief(self) -> bool:
+        return self.number == 0

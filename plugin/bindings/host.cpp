@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "core/base/available_memory.h"
 #include "core/lookup/host_table.h"
+#include "core/lookup/table_load.h"
 #include "core/table/cache_plan.h"
 #include "core/table/hot_keys.h"
 
@@ -25,6 +26,7 @@ void bind_config(py::module_& module) {
       .def_readonly("name", &TableConfig::name)
       .def_readonly("path", &TableConfig::path)
       .def_readonly("table_id", &TableConfig::table_id)
+      .def_readonly("served_as", &TableConfig::served_as)
       .def_readonly("url", &TableConfig::url)
       .def_property_readonly("is_tiered", &TableConfig::is_tiered)
       .def_property_readonly("needs_store", &TableConfig::needs_store)
@@ -61,17 +63,28 @@ void bind_config(py::module_& module) {
   module.def("count_table_rows", &count_table_rows, WithoutGil());
 }
 
+// Python may drop the table before the snapshot, so this keeps both alive.
+struct OwningSnapshot {
+  explicit OwningSnapshot(std::shared_ptr<HostTable> owner)
+      : table(std::move(owner)), snapshot(table->epochs().snapshot()) {}
+
+  const std::shared_ptr<HostTable> table;
+  const Snapshot snapshot;
+};
+
 Array<float> lookup(const HostTable& table, const Array<int64_t>& keys, float default_value,
-                    const Pooling& pooling) {
+                    const Pooling& pooling, const OwningSnapshot* held) {
+  if (held && held->table.get() != &table) fail("the snapshot belongs to another table");
+  const Snapshot* snapshot = held ? &held->snapshot : nullptr;
   const bool pooled = pooling.combiner != Combiner::kNone;
   Array<float> out({pooled ? pooling.bags : keys.size(), py::ssize_t{table.format().width}});
   float* values = out.mutable_data();
   {
     const GilRelease unlocked;
     if (pooled) {
-      table.pool(keys.data(), keys.size(), pooling, default_value, values);
+      table.pool(keys.data(), keys.size(), pooling, default_value, values, snapshot);
     } else {
-      table.lookup(keys.data(), keys.size(), default_value, values);
+      table.lookup(keys.data(), keys.size(), default_value, values, snapshot);
     }
   }
   return out;
@@ -94,9 +107,17 @@ void bind_host(py::module_& module) {
                        bags,     address<int64_t>(offsets), address<float>(weights)};
       }));
 
+  py::class_<OwningSnapshot>(module, "Snapshot").def(py::init<std::shared_ptr<HostTable>>());
   py::class_<HostTable, std::shared_ptr<HostTable>>(module, "HostTable")
       .def_static("open", &HostTable::open, WithoutGil())
-      .def("lookup", &lookup)
+      .def("lookup", &lookup, py::arg("keys"), py::arg("default_value"), py::arg("pooling"),
+           py::arg("snapshot") = py::none())
+      .def("check_not_stale", &HostTable::check_not_stale)
+      .def("needs_reload", &HostTable::needs_reload)
+      .def_property_readonly(
+          "obstacle",
+          [](const HostTable& self) { return kObstacleNames[static_cast<int>(self.obstacle())]; })
+      .def_property_readonly("digest", &HostTable::digest)
       .def_property_readonly("row_count", &HostTable::row_count)
       .def_property_readonly("duplicate_keys", &HostTable::duplicate_keys)
       .def_property_readonly("version", &HostTable::version)

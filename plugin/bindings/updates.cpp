@@ -1,22 +1,20 @@
 #include "bindings/bindings.h"
 #include "core/base/checksum.h"
-#include "core/config/config.h"
+#include "core/table/table_digest.h"
 #include "core/updates/follower_status.h"
-#include "core/updates/update_log.h"
+#include "core/updates/replay.h"
+#include "core/updates/row_check.h"
 
 namespace hotrow {
 namespace {
 
-// Fails as loading these rows would.
-void check_rows(const TableConfig& config, const Array<int64_t>& keys, const Array<float>& rows) {
-  const GilRelease unlocked;
-  if (config.format.storage == Storage::kFp32) return;
-  std::vector<std::byte> row(config.format.bytes());
-  for (py::ssize_t i = 0; i < keys.size(); ++i) {
-    if (!encode_row(config.format, rows.data(i), row.data())) {
-      fail_to_encode(config.format, concat("key ", keys.at(i)));
-    }
+py::tuple replay_as_arrays(const UpdateLog& log, const std::vector<LogRecord>& records) {
+  NetChange net;
+  {
+    const GilRelease unlocked;
+    net = replay(log, records, false);
   }
+  return py::make_tuple(to_array(net.keys), to_array(net.deleted), to_array(net.row_offsets));
 }
 
 }  // namespace
@@ -36,14 +34,22 @@ void bind_updates(py::module_& module) {
       .def("read_new", &UpdateLog::read_new, WithoutGil())
       .def("check_tail", &UpdateLog::check_tail, WithoutGil())
       .def("check", &UpdateLog::check, WithoutGil())
+      .def("check_is_for", &UpdateLog::check_is_for)
+      .def("replay", &replay_as_arrays)
+      .def_property_readonly("table_digest", &UpdateLog::table_digest)
       .def_property_readonly("descriptor",
                              [](const UpdateLog& self) { return self.file().descriptor(); })
       .def_property_readonly("is_current",
                              [](const UpdateLog& self) { return self.file().is_still_at_path(); })
       .def_property_readonly("lineage", &UpdateLog::lineage)
       .def_property_readonly("end", &UpdateLog::end);
-  module.def("fingerprint_files", &fingerprint_files, WithoutGil());
-  module.def("check_rows", &check_rows);
+  module.def("fingerprint_files", &sample_checksum, WithoutGil());
+  module.def("sample_checksum", &sample_checksum, WithoutGil());
+  module.def("check_rows",
+             [](const TableConfig& config, const Array<int64_t>& keys, const Array<float>& rows) {
+               const GilRelease unlocked;
+               check_rows(config, keys.data(), rows.data(), keys.size());
+             });
   module.def("crc32c", [](const Array<uint8_t>& bytes, uint32_t so_far) {
     const GilRelease unlocked;
     return crc32c(bytes.data(), bytes.size(), so_far);
@@ -55,7 +61,12 @@ void bind_updates(py::module_& module) {
       .def_property_readonly("obstacle", [](const FollowerStatus& self) {
         return kObstacleNames[static_cast<int>(self.obstacle)];
       });
+  py::class_<StatusLock>(module, "StatusLock")
+      .def(py::init<std::string>())
+      .def("post_refusal", &StatusLock::post_refusal)
+      .def("withdraw", &StatusLock::withdraw);
   module.def("read_statuses", &read_statuses);
+  module.def("has_refusal", &has_refusal);
 }
 
 }  // namespace hotrow

@@ -1,5 +1,11 @@
 """One configured table: its rows on the host, and its caches on GPUs."""
 
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,19 +16,44 @@ from hotrow.bundle.bundle import CONFIG, Bundle
 from hotrow.common.errors import HotrowError, warn
 from hotrow.common.progress import progress
 from hotrow.plugin import _native
+from hotrow.plugin.lookup import reloading
 from hotrow.plugin.lookup.bags import Bags
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging
 from hotrow.plugin.stores.download import download_tables
 from hotrow.plugin.stores.watch import watched_store
 
+logger = logging.getLogger(__name__)
+
+_RELOAD_RETRY_SECONDS = 30
+# With "files replaced", new rows might not suit the dense graph that the caller has loaded.
+_CURED_BY_REOPENING = ("no room", "log replaced", "failed")
+
+_Snapshots = dict["Table", tuple[_native.HostTable, _native.Snapshot]]
+_snapshots: ContextVar[_Snapshots | None] = ContextVar("snapshots", default=None)
+
 
 def why_no_gpu() -> str:
-    """Empty when the GPU cache can run."""
+    """The reason why the GPU cache cannot run, or "" if it can."""
     return _native.why_no_gpu()
 
 
+@contextmanager
+def one_version() -> Iterator[None]:
+    """Make all of this thread's host lookups of a table see one version until the block ends.
+
+    The next update completes only after that, so the block should span one request.
+    """
+    held: _Snapshots = {}
+    token = _snapshots.set(held)
+    try:
+        yield
+    finally:
+        _snapshots.reset(token)
+        held.clear()
+
+
 class Table:
-    """A handle: the core shares rows and caches between all handles of the same table."""
+    """A handle of a table. The core shares rows and caches between all handles of the same one."""
 
     def __init__(self, config: _native.TableConfig) -> None:
         self.config = config
@@ -37,18 +68,61 @@ class Table:
             )
         self._caches: dict[int, _native.Cache] = {}
         self._staging: dict[int, Staging] = {}
+        self._swapping, self._next_reload = threading.Lock(), 0.0
+        # `hotrow serve` reloads whole models itself, and a tiered table never runs out of room.
+        if not config.served_as and not config.is_tiered:
+            reloading.watch(self)
 
     @classmethod
     def open(cls, config_path: Path, model: str, table_id: int) -> Self:
         return cls(_native.find_table(str(config_path), model, table_id))
 
+    def needs_reload(self) -> str:
+        """Why the table cannot follow its log until it is opened again, or "" if it can."""
+        return self.host.needs_reload()
+
+    def reload_if_stalled(self) -> None:
+        """Switch to a fresh copy of the table if that lets it follow its log again.
+
+        A table with a GPU cache stays as it is, because CUDA graphs may hold the cache's addresses.
+        """
+        if self.host.obstacle not in _CURED_BY_REOPENING or self._caches:
+            return
+        if time.monotonic() < self._next_reload:
+            return
+        try:
+            fresh = _native.HostTable.open(self.config, None)
+        except (HotrowError, MemoryError) as error:
+            logger.warning(f"cannot reload table '{self.config.name}': {error}")
+            self._next_reload = time.monotonic() + _RELOAD_RETRY_SECONDS
+            return
+        if fresh.digest != self.host.digest:
+            logger.warning(f"cannot reload table '{self.config.name}': its files were replaced")
+            self._next_reload = float("inf")
+            return
+        with self._swapping:
+            if not self._caches:
+                self.host = fresh
+                logger.info(f"reloaded table '{self.config.name}' at version {fresh.version}")
+
     def cache(self, device: int) -> "_native.Cache":
+        self.host.check_not_stale()
         if device not in self._caches:
             if why := why_no_gpu():
                 raise HotrowError(f"no usable GPU: {why}")
-            self._staging[device] = Staging(device)
-            self._caches[device] = _native.Cache.open(self.config, self.host, device)
+            with self._swapping:
+                self._staging[device] = Staging(device)
+                self._caches[device] = _native.Cache.open(self.config, self.host, device)
         return self._caches[device]
+
+    def _version_to_read(self) -> tuple[_native.HostTable, _native.Snapshot | None]:
+        held, host = _snapshots.get(), self.host
+        # A tiered table's misses come from its store, which has no snapshots.
+        if held is None or self.config.is_tiered:
+            return host, None
+        if self not in held:
+            held[self] = host, _native.Snapshot(host)
+        return held[self]
 
     def lookup(
         self,
@@ -57,12 +131,13 @@ class Table:
         bags: Bags | None = None,
         as_fp16: bool = False,
     ) -> NDArray[Any]:
-        """Rows for contiguous `keys`, through a GPU's cache or, with no device, on the host."""
+        """Look up contiguous `keys` through a GPU's cache or, with no device, on the host."""
         shape = (*(keys.shape if bags is None else [bags.count]), self.config.width)
         dtype = np.float16 if as_fp16 else np.float32
         if device is None:
             pooling = bags.pooling(lambda _, a: a.ctypes.data) if bags else _native.Pooling()
-            rows = self.host.lookup(keys, self.config.default_value, pooling)
+            host, snapshot = self._version_to_read()
+            rows = host.lookup(keys, self.config.default_value, pooling, snapshot)
             return rows.reshape(shape).astype(dtype, copy=False)
         cache, staging = self.cache(device), self._staging[device]
         out = np.empty(shape, dtype)
@@ -83,11 +158,11 @@ class Table:
 
 
 def open_model_tables(config_path: Path, model: str) -> list[Table]:
-    """By table id."""
+    """Open a model's tables, in the order of their ids."""
     return [Table(each) for each in _native.read_config(str(config_path)) if each.model == model]
 
 
 def open_tables(bundle: Bundle) -> list[Table]:
-    """The bundle's tables, by table id."""
+    """Open a bundle's tables, in the order of their ids."""
     bundle.check_stores_allowed()
     return open_model_tables(bundle.folder / CONFIG, bundle.manifest.model)

@@ -1,1 +1,1 @@
-"""Live updates: the writing side of a table's log. The core follows it."""
+"""Live updates: reading and writing a table's log. The native core applies it to tables."""

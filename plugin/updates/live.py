@@ -1,37 +1,33 @@
-"""Updating a table that servers may be running."""
+"""Updating a table that servers may have loaded."""
 
-import itertools
+import os
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from hotrow.bundle.delta import Delta
-from hotrow.bundle.table_files import KEY_FILE, chunk_slices, map_table
+from hotrow.bundle.delta import Delta, DeltaBase
+from hotrow.bundle.table_files import count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
-from hotrow.plugin.updates.log import (
-    Keys,
-    TableLog,
-    check_32_bit,
-    key_note,
-    last_places,
-    signed_keys,
-)
-from hotrow.plugin.updates.writer import writing
+from hotrow.plugin.updates.log import TableLog, check_32_bit, key_note, signed_keys
+from hotrow.plugin.updates.rollback import delta_back_to
+from hotrow.plugin.updates.servers import Servers, Status
+from hotrow.plugin.updates.writer import LogWriter, writing
 
-_POLL_SECONDS, _NOTICE_SECONDS = 0.002, 0.3
-_OBSTACLES = {
-    "no room": "has too few spare rows for the next; reload the model, which makes room",
-    "shared": "shares this table with another version of the model; it goes on when one unloads",
-    "bad log": "cannot follow the log; its own output says why",
-    "": "did not go on in time; one of its processes may be stopped",
-}
+# Longer than a server takes to notice a new folder and post its status on it.
+_NOTICE_SECONDS = 0.3
+_DEFAULT_REFUSAL = "a server has loaded this model with the frozen tables of an earlier version"
 
 
 def as_logged(config: _native.TableConfig, delta: Delta) -> Delta:
-    """Refuses what the table could not load, which in the log would stop every later start."""
+    """Return a delta in the form in which the log stores it.
+
+    It refuses rows that would give wrong scores, and rows that would keep the table from loading.
+    """
     if delta.vectors.shape[1] != config.width:
         raise HotrowError(f"found rows of width {delta.vectors.shape[1]}, expected {config.width}")
     _native.check_rows(config, delta.keys, delta.vectors)
@@ -41,69 +37,135 @@ def as_logged(config: _native.TableConfig, delta: Delta) -> Delta:
     return Delta.of(signed_keys(delta.keys), delta.vectors, signed_keys(delta.deleted))
 
 
+def _reason_prefix(folder: Path) -> str:
+    status = folder.stat()
+    return f"hotrow-refusal-{status.st_dev}-{status.st_ino}-"
+
+
+@contextmanager
+def refusing_updates(folder: Path, reason: str) -> Iterator[None]:
+    """Make updates to a table's folder fail with `reason` until the block or the process ends.
+
+    The refusal is a lock on the folder, which needs no write access. The reason is in a temporary
+    file, so an update from another user or container gives a general one instead.
+    """
+    lock = _native.StatusLock(str(folder))
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix=_reason_prefix(folder)) as file:
+        file.write(reason)
+        file.flush()
+        lock.post_refusal()
+        try:
+            yield
+        finally:
+            lock.withdraw()
+
+
+def check_not_refused(folder: Path) -> None:
+    """Fail while any process holds `refusing_updates` for this folder."""
+    if not _native.has_refusal(str(folder)):
+        return
+    reason = _DEFAULT_REFUSAL
+    with suppress(OSError):
+        files = Path(tempfile.gettempdir()).glob(f"{_reason_prefix(folder)}*")
+        # A killed server leaves its file behind, so the newest is the one that counts.
+        if own := [path for path in files if path.lstat().st_uid == os.geteuid()]:
+            reason = max(own, key=os.path.getmtime).read_text(encoding="utf-8")
+    raise HotrowError(f"{folder}: {reason.rstrip('.')}. Nothing was changed")
+
+
 class LiveTable:
     """`patience` is how many seconds to wait for running servers."""
 
     def __init__(self, config: _native.TableConfig, patience: float = 30) -> None:
-        self._config, self._patience = config, patience
+        self._config = config
         if not config.is_tiered:
-            map_table(Path(config.folder), config.width)
+            count_rows(Path(config.folder), config.width)  # Checks that the files are there.
         self.log = TableLog(config.folder, config.width)
+        self._servers = Servers(self.log.folder, patience)
 
-    def update(self, delta: Delta, source: str, force: bool = False) -> int:
-        """Log a delta, and return its version. Unless forced, only if the servers have room."""
-        logged = as_logged(self._config, delta)
-        return self._append(lambda: logged, source, force)
+    def update(
+        self, delta: Delta, source: str, force: bool = False, base: DeltaBase | None = None
+    ) -> int:
+        """Log a delta, and return its version.
+
+        Unless it is forced, the servers must be able to take it and the table must be its `base`.
+        """
+        logged, note = as_logged(self._config, delta), {"source": source}
+        with self._writing() as writer:
+            if base is not None:
+                if not force:
+                    self._check_base(base, source)
+                note["snapshot"] = base.result
+            return self._append(writer, logged, note, force)
 
     def roll_back(self, version: int, force: bool = False) -> int:
-        """Log a new version that is equal to an earlier one."""
-        return self._append(lambda: self._undoing(version), f"rollback to {version}", force)
+        """Log a new version that is equal to an earlier one, and return the new one's number."""
+        with self._writing() as writer:
+            delta = delta_back_to(version, self.log, self._config.keys_are_32_bit)
+            note = {"source": f"rollback to {version}", "snapshot": self.log.snapshot(version)}
+            return self._append(writer, delta, note, force)
 
     def compact(self, keep: int) -> None:
         with writing(self.log) as writer:
             writer.compact(keep)
 
-    def servers(self) -> list[_native.FollowerStatus]:
-        return _native.read_statuses(self._config.folder)
+    def servers(self) -> list[Status]:
+        return self._servers.statuses()
 
     def wait_until_served(self, version: int) -> bool:
-        """Returns whether any server is running."""
-        deadline = time.monotonic() + self._patience
-        while behind := [server for server in self.servers() if server.version < version]:
-            stuck = all(server.obstacle in ("no room", "bad log") for server in behind)
-            if stuck or time.monotonic() > deadline:
-                raise HotrowError(
-                    f"version {version} is safe in the log, but a running server is at version "
-                    f"{behind[0].version}, and {_OBSTACLES[behind[0].obstacle]}"
-                )
-            time.sleep(_POLL_SECONDS)
+        """Wait until every running server serves `version`, and return whether there is any."""
+        try:
+            self._servers.wait_for_at_least(version)
+        except HotrowError as error:
+            raise HotrowError(f"version {version} is safe in the log, but {error}") from None
         return bool(self.servers())
 
-    def _append(self, make_delta: Callable[[], Delta], source: str, force: bool) -> int:
-        if not self.log.folder.exists():  # A tiered table need not have one.
+    @contextmanager
+    def _writing(self) -> Iterator[LogWriter]:
+        if not self.log.folder.exists():  # A tiered table need not have a folder yet.
             self.log.folder.mkdir(parents=True, exist_ok=True)
-            time.sleep(_NOTICE_SECONDS)  # For servers to post their status on it.
+            time.sleep(_NOTICE_SECONDS)
         with writing(self.log) as writer:
-            delta = make_delta()
-            if not force:
-                self._check_room(delta)
-            return writer.append(delta, {"source": source} | key_note(self._config))
+            check_not_refused(self.log.folder)
+            yield writer
 
-    def _has_ample_room(self, server: _native.FollowerStatus, keys: int) -> bool:
-        """Even if every key that it has yet to apply is a new one."""
-        unapplied = itertools.takewhile(
-            lambda r: r.version > server.version, reversed(self.log.records)
-        )
-        return not server.obstacle and keys + sum(r.upserts for r in unapplied) <= server.room
+    def _append(self, writer: LogWriter, delta: Delta, note: dict[str, str], force: bool) -> int:
+        if force:
+            self._servers.wait_for_rewind_to_be_noticed(self.log.version)
+        else:
+            self._check_servers_can_take(delta)
+        return writer.append(delta, {**note, **key_note(self._config)})
 
-    def _check_room(self, delta: Delta) -> None:
+    def _check_base(self, base: DeltaBase, source: str) -> None:
+        # Applying the same delta twice is harmless, and is how a failed command is retried.
+        if (current := self.log.snapshot()) not in (base.base, base.result):
+            raise HotrowError(
+                f"{source} was trained from snapshot {base.base} of its table, but "
+                f"{self.log.folder} is at snapshot {current}. Nothing was changed. Apply any "
+                "deltas in between first, or load the new bundle whole; --force applies it anyway"
+            )
+
+    def _has_ample_room(self, server: Status, keys: int) -> bool:
+        """Whether the keys fit even if every key that the server has yet to apply is a new one."""
+        if server.obstacle or server.version > self.log.version:
+            return False
+        for record in reversed(self.log.records):
+            if record.version <= server.version:
+                break
+            keys += record.upserts
+        return keys <= server.room
+
+    def _check_servers_can_take(self, delta: Delta) -> None:
         keys = np.concatenate([delta.keys, delta.deleted])
         if all(self._has_ample_room(server, len(keys)) for server in self.servers()):
             return
         try:
-            self.wait_until_served(self.log.version)
+            self._servers.wait_for_exactly(self.log.version)
         except HotrowError as error:
-            raise HotrowError(f"{error}. Nothing was changed; --force logs it anyway") from None
+            raise HotrowError(
+                f"the log is at version {self.log.version}, but {error}. Nothing was changed; "
+                "--force logs the update anyway"
+            ) from None
         room = min((server.room for server in self.servers()), default=None)
         if room is None or self._config.is_tiered or len(keys) <= room:
             return
@@ -111,42 +173,6 @@ class LiveTable:
             raise HotrowError(
                 f"table {self._config.name}: found {changed:,} keys to change, expected at most "
                 f"{room:,}, the spare rows of a running server. Nothing was changed. Split the "
-                "delta, or log it with --force and reload the model; spare_rows_per_table sets "
-                "the room"
+                "delta, or pass --force, which makes the server reload the table; "
+                "spare_rows_per_table sets the room"
             )
-
-    def _undoing(self, version: int) -> Delta:
-        log = self.log
-        if version != 0 and version not in (record.version for record in log.records):
-            kept = f" or {log.records[0].version} to {log.version}" if log.records else ""
-            raise HotrowError(f"{log.folder}: found no version {version}, expected 0{kept}")
-        since = log.net([record for record in log.records if record.version > version])
-        changed, then = np.concatenate([since.keys, since.deleted]), log.merged(version)
-        logged = np.isin(then.keys, changed)
-        original = self._read_files(
-            np.setdiff1d(changed, np.concatenate([then.keys, then.deleted]))
-        )
-        keys = np.concatenate([then.keys[logged], original.keys])
-        rows = np.concatenate([then.vectors[logged], original.vectors])
-        return Delta(keys, rows, np.setdiff1d(changed, keys))
-
-    def _read_files(self, wanted: Keys) -> Delta:
-        """The rows that the table's files have for any of these keys."""
-        folder, width = self.log.folder, self._config.width
-        if wanted.size == 0:
-            return Delta.of([], np.empty((0, width)))
-        if not (folder / KEY_FILE).exists():
-            raise HotrowError(
-                f"{folder}: cannot roll key {wanted[0]} back, as the table has no files and the "
-                "log has no earlier row for it"
-            )
-        keys, vectors = map_table(folder, width)
-        spell = signed_keys if self._config.keys_are_32_bit else np.asarray
-        rows = np.concatenate(
-            [
-                chunk.start + np.flatnonzero(np.isin(spell(keys[chunk]), wanted))
-                for chunk in chunk_slices(len(keys), 2)
-            ]
-        )
-        rows = rows[last_places(spell(keys[rows]))]
-        return Delta.of(spell(keys[rows]), vectors[rows])

@@ -1,96 +1,133 @@
-"""A table's `updates.log`, as arrays. docs/updates.md has the format."""
+"""Reading a table's `updates.log` as arrays.
+
+plugin/core/updates/update_log.h explains the log's design, and docs/updates.md has its format.
+"""
 
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from hotrow.bundle.delta import Delta
-from hotrow.bundle.table_files import LOG_FILE, chunk_slices
+from hotrow.bundle.integrity import large_table_stamp, table_identity
+from hotrow.bundle.table_files import LOG_FILE
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
-
-_TOO_MANY_VERSIONS = 2**62
 
 Keys = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
 
 def signed_keys(keys: Keys) -> Keys:
-    """32-bit keys in the spelling that tables hold them in."""
+    """Convert unsigned 32-bit keys to the signed form in which tables store them."""
     return np.where(keys >> 32 == 0, keys.astype(np.int32), keys)
 
 
 def check_32_bit(keys: Keys) -> None:
-    if (wide := keys[(keys < -(2**31)) | (keys >= 2**32)]).size:
+    too_wide = keys[(keys < -(2**31)) | (keys >= 2**32)]
+    if too_wide.size:
         raise HotrowError(
-            f"keys: found {wide[0]}, expected 32-bit keys because supportlonglong is false"
+            f"keys: found {too_wide[0]}, expected 32-bit keys because supportlonglong is false"
         )
 
 
 def key_note(config: _native.TableConfig) -> dict[str, int]:
-    """For each version's note, since a reader of the folder alone has no configuration."""
+    """The part of a note that gives the keys' width, for tools that have no configuration."""
     return {"key_bits": 32} if config.keys_are_32_bit else {}
 
 
 def last_places(keys: Keys) -> NDArray[np.intp]:
-    """Where each distinct key last appears, in order."""
-    return np.sort(len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1])
+    """The position of each distinct key's last occurrence, in ascending order."""
+    _, from_the_end = np.unique(keys[::-1], return_index=True)
+    return np.sort(len(keys) - 1 - from_the_end)
 
 
 class _Note(Document):
+    """What a writer records about a version. docs/updates.md describes the keys."""
+
     time: str
     source: str = ""
     key_bits: int | None = None
     offsets: dict[str, int] | None = None
+    files: str | None = None
+    snapshot: str | None = None
 
 
 @dataclass(frozen=True)
 class NetChange:
-    """Several deltas as one. Its rows stay in the log until they are asked for."""
+    """The net effect of several versions. Each key appears once, and the rows stay in the log."""
 
     keys: Keys
     deleted: Keys
-    sources: list[tuple[Rows, NDArray[np.intp]]]
+    _row_starts: NDArray[np.intp]
+    _windows: Rows
+    """A view of the log, in which row i consists of the floats from position i on."""
 
-    def row_chunks(self) -> Iterator[Rows]:
-        for vectors, places in self.sources:
-            for chunk in chunk_slices(len(places), vectors.shape[1]):
-                yield vectors[places[chunk]]
+    def rows(self, positions: slice | NDArray[np.intp]) -> Rows:
+        """Copy the rows of `keys[positions]` out of the log."""
+        return self._windows[self._row_starts[positions]]
+
+    def chunks(self, rows: int) -> Iterator[Delta]:
+        """Yield the deletions and then the upserts, as deltas of at most `rows` keys."""
+        for first in range(0, len(self.deleted), rows):
+            yield Delta(self.keys[:0], self.rows(slice(0)), self.deleted[first : first + rows])
+        for first in range(0, len(self.keys), rows):
+            part = slice(first, first + rows)
+            yield Delta(self.keys[part], self.rows(part), self.deleted[:0])
 
 
 class TableLog:
-    """The versions that were whole at the last `refresh`. A table without a log is at version 0."""
+    """The versions that were committed at the last `refresh`. Without a log, the version is 0."""
 
     def __init__(self, folder: str | os.PathLike[str], width: int) -> None:
         self.folder, self.width = Path(folder), width
         self.records: list[_native.LogRecord] = []
+        self.files_stamp: str | None = None
+        """The `large_table_stamp` that the files had when the log was checked against them."""
         self._file: _native.UpdateLog | None = None
         self._mapped = memoryview(b"")
         self.refresh()
         self.check_tail()
 
     def refresh(self, after_own_write: bool = False) -> None:
-        if self._file is None or not self._file.is_current:
+        """Read the new records, or the whole log again if its file has been replaced."""
+        is_reopened = self._file is None or not self._file.is_current
+        if is_reopened:
             self._file = _native.UpdateLog.open(str(self.folder), self.width)
             self.records, self._mapped = [], memoryview(b"")
-        if self._file is not None:
-            for record in self._file.read_new(after_own_write):
-                if not self.version < record.version < _TOO_MANY_VERSIONS:
-                    raise HotrowError(
-                        f"{self.folder / LOG_FILE}: byte {record.start}: found version "
-                        f"{record.version}, expected one soon after {self.version}"
-                    )
-                self.records.append(record)
+        if self._file is None:
+            return
+        try:
+            added = self._file.read_new()
+            if added and not after_own_write:
+                self._file.check(added[-1])
+            self.records.extend(added)
+            if is_reopened:
+                self._check_files(self._file)
+        except HotrowError:
+            self._file = None  # The next call starts over, and so fails too if nothing changed.
+            raise
+
+    def _check_files(self, file: _native.UpdateLog) -> None:
+        """Fail if the log belongs to other table files than the ones beside it."""
+        self.files_stamp = large_table_stamp(self.folder)
+        if file.table_digest is None:
+            file.check_is_for(0, _native.sample_checksum(str(self.folder)))
+            return
+        # Reading a large table again is unnecessary if the last writer checked these same files.
+        last_checked = self.note(self.records[-1]).get("files") if self.records else None
+        if self.files_stamp is None or self.files_stamp != last_checked:
+            file.check_is_for(int(table_identity(self.folder, self.width), 16), 0)
 
     def check_tail(self) -> None:
-        """Fails if what follows the last whole version is damage, rather than a torn write."""
+        """Fail if what follows the last committed version is damage and not a torn write."""
         if self._file is not None:
             self._file.check_tail()
 
@@ -100,13 +137,28 @@ class TableLog:
 
     @property
     def lineage(self) -> int:
+        """A random number that compaction keeps. Versions compare only within one lineage."""
         return self._file.lineage if self._file else 0
+
+    @property
+    def has_current_format(self) -> bool:
+        return self._file is not None and self._file.table_digest is not None
+
+    @property
+    def table_identity(self) -> str:
+        """The digest of the table files that the log belongs to, or "" if there is no log."""
+        if self._file is None:
+            return ""
+        if self._file.table_digest is None:
+            return table_identity(self.folder, self.width)
+        return f"{self._file.table_digest:016x}"
 
     @property
     def has_32_bit_keys(self) -> bool:
         return bool(self.records) and self.note(self.records[-1]).get("key_bits") == 32
 
     def raw(self, start: int, end: int) -> memoryview:
+        """A range of the file's committed bytes, through a memory mapping."""
         assert self._file is not None
         if len(self._mapped) < end:
             mapping = mmap.mmap(self._file.descriptor, self._file.end, access=mmap.ACCESS_READ)
@@ -114,16 +166,17 @@ class TableLog:
         return self._mapped[start:end]
 
     def note(self, record: _native.LogRecord) -> dict[str, Any]:
-        """What the writer said of a version: its `time`, its `source`, and any Kafka `offsets`."""
+        """What the writer recorded about a version, such as its `time` and its `source`."""
         text = bytes(self.raw(record.note_offset, record.keys_offset))
         try:
             note = _Note.parse(text, f"{self.folder / LOG_FILE}: version {record.version}")
         except HotrowError:
-            self.delta(record)  # Names any damage.
+            self.delta(record)  # If the cause is damage, this gives the better message.
             raise
         return note.model_dump(exclude_none=True)
 
     def delta(self, record: _native.LogRecord) -> Delta:
+        """Check one record, and return its changes as views of the log."""
         assert self._file is not None
         self._file.check(record)
         keys = np.frombuffer(self.raw(record.keys_offset, record.rows_offset), "<i8")
@@ -131,27 +184,37 @@ class TableLog:
         rows = np.frombuffer(values, "<f4", record.upserts * self.width).reshape(-1, self.width)
         return Delta(keys[: record.upserts], rows, keys[record.upserts :])
 
+    def _latest_in_notes(self, key: str, until: int) -> Any:
+        for record in reversed(self.records):
+            if record.version <= until and key in (note := self.note(record)):
+                return note[key]
+        return None
+
     def offsets(self) -> dict[str, int]:
-        """For each Kafka partition, the first message that the log lacks."""
-        notes = (self.note(record) for record in reversed(self.records))
-        return next((dict(note["offsets"]) for note in notes if "offsets" in note), {})
+        """For each Kafka partition, the offset of the first message that is not in the log."""
+        return dict(self._latest_in_notes("offsets", self.version) or {})
 
-    def net(self, records: Sequence[_native.LogRecord]) -> NetChange:
-        deltas = [self.delta(record) for record in records]
-        parts = [part for delta in deltas for part in (delta.deleted, delta.keys)]
-        keys = np.concatenate([np.empty(0, np.int64), *parts])
-        places = last_places(keys)
-        starts = np.cumsum([0, *map(len, parts)])
-        bounds = np.searchsorted(places, starts)
-        is_upsert = np.repeat(np.arange(len(parts)) % 2 == 1, np.diff(bounds))
-        sources = [
-            (delta.vectors, places[bounds[2 * i + 1] : bounds[2 * i + 2]] - starts[2 * i + 1])
-            for i, delta in enumerate(deltas)
-        ]
-        return NetChange(keys[places[is_upsert]], keys[places[~is_upsert]], sources)
+    def snapshot(self, version: int | None = None) -> str:
+        """Identify the trained table that a version amounts to. The default is the latest.
 
-    def merged(self, version: int | None = None) -> Delta:
-        """What to lay over the table's files to get `version`, by default the latest."""
-        net = self.net([r for r in self.records if version is None or r.version <= version])
-        rows = np.concatenate([np.empty((0, self.width), np.float32), *net.row_chunks()])
-        return Delta(net.keys, rows, net.deleted)
+        It starts as the digest of the files, and a delta from `train --from` advances it to the
+        digest of the table that training wrote. Other deltas leave it as it is.
+        """
+        logged = self._latest_in_notes("snapshot", self.version if version is None else version)
+        return str(logged or self.table_identity or table_identity(self.folder, self.width))
+
+    def replay(self, after: int = 0, until: int | None = None) -> NetChange:
+        """The net effect of the versions after `after`, up to `until` or to the latest."""
+        last = self.version if until is None else until
+        records = [record for record in self.records if after < record.version <= last]
+        no_rows = np.empty((0, self.width), np.float32)
+        if not records:
+            no_keys = np.empty(0, np.int64)
+            return NetChange(no_keys, no_keys, np.empty(0, np.intp), no_rows)
+        assert self._file is not None
+        for record in records:
+            self._file.check(record)
+        keys, deleted, row_offsets = self._file.replay(records)
+        floats = np.frombuffer(self.raw(0, records[-1].end), "<f4")
+        windows = sliding_window_view(floats, self.width) if keys.size else no_rows
+        return NetChange(keys, deleted, (row_offsets // floats.itemsize).astype(np.intp), windows)

@@ -1,4 +1,4 @@
-"""A table folder as a lookup would see it, read in place: last rows win, and updates apply."""
+"""Reading a table's folder in place, with the rows that a lookup would give."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,54 +8,62 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.integrity import check_table, find_bundle_of
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import MAX_WIDTH
-from hotrow.plugin.updates.log import Keys, Rows, TableLog, last_places
+from hotrow.plugin.updates.log import Keys, NetChange, Rows, TableLog, last_places
 
 
 def _width_of(folder: Path) -> int:
-    """The files do not say, but their sizes do."""
+    """The files have no header, so the width is inferred from their sizes."""
     if not (folder / KEY_FILE).is_file() or not (folder / VECTOR_FILE).is_file():
         raise HotrowError(f"{folder}: found no table, expected {KEY_FILE} and {VECTOR_FILE} in it")
-    key_bytes, vector_bytes = ((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE))
-    return min(max(round(2 * vector_bytes / max(key_bytes, 1)), 1), MAX_WIDTH)
+    rows = max((folder / KEY_FILE).stat().st_size / 8, 1)
+    values = (folder / VECTOR_FILE).stat().st_size / 4
+    return min(max(round(values / rows), 1), MAX_WIDTH)
 
 
 @dataclass(frozen=True)
 class StoredTable:
+    """A table with its updates applied. A key that repeats has its last row."""
+
     keys: Keys
-    """Each once, in the file's order, and then those of the updates."""
+    """Each key once: those of the file in its order, and then those that were updated."""
     version: int
-    """Of its update log, or 0."""
-    _places: NDArray[np.intp]
-    """Of each key's row: in the file, or past its end in the updates."""
+    """The latest version in its update log, or 0."""
+    _row_numbers: NDArray[np.intp]
+    """Each key's row. Numbers past the end of the file continue into `_updates`."""
     _file_keys: Keys
-    _file: Rows
-    _updated: Rows
+    _file_rows: Rows
+    _updates: NetChange
 
     @classmethod
     def open(cls, folder: Path, width: int | None = None) -> Self:
         width = width or _width_of(folder)
-        keys, rows = map_table(folder, width)
+        file_keys, file_rows = map_table(folder, width)
+        if find_bundle_of(folder):
+            check_table(folder, width)
         log = TableLog(folder, width)
-        updates = log.merged()
-        everything, deleted = np.concatenate([keys, updates.keys]), updates.deleted
-        if log.has_32_bit_keys and keys.max() >= 2**31:  # The log's are signed, and these are not.
-            everything, deleted = everything % 2**32, deleted % 2**32
-        places = last_places(everything)
-        places = places[~np.isin(everything[places], deleted)]
-        return cls(everything[places], log.version, places, keys, rows, updates.vectors)
+        updates = log.replay()
+        keys, deleted = np.concatenate([file_keys, updates.keys]), updates.deleted
+        if log.has_32_bit_keys and file_keys.max() >= 2**31:
+            # The log's keys are signed and the file's are not. Use the file's form for both.
+            keys, deleted = keys % 2**32, deleted % 2**32
+        kept = last_places(keys)
+        kept = kept[~np.isin(keys[kept], deleted)]
+        return cls(keys[kept], log.version, kept, file_keys, file_rows, updates)
 
     @property
     def width(self) -> int:
-        return int(self._file.shape[1])
+        return int(self._file_rows.shape[1])
 
     def rows(self, positions: slice | NDArray[np.intp]) -> Rows:
-        """Of `keys[positions]`."""
-        places, end = self._places[positions], len(self._file)
-        rows = np.array(self._file[places.clip(max=end - 1)])
-        rows[places >= end] = self._updated[places[places >= end] - end]
+        """Copy out the rows of `keys[positions]`."""
+        numbers, end = self._row_numbers[positions], len(self._file_rows)
+        rows = np.array(self._file_rows[numbers.clip(max=end - 1)])
+        is_updated = numbers >= end
+        rows[is_updated] = self._updates.rows(numbers[is_updated] - end)
         return rows
 
     def chunks(self) -> Iterator[tuple[Keys, Rows]]:
@@ -63,42 +71,21 @@ class StoredTable:
             yield self.keys[part], self.rows(part)
 
     def describe(self) -> str:
-        sizes = f"{len(self.keys):,} rows x {self.width}, {len(self.keys) * self.width * 4:,} bytes"
-        lines, low, high, unusable = [sizes], np.inf, -np.inf, 0
+        low, high, not_finite = np.inf, -np.inf, 0
         for _, rows in self.chunks():
             finite = np.isfinite(rows)
-            unusable += rows.size - int(finite.sum())
+            not_finite += rows.size - int(finite.sum())
             low = min(low, rows.min(where=finite, initial=np.inf))
             high = max(high, rows.max(where=finite, initial=-np.inf))
-        if len(self.keys):
+        count = len(self.keys)
+        lines = [f"{count:,} rows x {self.width}, {count * self.width * 4:,} bytes"]
+        if count:
             lines.append(f"keys from {self.keys.min()} to {self.keys.max()}")
             lines.append(f"values from {low:.7g} to {high:.7g}")
-        lines += [f"{unusable:,} values are NaN or infinite"] * bool(unusable)
-        repeats = len(self._file_keys) - len(np.unique(self._file_keys))
-        lines += [f"{repeats:,} keys repeat an earlier one"] * bool(repeats)
-        lines += [f"updated to version {self.version}"] * bool(self.version)
+        if not_finite:
+            lines.append(f"{not_finite:,} values are NaN or infinite")
+        if repeats := len(self._file_keys) - len(np.unique(self._file_keys)):
+            lines.append(f"{repeats:,} keys repeat an earlier one")
+        if self.version:
+            lines.append(f"updated to version {self.version}")
         return "\n  ".join(lines)
-
-
-@dataclass(frozen=True)
-class Difference:
-    upserts: NDArray[np.intp]
-    """Positions in the new table."""
-    added: int
-    deleted: Keys
-
-    @classmethod
-    def between(cls, old: StoredTable, new: StoredTable) -> Self:
-        """Rows are compared bit for bit, so that applying the difference gives `new` exactly."""
-        if old.width != new.width:
-            raise HotrowError(f"found tables of widths {old.width} and {new.width}, expected one")
-        _, in_old, in_new = np.intersect1d(old.keys, new.keys, True, return_indices=True)
-        order = np.argsort(in_new)  # Read the new file front to back.
-        in_old, in_new = in_old[order], in_new[order]
-        differs = np.ones(len(new.keys), bool)
-        for part in chunk_slices(len(in_new), new.width):
-            before, after = old.rows(in_old[part]), new.rows(in_new[part])
-            differs[in_new[part]] = (before.view(np.uint32) != after.view(np.uint32)).any(axis=1)
-        return cls(
-            np.flatnonzero(differs), len(new.keys) - len(in_new), np.delete(old.keys, in_old)
-        )

@@ -1,33 +1,42 @@
-"""Appending to a table's log, and compacting it. A kill at any step leaves a log that opens."""
+"""Appending to a table's log, and compacting it. A kill at any step leaves a log that opens.
+
+plugin/core/updates/update_log.h explains why.
+"""
 
 import fcntl
 import json
 import os
 import secrets
+import stat
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotrow.bundle.delta import Delta
-from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE
+from hotrow.bundle.integrity import table_identity
+from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE, VECTOR_FILE, chunk_slices
+from hotrow.common.atomic import set_permissions
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import Keys, Rows, TableLog
 
-FORMAT_VERSION = 1
-# plugin/core/updates/update_log.cpp reads these. The first is followed by its checksum, and the
-# second follows "DLTA" and its checksum.
-_FILE_HEADER = struct.Struct("<7sBIIQ4x")
+FORMAT_VERSION = 2
+# These match the structs in plugin/core/updates/update_log.cpp. A checksum follows the file
+# header's fields, and "DLTA" and a checksum precede a record header's.
+_FILE_HEADER = struct.Struct("<7sBIIQI")
 _RECORD_HEADER = struct.Struct("<QQQIII4x")
 _FILE_HEADER_BYTES, _RECORD_HEADER_BYTES = _FILE_HEADER.size + 4, _RECORD_HEADER.size + 8
 _ALIGNMENT = 8
 
 
-def _as_bytes(data: Any) -> Any:
+def _as_bytes(data: Any) -> NDArray[np.uint8]:
     return np.frombuffer(data.ravel() if isinstance(data, np.ndarray) else data, np.uint8)
 
 
@@ -36,76 +45,90 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _write(descriptor: int, offset: int, data: Any) -> int:
-    """Returns the offset after it."""
-    left = _as_bytes(data)
-    while left.size:
-        written = os.pwrite(descriptor, left, offset)
-        left, offset = left[written:], offset + written
+    """Write all of `data`, and return the offset after it."""
+    remaining = _as_bytes(data)
+    while remaining.size:
+        written = os.pwrite(descriptor, remaining.data, offset)
+        remaining, offset = remaining[written:], offset + written
     return offset
 
 
-def _write_record(
-    descriptor: int,
-    start: int,
-    version: int,
-    note: dict[str, Any],
-    keys: Keys,
-    deleted: Keys,
-    row_chunks: Iterable[Rows],
-) -> int:
-    """The header goes last, once the rest is on the disk, so no server applies what a full disk
-    could still take back. Returns the record's end; the caller makes the header durable."""
-    text = json.dumps({"time": datetime.now(UTC).isoformat(timespec="seconds")} | note).encode()
-    text += b" " * (-len(text) % _ALIGNMENT)
-    offset = _write(descriptor, start, bytes(_RECORD_HEADER_BYTES))
-    checksums = []
-    for parts in ((text, keys, deleted), row_chunks):
-        checksum = 0
-        for part in map(_as_bytes, parts):
-            checksum = _native.crc32c(part, checksum)
-            offset = _write(descriptor, offset, part)
-        checksums.append(checksum)
-    end = _write(descriptor, offset, bytes(-offset % _ALIGNMENT))
-    os.fsync(descriptor)
-    fields = _RECORD_HEADER.pack(version, len(keys), len(deleted), len(text), *checksums)
-    _write(descriptor, start, b"DLTA" + _checksum(fields) + fields)
-    return end
+def _write_parts(descriptor: int, offset: int, parts: Iterable[Any]) -> tuple[int, int]:
+    """Write the parts in a row, and return the offset after them and their joint checksum."""
+    checksum = 0
+    for part in parts:
+        checksum = _native.crc32c(_as_bytes(part), checksum)
+        offset = _write(descriptor, offset, part)
+    return offset, checksum
+
+
+@dataclass(frozen=True)
+class _Record:
+    version: int
+    note: dict[str, Any]
+    keys: Keys
+    deleted: Keys
+    row_chunks: Iterable[Rows]
+
+    def write(self, descriptor: int, start: int) -> int:
+        """Write the record and return its end. The caller must call fsync afterwards.
+
+        The header commits the record, so it is written only once the body is on the disk.
+        """
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        text = json.dumps({"time": now} | self.note).encode()
+        text += b" " * (-len(text) % _ALIGNMENT)
+        offset = _write(descriptor, start, bytes(_RECORD_HEADER_BYTES))
+        offset, keys_checksum = _write_parts(descriptor, offset, [text, self.keys, self.deleted])
+        offset, rows_checksum = _write_parts(descriptor, offset, self.row_chunks)
+        end = _write(descriptor, offset, bytes(-offset % _ALIGNMENT))
+        os.fsync(descriptor)
+        fields = _RECORD_HEADER.pack(
+            self.version, len(self.keys), len(self.deleted), len(text), keys_checksum, rows_checksum
+        )
+        _write(descriptor, start, b"DLTA" + _checksum(fields) + fields)
+        return end
 
 
 class LogWriter:
-    """The right to change a log, which one process has at a time. Get it from `writing`."""
+    """Changes a log. Only one process has a writer at a time, which it gets from `writing`."""
 
     def __init__(self, log: TableLog, folder_descriptor: int) -> None:
         self._log, self._folder = log, folder_descriptor
         self._path = log.folder / LOG_FILE
 
     def append(self, delta: Delta, note: dict[str, Any]) -> int:
-        """Returns the new version, once it would survive a power cut."""
-        if not self._path.exists():
-            with self._replacing(secrets.randbits(64)):
-                pass
-        records, version = self._log.records, self._log.version + 1
-        start = records[-1].end if records else _FILE_HEADER_BYTES
+        """Log a delta, and return its version once it would survive a power cut."""
+        log = self._log
+        if not log.has_current_format:
+            with self._rewriting() as descriptor:
+                self._copy_records(log.records, descriptor, _FILE_HEADER_BYTES)
+            log.refresh(after_own_write=True)
+        if log.files_stamp:
+            note = note | {"files": log.files_stamp}
+        record = _Record(log.version + 1, note, delta.keys, delta.deleted, [delta.vectors])
+        start = log.records[-1].end if log.records else _FILE_HEADER_BYTES
         descriptor = os.open(self._path, os.O_WRONLY)
         try:
-            try:
-                os.ftruncate(descriptor, start)  # Drops a torn tail.
-                _write_record(
-                    descriptor, start, version, note, delta.keys, delta.deleted, [delta.vectors]
-                )
-            except OSError as error:
-                os.ftruncate(descriptor, start)
-                raise self._unchanged(error) from None
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                raise HotrowError(
-                    f"{self._path}: cannot write: {error.strerror}. Version {version} is in the "
-                    "log, but may not survive a power cut; repeating the update is harmless"
-                ) from None
+            self._commit(record, descriptor, start)
         finally:
             os.close(descriptor)
-        return version
+        return record.version
+
+    def _commit(self, record: _Record, descriptor: int, start: int) -> None:
+        try:
+            os.ftruncate(descriptor, start)  # This drops a torn write, if there is one.
+            record.write(descriptor, start)
+        except OSError as error:
+            os.ftruncate(descriptor, start)
+            raise self._unchanged(error) from None
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            raise HotrowError(
+                f"{self._path}: cannot write: {error.strerror}. Version {record.version} is in the "
+                "log, but may not survive a power cut; repeating the update is harmless"
+            ) from None
 
     def compact(self, keep: int) -> None:
         """Merge all but the last `keep` versions into one. The table's files are not touched."""
@@ -113,40 +136,58 @@ class LogWriter:
         count = len(log.records) - keep
         if count < 2:
             return
-        net, kept = log.net(log.records[:count]), log.records[count:]
-        note: dict[str, Any] = {"source": "compaction"}
+        version = log.records[count - 1].version
+        net = log.replay(until=version)
+        note: dict[str, Any] = {"source": "compaction", "snapshot": log.snapshot(version)}
         if log.has_32_bit_keys:
             note["key_bits"] = 32
         if offsets := log.offsets():
             note["offsets"] = offsets
-        with self._replacing(log.lineage) as descriptor:
-            version = log.records[count - 1].version
-            end = _write_record(
-                descriptor,
-                _FILE_HEADER_BYTES,
-                version,
-                note,
-                net.keys,
-                net.deleted,
-                net.row_chunks(),
-            )
-            if kept:
-                _write(descriptor, end, log.raw(kept[0].start, kept[-1].end))
+        if log.files_stamp and log.has_current_format:
+            note["files"] = log.files_stamp
+        rows = (net.rows(part) for part in chunk_slices(len(net.keys), log.width))
+        merged = _Record(version, note, net.keys, net.deleted, rows)
+        with self._rewriting() as descriptor:
+            end = merged.write(descriptor, _FILE_HEADER_BYTES)
+            self._copy_records(log.records[count:], descriptor, end)
+
+    def _copy_records(self, records: list[_native.LogRecord], descriptor: int, start: int) -> None:
+        if records:
+            _write(descriptor, start, self._log.raw(records[0].start, records[-1].end))
+
+    def _file_header(self) -> bytes:
+        log = self._log
+        lineage = log.lineage if self._path.exists() else secrets.randbits(64)
+        digest = int(log.table_identity or table_identity(log.folder, log.width), 16)
+        high, low = divmod(digest, 2**32)
+        fields = _FILE_HEADER.pack(b"HOTROWU", FORMAT_VERSION, log.width, low, lineage, high)
+        return fields + _checksum(fields)
+
+    def _create_draft(self, draft: Path) -> int:
+        """A rewritten log keeps its owner and mode, and a new one takes those of the table."""
+        draft.unlink(missing_ok=True)  # A killed writer may have left one.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        model = self._path if self._path.exists() else self._log.folder / VECTOR_FILE
+        if not model.exists():  # A tiered table need not have files.
+            return os.open(draft, flags, 0o666)
+        status = model.stat()
+        descriptor = os.open(draft, flags, 0o600)
+        set_permissions(draft, status, (status.st_mode & 0o666) | stat.S_IWUSR)
+        return descriptor
 
     @contextmanager
-    def _replacing(self, lineage: int) -> Iterator[int]:
-        """Yields a new log to add records to. A killed writer's draft is removed by the next."""
+    def _rewriting(self) -> Iterator[int]:
+        """Yield the descriptor of a new, empty log, which replaces the old one after the block."""
         draft = self._path.with_name(LOG_DRAFT_FILE)
-        fingerprint = _native.fingerprint_files(str(self._log.folder))
-        header = _FILE_HEADER.pack(
-            b"HOTROWU", FORMAT_VERSION, self._log.width, fingerprint, lineage
-        )
+        header = self._file_header()
         try:
-            draft.unlink(missing_ok=True)
-            with draft.open("xb", buffering=0) as file:
-                _write(file.fileno(), 0, header + _checksum(header))
-                yield file.fileno()
-                os.fsync(file.fileno())
+            descriptor = self._create_draft(draft)
+            try:
+                _write(descriptor, 0, header)
+                yield descriptor
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
             draft.replace(self._path)
             os.fsync(self._folder)
         except OSError as error:
@@ -162,8 +203,8 @@ class LogWriter:
 
 @contextmanager
 def writing(log: TableLog) -> Iterator[LogWriter]:
-    """Waits for other writers, and refreshes `log` before and after the block."""
-    log.folder.mkdir(parents=True, exist_ok=True)  # A tiered table need not have one.
+    """Wait for other writers and yield a writer. `log` is refreshed before and after the block."""
+    log.folder.mkdir(parents=True, exist_ok=True)  # A tiered table need not have a folder yet.
     descriptor = os.open(log.folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hotrow import HotrowError, load
-from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.bundle import Bundle, check_bundle_target, writing_bundle
 from hotrow.bundle.signature import TensorSpec
 from support.cli import hotrow, read_scores
 
@@ -23,8 +23,8 @@ def test_a_version_1_bundle_still_gives_its_scores(bundle, fixtures, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(bundle):
-    edit(bundle / "manifest.json", lambda data: data.update(format_version=3, tables="anything"))
-    with pytest.raises(HotrowError, match="found 3, expected at most 2; upgrade hotrow"):
+    edit(bundle / "manifest.json", lambda data: data.update(format_version=4, tables="anything"))
+    with pytest.raises(HotrowError, match="found 4, expected at most 3; upgrade hotrow"):
         Bundle.open(bundle)
 
 
@@ -76,3 +76,23 @@ def test_a_version_2_bundle_opens_and_scores(fixtures):
     inputs = {"keys": [0, 5, 2], "offsets": [0, 2], "item": [1, -1]}
     found = load(opened.folder, "onnxruntime").predict(inputs)
     assert found["score"].tolist() == [[205, 306], [604, 705]]
+
+
+def test_a_version_3_bundle_opens_and_scores(fixtures):
+    opened = Bundle.open(fixtures / "bundle_v3")
+    assert (opened.manifest.format_version, opened.verify_checksums()) == (3, 5)
+    inputs = {"keys": [0, 5, 2], "offsets": [0, 2], "item": [1, -1]}
+    found = load(opened.folder, "onnxruntime").predict(inputs)
+    assert found["score"].tolist() == [[205, 306], [604, 705]]
+
+
+def test_an_update_log_is_deleted_only_on_request(bundle):
+    log = bundle / "tables" / "linear" / "updates.log"
+    with pytest.raises(HotrowError, match="--discard-updates"), writing_bundle(bundle):
+        log.write_text("an update that arrives during training")
+    with pytest.raises(HotrowError, match="--discard-updates"):
+        check_bundle_target(bundle)
+    assert log.exists()
+    with writing_bundle(bundle, discard_updates=True) as draft:
+        (draft / "model.onnx").touch()
+    assert [path.name for path in bundle.iterdir()] == ["model.onnx"]

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +11,8 @@ from hotrow import HotrowError, write_table
 from hotrow.bundle import table_files
 from hotrow.bundle.delta import Delta, read_delta
 from hotrow.graph_surgery.importers.interchange import export_file, import_file
-from hotrow.plugin.updates.stored_table import Difference, StoredTable
+from hotrow.plugin.updates.difference import Difference
+from hotrow.plugin.updates.stored_table import StoredTable
 from support.cli import hotrow, hotrow_error
 from support.graphs import save_model, to_bundle, weights
 from support.tables import model_entry, write_config
@@ -119,3 +122,16 @@ def test_updates_of_32_bit_keys_meet_the_rows_of_the_files(tmp_path, spelling):
     for _ in range(2):
         assert contents(tmp_path / "t") == {1: [1], changed + spelling: [9]}
         live.compact(0)
+
+
+def test_import_deletes_an_update_log_only_on_request(tmp_path, fixtures):
+    folder = shutil.copytree(fixtures / "updates_v2", tmp_path / "table")
+    np.save(tmp_path / "rows.npy", np.ones((3, 2), np.float32))
+    command = ("table", "import", tmp_path / "rows.npy", "--out", folder)
+    assert "--discard-updates" in hotrow_error(*command)
+    assert StoredTable.open(folder).version == 2
+    hotrow(*command, "--discard-updates")
+    assert (StoredTable.open(folder).version, StoredTable.open(folder).keys.tolist()) == (
+        0,
+        [0, 1, 2],
+    )

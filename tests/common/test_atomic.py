@@ -1,3 +1,6 @@
+import os
+import stat
+
 import pytest
 
 from hotrow import HotrowError
@@ -33,3 +36,36 @@ def test_a_folder_with_someone_elses_file_is_refused(tmp_path):
     ):
         pass
     assert (tmp_path / "thesis.tex").exists()
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_a_replacement_keeps_the_owner_and_mode(tmp_path):
+    out, owner = (
+        tmp_path / "out",
+        (1234, 4321) if os.geteuid() == 0 else (os.geteuid(), os.getegid()),
+    )
+    out.mkdir(mode=0o700)
+    (out / "a").touch(0o600)
+    os.chown(out / "a", *owner)
+    with replacing_folder(out, "a") as draft:
+        (draft / "a").write_text("second")
+        assert mode_of(draft.parent) == 0o700
+    with replacing_file(out / "a") as draft:
+        draft.write_text("third")
+    status = (out / "a").stat()
+    assert (mode_of(out), mode_of(out / "a"), status.st_uid, status.st_gid) == (
+        0o700,
+        0o600,
+        *owner,
+    )
+
+
+def test_a_private_draft_is_not_made_public_by_what_it_replaces(tmp_path):
+    (tmp_path / "out").touch()
+    (tmp_path / "out").chmod(0o644)
+    with replacing_file(tmp_path / "out") as draft:
+        draft.touch(0o600)
+    assert mode_of(tmp_path / "out") == 0o600

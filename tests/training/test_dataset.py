@@ -13,7 +13,7 @@ from hotrow.features.encoding.roles import Choices, assign_roles
 from hotrow.features.readers.log import Log
 from hotrow.training import spool as spools
 from hotrow.training import vocabulary as vocabularies
-from hotrow.training.checkpoint import Checkpoints, Epoch, Place
+from hotrow.training.checkpoint import Checkpoints, Epoch, Position
 from hotrow.training.dataset import check_learnable, encode_log, fit_numbers
 from hotrow.training.job import work_folder
 from hotrow.training.settings import PRESETS
@@ -40,7 +40,7 @@ def spool_of(folder, keys, times=0):
 @given(st.lists(st.sampled_from([-1.5, 0.0, -0.0, 7.0]) | st.floats(-1e18, 1e18), min_size=3))
 def test_the_split_by_time_is_that_of_a_stable_sort(tmp_path, times):
     rows, cuts = spool_of(tmp_path, np.arange(len(times))[:, None], times), [1, len(times) * 2 // 3]
-    found = spools.part_by_time(rows, cuts, tmp_path / "parted").read_all()["keys"][:, 0]
+    found = spools.partition_by_time(rows, cuts, tmp_path / "parted").read_all()["keys"][:, 0]
     parts = np.split(np.argsort(times, kind="stable"), cuts)
     assert found.tolist() == [row for part in parts for row in sorted(part)]
 
@@ -88,9 +88,9 @@ def test_a_step_changes_only_the_rows_of_its_batch():
 
 def test_a_column_that_tells_little_is_penalised_more():
     tables = small_tables()
-    tables.owners[2:], tables.values[2:, -1] = np.repeat([[0, 1], [0.01, 1]], 20, axis=1)
-    tables.adapt_strictness(0.2)
-    assert tables.strictness[0] > 1 > tables.strictness[1]
+    tables.row_spaces[2:], tables.values[2:, -1] = np.repeat([[0, 1], [0.01, 1]], 20, axis=1)
+    tables.adapt_penalties(0.2)
+    assert tables.penalty_factors[0] > 1 > tables.penalty_factors[1]
 
 
 def encoded(tmp_path, columns):
@@ -131,12 +131,12 @@ def test_a_log_that_cannot_be_learnt_from(tmp_path, columns, cause):
 def test_the_best_epoch(fewest, best):
     losses = [0.6, 0.5, 0.56, 0.55, 0.549999]
     epochs = [Epoch(training_loss=0.0, validation_loss=loss, deep_share=1.0) for loss in losses]
-    assert Place(run="r", fewest_epochs=fewest, epochs=epochs).best_epoch == best
+    assert Position(run="r", fewest_epochs=fewest, epochs=epochs).best_epoch == best
 
 
 def test_a_damaged_checkpoint_is_noticed(tmp_path):
     checkpoints, state = Checkpoints(tmp_path), {"values": np.arange(5000.0)}
-    checkpoints.save(Place(run="r"), state)
+    checkpoints.save(Position(run="r"), state)
     data = bytearray(checkpoints.latest.read_bytes())
     data[9000] ^= 1
     checkpoints.latest.write_bytes(data)

@@ -6,7 +6,7 @@ from hotrow.training.checkpoint import Checkpoints
 
 def test_version_1_of_a_checkpoint(fixtures):
     checkpoints, table = Checkpoints(fixtures / "checkpoint_v1"), np.zeros((3, 2), np.float32)
-    place = checkpoints.place(checkpoints.latest)
+    place = checkpoints.position(checkpoints.latest)
     assert (place.steps, place.epoch_rows, place.epochs[0].validation_loss) == (7, 320, 0.6)
     checkpoints.load(checkpoints.latest, {"table": table})
     assert table.tolist() == [[0, 1], [2, 3], [4, 5]]

@@ -23,9 +23,9 @@ from hotrow.features.encoding.keys import keys_of
 from hotrow.features.encoding.roles import Choices
 from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
-from hotrow.training.history import History
 from hotrow.training.plan import Plan
 from hotrow.training.settings import PRESETS
+from hotrow.training.trained_bundle import TrainedBundle
 from support.cli import COMMAND, hotrow_error
 from support.cli import hotrow as cli
 from support.graphs import operators
@@ -142,7 +142,7 @@ def rows_of(folder, width):
     return dict(zip(keys.tolist(), vectors.tolist(), strict=True))
 
 
-def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, tmp_path):
+def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, fixtures, tmp_path):
     old = shutil.copytree(shop / "shop", tmp_path / "old")
     new, day = tmp_path / "shop", shop_log(2000, seed=1, first_user=30)
     cli("train", write_csv(tmp_path / "day.csv", day), "--from", old, "--out", new, "--epochs", 2)
@@ -157,17 +157,23 @@ def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, tmp_path):
         assert (gone in after, gone in changed, come in before, come in changed) == (1, 0, 0, 1)
     labels = day["bought"][-400:]
     assert auc(labels, scores_of(new, day)[-400:]) > auc(labels, scores_of(old, day)[-400:])
+    other = shutil.copytree(fixtures / "trained_v2", tmp_path / "other")
+    linear = ("--table", "linear", "--delta", tmp_path / "shop.delta" / "linear")
+    assert "was trained from snapshot" in hotrow_error("update", other, *linear)
     for table in ("embedding", "linear"):
         cli("update", old, "--table", table, "--delta", tmp_path / "shop.delta" / table)
     np.testing.assert_array_equal(scores_of(old, day), scores_of(new, day))
     # A third day would start from the updates, not from the files under them.
-    assert come in History.open(old).vocabulary().groups[0].keys
+    assert come in TrainedBundle.open(old).vocabulary().groups[0].keys
+    assert TrainedBundle.open(old).snapshots == TrainedBundle.open(new).snapshots
+    refusal = hotrow_error("train", tmp_path / "day.csv", "--out", old)
+    assert "--discard-updates" in refusal and (old / "tables" / "linear" / "updates.log").exists()
 
 
 def test_a_stored_bundle_scores_as_it_did_and_can_be_trained_further(fixtures):
     from hotrow.training.dlrm import Dlrm
 
-    earlier, path = History.open(fixtures / "trained_v2"), fixtures / "scored_rows_v2.csv"
+    earlier, path = TrainedBundle.open(fixtures / "trained_v2"), fixtures / "scored_rows_v2.csv"
     scores = hotrow.load(earlier.bundle.folder, "onnxruntime").predict(
         read_whole(path, earlier.encoding)[0]
     )
@@ -223,13 +229,11 @@ def test_what_is_refused_before_training(shop, fixtures, tmp_path):
 
 
 def test_an_option_that_is_named_wins_over_the_bundles_even_at_its_default(shop):
-    def settings(*named):
+    def epochs(**asked):
         log = Log.open(shop / "log.csv")
-        return Plan.continued(
-            log, Choices(), PRESETS["small"], named, "int64", shop / "shop"
-        ).settings
+        return Plan.continued(log, Choices(), asked, "int64", shop / "shop").settings.max_epochs
 
-    assert settings().max_epochs != PRESETS["small"].max_epochs == settings("max_epochs").max_epochs
+    assert (epochs(), epochs(max_epochs=30)) == (3, PRESETS["small"].max_epochs)
 
 
 def test_other_frozen_vectors_start_afresh(shop, tmp_path):

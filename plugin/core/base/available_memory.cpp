@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// What one version of Linux's control groups calls things.
+// The names of the files and counters in cgroup v1 or v2.
 struct Hierarchy {
   const char *marker, *mount, *limit, *anonymous, *shared;
 };
@@ -18,7 +18,7 @@ constexpr Hierarchy kHierarchies[] = {
     {":memory:", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss", "total_shmem"},
     {"::", "sys/fs/cgroup", "memory.max", "anon", "shmem"}};
 
-// From lines that start with a name and a number.
+// Reads a file in which each line starts with a name and a number.
 std::map<std::string, uint64_t> read_counters(const fs::path& path) {
   std::ifstream file(path);
   std::map<std::string, uint64_t> counters;
@@ -29,8 +29,8 @@ std::map<std::string, uint64_t> read_counters(const fs::path& path) {
   return counters;
 }
 
-// Relative to the hierarchy's mount. Empty also for a group outside our namespace, whose files we
-// cannot see.
+// Returns this process's cgroup, relative to the hierarchy's mount point. It is empty if there is
+// none, or if the group is outside our namespace, where we cannot see its files.
 std::optional<fs::path> own_group(const fs::path& root, const Hierarchy& hierarchy) {
   std::ifstream groups(root / "proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
@@ -43,7 +43,7 @@ std::optional<fs::path> own_group(const fs::path& root, const Hierarchy& hierarc
   return std::nullopt;
 }
 
-// Cached files count towards a limit too, but Linux drops them to make room.
+// The page cache counts towards a limit too, but is left out because Linux can evict it.
 uint64_t room_in(const fs::path& group, const Hierarchy& hierarchy) {
   uint64_t limit;
   if (!(std::ifstream(group / hierarchy.limit) >> limit)) return UINT64_MAX;  // Absent, or "max".
@@ -60,11 +60,15 @@ std::optional<uint64_t> available_memory(const std::string& root) {
   for (const Hierarchy& hierarchy : kHierarchies) {
     const auto group = own_group(root, hierarchy);
     if (!group) continue;
-    // Every ancestor's limit holds. A container may be told its group's path on the host, and yet
-    // have that group as the mount itself.
+    // The limit of every ancestor applies. That includes the mount point itself, because a
+    // container may have its own group mounted there while /proc reports the group's path on the
+    // host.
     fs::path folder = fs::path(root) / hierarchy.mount;
     room = std::min(room, room_in(folder, hierarchy));
-    for (const fs::path& name : *group) room = std::min(room, room_in(folder /= name, hierarchy));
+    for (const fs::path& name : *group) {
+      folder /= name;
+      room = std::min(room, room_in(folder, hierarchy));
+    }
   }
   return room + kibibytes["SwapFree:"] * 1024;
 }

@@ -9,6 +9,21 @@
 #include <cstring>
 
 namespace hotrow {
+namespace {
+
+// If the group cannot be copied, the file's actual group gets no more rights than all other users.
+bool copy_permissions(const std::string& model, int descriptor) {
+  struct stat status;
+  if (stat(model.c_str(), &status) != 0) return fchmod(descriptor, 0644) == 0;
+  mode_t mode = (status.st_mode & 0666) | S_IWUSR;
+  if (fchown(descriptor, status.st_uid, status.st_gid) != 0 &&
+      fchown(descriptor, -1, status.st_gid) != 0) {
+    mode &= ~S_IRWXG | ((mode & S_IRWXO) << 3);
+  }
+  return fchmod(descriptor, mode) == 0;
+}
+
+}  // namespace
 
 InputFile::InputFile(std::string path) : path_(std::move(path)) {
   // O_NONBLOCK keeps a named pipe from hanging the open; regular files ignore it.
@@ -30,11 +45,7 @@ uint64_t InputFile::current_size() const {
   return status.st_size;
 }
 
-bool InputFile::is_still_at_path() const {
-  struct stat held, named;
-  return fstat(descriptor_, &held) == 0 && stat(path_.c_str(), &named) == 0 &&
-         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
-}
+bool InputFile::is_still_at_path() const { return is_open_at_path(descriptor_, path_); }
 
 void InputFile::read(uint64_t offset, uint64_t bytes, void* out) const {
   auto* cursor = static_cast<char*>(out);
@@ -55,6 +66,12 @@ std::string InputFile::read_all() const {
   return contents;
 }
 
+bool is_open_at_path(int descriptor, const std::string& path) {
+  struct stat held, named;
+  return fstat(descriptor, &held) == 0 && stat(path.c_str(), &named) == 0 &&
+         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+}
+
 std::string identity_of(const std::string& path) {
   struct stat status;
   if (stat(path.c_str(), &status) != 0) return "";
@@ -69,11 +86,12 @@ PathLock::PathLock(const std::string& path)
 
 PathLock::~PathLock() {
   if (descriptor_ < 0) return;
-  flock(descriptor_, LOCK_UN);  // Closing is not enough if another thread has forked meanwhile.
+  flock(descriptor_, LOCK_UN);  // Closing is not enough if another thread has forked.
   close(descriptor_);
 }
 
-void replace_file(const std::string& path, const std::string& contents) {
+void replace_file(const std::string& path, const std::string& contents,
+                  const std::string& permissions_from) {
   std::string draft = path + ".XXXXXX";
   const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
   if (descriptor < 0) fail(path, ": cannot write: ", std::strerror(errno));
@@ -83,7 +101,7 @@ void replace_file(const std::string& path, const std::string& contents) {
     if (put < 0 && errno != EINTR) break;
     if (put > 0) written += put;
   }
-  const bool done = written == contents.size() && fchmod(descriptor, 0644) == 0 &&
+  const bool done = written == contents.size() && copy_permissions(permissions_from, descriptor) &&
                     fsync(descriptor) == 0 && rename(draft.c_str(), path.c_str()) == 0;
   const int cause = errno;
   close(descriptor);

@@ -19,7 +19,7 @@ class HOTROW_API InputFile {
   int descriptor() const { return descriptor_; }
   uint64_t size() const { return size_; }
 
-  // Now, rather than when it was opened.
+  // size() is the size when the file was opened, and this is its size now.
   uint64_t current_size() const;
   bool is_still_at_path() const;
 
@@ -33,10 +33,13 @@ class HOTROW_API InputFile {
   int descriptor_;
 };
 
-// Differs whenever the file has been replaced or written to. Empty if there is no such file.
+// Whether `path` still names the file or folder that `descriptor` has open.
+bool is_open_at_path(int descriptor, const std::string& path);
+
+// Returns a text that changes when the file is replaced or written, or "" if there is no file.
 std::string identity_of(const std::string& path);
 
-// Excludes other processes' locks on the same path, if it exists, until it goes.
+// Holds an exclusive flock on a file until it is destroyed. A missing file is not locked.
 class PathLock {
  public:
   explicit PathLock(const std::string& path);
@@ -48,7 +51,9 @@ class PathLock {
   int descriptor_;
 };
 
-// Writes beside `path`, then renames, so readers see the old contents or the new.
-void replace_file(const std::string& path, const std::string& contents);
+// Writes beside `path` and then renames, so readers see either the old contents or the new. The
+// file gets the owner and mode of `permissions_from`, if that exists.
+void replace_file(const std::string& path, const std::string& contents,
+                  const std::string& permissions_from);
 
 }  // namespace hotrow

@@ -5,7 +5,7 @@
 namespace hotrow {
 namespace {
 
-// common/document.py has the same two. Printing a value recurses once for each level.
+// common/document.py has the same limits. Depth is limited because printing a value is recursive.
 constexpr uint64_t kMostBytes = 64 << 20;
 constexpr int kMostDepth = 64;
 constexpr size_t kLongestCause = 300;
@@ -35,7 +35,7 @@ Json read_json(const std::string& path) {
     }
     return Json::parse(text, limit_depth);
   } catch (const Json::exception& error) {
-    // What it last read may be a password, or bytes that are no text.
+    // The parser quotes what it last read, which may be a password or binary data, so cut that off.
     const std::string cause = error.what();
     fail(path,
          ": not valid JSON: ", cause.substr(0, std::min(cause.find("; last read"), kLongestCause)));

@@ -12,7 +12,7 @@ namespace hotrow {
 
 using Json = nlohmann::json;
 
-// In UTF-8, or in UTF-16 with a byte order mark, as Windows tools save it.
+// Reads a file in UTF-8, or in UTF-16 with a byte order mark, as Windows tools write.
 Json read_json(const std::string& path);
 
 // A JSON value that knows where it came from, for error messages.
@@ -24,7 +24,7 @@ class Field {
     fail(place_, ": found ", describe(), ", expected ", expected);
   }
 
-  // For a value that may hold a password.
+  // Like reject, but does not quote the value, which may hold a password.
   [[noreturn]] void reject_unquoted(const char* found, const char* expected) const {
     fail(place_, ": found ", found, ", expected ", expected);
   }
@@ -91,7 +91,7 @@ class Field {
     return name;
   }
 
-  // An optional key's value, checked, or `fallback`.
+  // These return an optional key's checked value, or `fallback` if the key is absent.
   int64_t integer_or(const char* key, int64_t fallback, int64_t lowest) const {
     const auto field = optional(key);
     return field ? field->integer(lowest) : fallback;
@@ -108,7 +108,7 @@ class Field {
     return field ? field->choice<Enum>(names) : fallback;
   }
 
-  // Sizes such as HPS's 2^64 - 1 for "no limit".
+  // Accepts the full unsigned range, because HPS writes 2^64 - 1 for "no limit".
   uint64_t unsigned_integer() const {
     if (!value_.is_number_unsigned() || value_ == 0) reject("a positive 64-bit integer");
     return value_.get<uint64_t>();
@@ -116,7 +116,7 @@ class Field {
 
   std::string dump() const { return value_.dump(); }
 
-  // A name, or one of its `aliases`, as its position in `names`.
+  // Returns the enumerator that the value names, either through `names` or through `aliases`.
   template <typename Enum, size_t N>
   Enum choice(const char* const (&names)[N], const std::map<std::string, Enum>& aliases) const {
     const auto alias = value_.is_string() ? aliases.find(value_.get<std::string>()) : aliases.end();

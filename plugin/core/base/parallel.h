@@ -10,7 +10,7 @@
 
 namespace hotrow {
 
-// Memory bandwidth, not cores, limits our work past this many threads.
+// Beyond this many threads, memory bandwidth limits the work and not the number of cores.
 constexpr uint64_t kMaxThreads = 16;
 
 inline uint64_t usable_cores() {
@@ -18,15 +18,15 @@ inline uint64_t usable_cores() {
   return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
 }
 
-// Runs work(task, on_caller) for each task in [0, tasks), on the calling thread and on helpers that
-// end with the call, so nothing is left to break in a forked child. The first failure stops the
-// rest and is rethrown.
+// Runs work(task, on_caller) for each task in [0, tasks), on the calling thread and on helper
+// threads. There is no thread pool, because a pool would not survive a fork. The first exception
+// stops the remaining tasks and is rethrown.
 template <typename Work>
 void parallel_for(uint64_t tasks, Work work) {
   std::atomic<uint64_t> next{0};
   const auto drain = [&](bool on_caller) {
     try {
-      for (uint64_t task; (task = next++) < tasks;) work(task, on_caller);
+      for (uint64_t task = next++; task < tasks; task = next++) work(task, on_caller);
     } catch (...) {
       next = tasks;
       throw;

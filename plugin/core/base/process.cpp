@@ -61,7 +61,7 @@ uint64_t process_stamp(pid_t process) {
   const auto status = read_status(process);
   if (status && status->has_ended) return 0;
   if (status) return uint64_t(process) << 32 | uint32_t(status->start_time);
-  // Being out of file descriptors must not make a living reader pass for dead.
+  // The read also fails when we are out of file descriptors, and then the process may be alive.
   if (kill(process, 0) != 0 && errno == ESRCH) return 0;
   fail("cannot read /proc/", process, "/stat");
 }

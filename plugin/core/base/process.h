@@ -1,4 +1,4 @@
-// The processes that share tables.
+// Finding the processes that share tables, and telling whether one is alive.
 #pragma once
 
 #include <sys/types.h>
@@ -8,11 +8,11 @@
 
 namespace hotrow {
 
-// This process, those that HOTROW_TABLE_OWNER lists, and their children.
+// Returns this process, those that HOTROW_TABLE_OWNER lists, and their children.
 std::vector<pid_t> related_processes();
 
-// The id in the high half and the start time in the low, so a reused id is another process.
-// Zero if the process has ended.
+// Identifies a process even if its id is later reused: the id is in the high half, and the start
+// time in the low half. Returns zero if the process has ended.
 uint64_t process_stamp(pid_t process);
 inline pid_t process_of(uint64_t stamp) { return stamp >> 32; }
 

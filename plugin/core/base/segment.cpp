@@ -17,8 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The seals double as the mark of a finished segment.
-constexpr int kFinished = F_SEAL_SHRINK | F_SEAL_GROW;
+// A segment is sealed when it is published, so the seals also show that it is complete.
+constexpr int kPublishedSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 // MADV_POPULATE_WRITE and MADV_COLLAPSE, which older C libraries do not name.
 constexpr int kPopulateWrite = 23, kCollapse = 25;
 constexpr uint64_t kHugePage = 2 << 20;
@@ -39,7 +39,7 @@ void* map_aligned(int descriptor, uint64_t bytes) {
        ". Free some memory, or choose a smaller format in embedding_storage_per_table");
 }
 
-// Linux grants any size and kills the process once memory runs out, so we have to ask first.
+// Linux grants any size and kills the process once memory runs out, so check beforehand.
 void check_available(uint64_t bytes) {
   if (const auto available = available_memory(); available && bytes > *available) {
     fail_to_allocate(bytes, concat(*available, " are available to this process"));
@@ -73,37 +73,38 @@ std::unique_ptr<Segment> Segment::create(const std::string& name, uint64_t bytes
   return segment;
 }
 
-std::unique_ptr<Segment> Segment::attach(const NameFilter& wanted, const Filter& suits) {
+std::unique_ptr<Segment> Segment::attach(const NameFilter& wanted, const Filter& accepts) {
   constexpr std::string_view kPrefix = "/memfd:", kSuffix = " (deleted)";
   std::error_code error, ignored;
   for (const pid_t process : related_processes()) {
-    // A process may end while we look, which a range-for would turn into an exception.
+    // The process may end during the iteration, and a range-for would then throw.
     for (fs::directory_iterator link(concat("/proc/", process, "/fd"), error), end;
          !error && link != end; link.increment(error)) {
       const std::string target = fs::read_symlink(*link, ignored);
-      if (target.rfind(kPrefix, 0) != 0 || target.size() < kPrefix.size() + kSuffix.size())
+      if (target.rfind(kPrefix, 0) != 0 || target.size() < kPrefix.size() + kSuffix.size()) {
         continue;
+      }
       const std::string name =
           target.substr(kPrefix.size(), target.size() - kPrefix.size() - kSuffix.size());
       const int descriptor = wanted(name) ? open(link->path().c_str(), O_RDWR | O_CLOEXEC) : -1;
       if (descriptor < 0) continue;
-      // The holder may have reused the number between the two looks, so check what was opened.
+      // The holder may have reused the descriptor's number meanwhile, so check what was opened.
       if (fs::read_symlink(concat("/proc/self/fd/", descriptor), ignored) != target ||
-          (fcntl(descriptor, F_GET_SEALS) & kFinished) != kFinished) {
+          (fcntl(descriptor, F_GET_SEALS) & kPublishedSeals) != kPublishedSeals) {
         close(descriptor);
         continue;
       }
       std::unique_ptr<Segment> segment(new Segment(descriptor, lseek(descriptor, 0, SEEK_END)));
-      if (suits(*segment)) return segment;
+      if (accepts(*segment)) return segment;
     }
   }
   return nullptr;
 }
 
-// A GPU's random reads of host rows are limited by address translation, not by bytes, so a table
-// should lie in as few physical 2 MB frames as it can. MADV_COLLAPSE arranges that even where huge
-// pages are off for shared memory, as they are by default. Kernels that lack either advice refuse
-// it, and supply small pages on first use.
+// A GPU's random reads of host rows are limited by TLB misses and not by bandwidth, so a table
+// should be backed by 2 MB huge pages. MADV_COLLAPSE does that even where transparent huge pages
+// are off for shared memory, as they are by default. Older kernels refuse either madvise call, and
+// then supply small pages on first use.
 void Segment::populate() const {
   parallel_for((bytes_ + kHugePage - 1) / kHugePage, [&](uint64_t page, bool) {
     std::byte* start = data_ + page * kHugePage;
@@ -117,7 +118,7 @@ void Segment::populate() const {
 }
 
 void Segment::publish() const {
-  if (fcntl(descriptor_, F_ADD_SEALS, kFinished) != 0) {
+  if (fcntl(descriptor_, F_ADD_SEALS, kPublishedSeals) != 0) {
     fail("cannot seal a shared memory segment: ", std::strerror(errno));
   }
 }

@@ -17,12 +17,19 @@ class HOTROW_API Segment {
   static constexpr uint64_t kAlignment = 64 << 10;  // The largest page size in use.
   static uint64_t align(uint64_t bytes) { return (bytes + kAlignment - 1) & ~(kAlignment - 1); }
 
-  // `bytes` is aligned.
+  // `bytes` must be a multiple of kAlignment.
   static std::unique_ptr<Segment> create(const std::string& name, uint64_t bytes);
-  // The first finished segment that a related process holds and both filters accept, or null.
+
+  // Maps the first published segment that a related process holds and that both filters accept.
+  // Returns null if there is none.
+  //
+  // It opens the holder's descriptor through /proc/PID/fd, as memfd_create(2) describes. Passing
+  // descriptors over a Unix socket would need a thread in every holder to answer.
+  // HOTROW_TABLE_OWNER promises sharing with any listed process or child, including a forked one,
+  // which has no such thread, and a stopped one, which would block the load.
   using NameFilter = std::function<bool(const std::string&)>;
   using Filter = std::function<bool(const Segment&)>;
-  static std::unique_ptr<Segment> attach(const NameFilter& wanted, const Filter& suits);
+  static std::unique_ptr<Segment> attach(const NameFilter& wanted, const Filter& accepts);
   ~Segment();
 
   std::byte* data() const { return data_; }

@@ -7,7 +7,7 @@
 
 namespace hotrow {
 
-// Hands every user of a key the same object, and lets it go with its last user.
+// A cache of weak pointers: all users of a key share one object, which is destroyed with the last.
 template <typename T>
 class SharedPool {
  public:
@@ -16,7 +16,7 @@ class SharedPool {
     return get(key, make, [](const T&) { return true; });
   }
 
-  // An object that is no longer `usable` stays with its users, and a new one takes its place.
+  // If the cached object is no longer `usable`, its users keep it and new users get a new one.
   template <typename Make, typename Usable>
   std::shared_ptr<T> get(const std::string& key, Make make, Usable usable) {
     const std::lock_guard lock(mutex_);
@@ -24,7 +24,10 @@ class SharedPool {
       it = it->second.expired() ? objects_.erase(it) : std::next(it);
     }
     std::shared_ptr<T> object = objects_[key].lock();
-    if (!object || !usable(*object)) objects_[key] = object = make();
+    if (!object || !usable(*object)) {
+      object = make();
+      objects_[key] = object;
+    }
     return object;
   }
 

@@ -1,17 +1,43 @@
 #include "core/lookup/follower.h"
 
-#include <utility>
+#include <algorithm>
 
 #include "core/base/log.h"
+#include "core/table/table_digest.h"
 
 namespace hotrow {
 namespace {
 
 using namespace std::chrono_literals;
 
+// The writer polls quickly after an update, and backs off to kPollPause while the log is quiet.
 constexpr std::chrono::milliseconds kBusyPause = 1ms, kPollPause = 20ms, kStandbyPause = 200ms;
 
 }  // namespace
+
+const char* explain(Obstacle obstacle) {
+  switch (obstacle) {
+    case Obstacle::kNone:
+      break;
+    case Obstacle::kNoRoom:
+      return "it has too few spare rows for the next version, which is safe in the log. A reload "
+             "makes room, and a larger spare_rows_per_table makes reloads rarer";
+    case Obstacle::kShared:
+      return "it shares its memory with another version of the model until one of them unloads";
+    case Obstacle::kBadLog:
+      return "its update log cannot be read";
+    case Obstacle::kLogMissing:
+      return "its update log has been deleted. Restore the log, or reload the model to serve the "
+             "table's files as they are";
+    case Obstacle::kLogReplaced:
+      return "its update log has been replaced, so it needs a reload";
+    case Obstacle::kFilesReplaced:
+      return "its files have been replaced and then updated, so it needs a reload";
+    case Obstacle::kFailed:
+      return "applying an update failed, so it needs a reload";
+  }
+  return "";
+}
 
 Follower::Follower(const TableConfig& config, uint64_t source, TableMemory memory, Epochs& epochs,
                    StoreClient* store)
@@ -21,15 +47,15 @@ Follower::Follower(const TableConfig& config, uint64_t source, TableMemory memor
       epochs_(epochs),
       store_(store),
       status_(config.folder) {
-  // A table that has just been loaded shows as followed by the time that the load returns.
-  if (epochs_.generation() == 0) take_over();
+  // A table that has just been loaded must have posted its status by the time the load returns.
+  if (epochs_.generation() == 0) try_to_become_writer();
   thread_ = std::thread([this] {
     try {
       run();
     } catch (const TableWriter::Stopped&) {
+      // The handle is closing, and the next writer will finish the update.
     } catch (const std::exception& error) {
-      memory_.header().is_stalled = true;
-      log_error(concat("table '", config_.name, "' no longer follows its updates: ", error.what()));
+      report(Obstacle::kFailed, error.what());
     }
   });
 }
@@ -46,93 +72,125 @@ Follower::~Follower() {
 void Follower::run() {
   std::chrono::milliseconds pause = kPollPause;
   while (!stopping_) {
-    if (!writer_) take_over();
-    if (writer_ && follow()) {
-      pause = kBusyPause;
-      continue;
+    if (!writer_) try_to_become_writer();
+    if (writer_) {
+      const bool has_applied = step();
+      const bool tier_is_busy = tier_ && tier_->maintain();
+      if (has_applied || tier_is_busy) {
+        pause = kBusyPause;
+        continue;
+      }
     }
-    const bool hurries = writer_ && obstacle_ == Obstacle::kNone;
-    pause = hurries ? std::min(pause + kBusyPause, kPollPause) : kStandbyPause;
+    const bool is_following = writer_ && memory_.header().obstacle == Obstacle::kNone;
+    pause = is_following ? std::min(pause + kBusyPause, kPollPause) : kStandbyPause;
     std::unique_lock lock(mutex_);
     wake_.wait_for(lock, pause, [this] { return stopping_.load(); });
   }
 }
 
-void Follower::take_over() {
-  if (!epochs_.try_to_write()) {
-    // The writer speaks for us, unless it stands for another folder.
-    const bool shared = epochs_.has_other_sources();
-    return shared ? status_.post({0, kMaxChanges, Obstacle::kSharedWithOtherFiles})
-                  : status_.withdraw();
+void Follower::try_to_become_writer() {
+  if (epochs_.try_to_write()) {
+    writer_.emplace(config_, memory_, epochs_, stopping_);
+    if (store_) tier_.emplace(config_, memory_, epochs_, *writer_, *store_);
+    report(memory_.header().obstacle);
+  } else if (epochs_.has_other_sources()) {
+    // The writer may be following another folder, so ours needs a status of its own.
+    status_.post({0, kMaxChanges, Obstacle::kShared});
+  } else {
+    status_.withdraw();
   }
-  writer_.emplace(config_, memory_, epochs_, stopping_);
-  if (store_) tier_.emplace(config_, memory_, epochs_, *writer_, *store_);
-  report(Obstacle::kNone);
 }
 
-bool Follower::follow() {
-  bool worked = false;
+bool Follower::step() {
+  if (memory_.header().obstacle == Obstacle::kNoRoom) {
+    report(Obstacle::kNoRoom);  // Only a reload makes room, so there is nothing to retry.
+    return false;
+  }
   try {
-    if (pending_.empty()) read_log();
+    Obstacle obstacle = pending_.empty() ? read_log() : Obstacle::kNone;
     while (!pending_.empty() && pending_.front().version <= memory_.version()) pending_.pop_front();
-    // Only a reload makes room.
-    if (!pending_.empty() && obstacle_ == Obstacle::kNoRoom) return false;
-    const Obstacle obstacle = pending_.empty() ? Obstacle::kNone : apply(pending_.front());
-    worked = !pending_.empty() && obstacle == Obstacle::kNone;
-    if (worked) pending_.pop_front();
-    has_failed_ &= !worked;
-    if (obstacle == Obstacle::kNoRoom) {
+    bool has_applied = false;
+    std::string detail;
+    if (!pending_.empty()) {
       const LogRecord& record = pending_.front();
-      report(obstacle,
-             concat("version ", record.version, " changes ", record.upserts + record.deletes,
-                    " keys, and there is room for ", writer_->room(),
-                    ". It is safe in the log: reload the model to serve ",
-                    "it, with a larger spare_rows_per_table for the next time"));
-    } else {
-      report(obstacle, "its memory is shared with another version of the model, until one unloads");
+      obstacle = apply(record);
+      has_applied = obstacle == Obstacle::kNone;
+      if (obstacle == Obstacle::kNoRoom) {
+        detail = concat("version ", record.version, " changes ", record.upserts + record.deletes,
+                        " keys, and there is room for ", writer_->room());
+      }
     }
+    last_step_failed_ = false;
+    report(obstacle, detail);
+    return has_applied;
   } catch (const Error& error) {
-    // It may have been a torn tail, which a careful second look will leave out.
-    if (std::exchange(has_failed_, true)) report(Obstacle::kBadLog, error.what());
+    // One failure may come from reading while a writer truncated a torn tail, so look again.
+    if (last_step_failed_) report(Obstacle::kBadLog, error.what());
+    last_step_failed_ = true;
     log_.reset();
     pending_.clear();
+    return false;
   }
-  return (tier_ && tier_->maintain()) || worked;
 }
 
-// A compaction replaces the file. The old one is complete by then, and is read to its end first.
-void Follower::read_log() {
-  if (!log_) return adopt_log();
-  const bool replaced = !log_->file().is_still_at_path();
-  for (const LogRecord& record : log_->read_new(!has_failed_)) pending_.push_back(record);
-  if (pending_.empty() && replaced) {
+// Compaction replaces the file. The old one is complete by then, and is read to its end first.
+Obstacle Follower::read_log() {
+  if (log_) {
+    const bool is_replaced = !log_->file().is_still_at_path();
+    for (const LogRecord& record : log_->read_new()) pending_.push_back(record);
+    if (!pending_.empty() || !is_replaced) return Obstacle::kNone;
     log_.reset();
-    adopt_log();
   }
+  return open_log();
 }
 
-void Follower::adopt_log() {
-  auto found = UpdateLog::open(config_.folder, config_.format.width);
-  if (!found) return;
-  TableHeader& header = memory_.header();
-  const std::vector<LogRecord> records = found->read_new();
-  // A log that has lost versions that we serve will give their numbers to others.
-  if ((records.empty() ? 0 : records.back().version) < memory_.version()) header.lineage = 0;
-  if (fingerprint_files(config_.folder) != header.fingerprint ||
-      (memory_.version() > 0 && found->lineage() != header.lineage)) {
-    fail("the files or the log in ", config_.folder, " have been replaced; reload the model");
+Obstacle Follower::open_log() {
+  std::unique_ptr<UpdateLog> log = UpdateLog::open(config_.folder, config_.format.width);
+  if (!log) return memory_.version() > 0 ? Obstacle::kLogMissing : Obstacle::kNone;
+  const std::vector<LogRecord> records = log->read_new();
+  log->check_tail();
+  if (!is_for_our_files(*log)) return Obstacle::kFilesReplaced;
+  if (!holds_applied_versions(*log, records)) {
+    // This log will reuse our version numbers for other rows, so never follow its lineage again.
+    if (log->lineage() == memory_.header().lineage) memory_.header().lineage = 0;
+    return Obstacle::kLogReplaced;
   }
   pending_.assign(records.begin(), records.end());
-  log_ = std::move(found);
+  log_ = std::move(log);
+  return Obstacle::kNone;
+}
+
+bool Follower::is_for_our_files(const UpdateLog& log) const {
+  const TableHeader& header = memory_.header();
+  // We never read a tiered table's files in full. Its store does, and checks the log against them.
+  if (tier_) return sample_checksum(config_.folder) == header.sample_checksum;
+  return log.is_for(header.digest, header.sample_checksum);
+}
+
+bool Follower::holds_applied_versions(const UpdateLog& log,
+                                      const std::vector<LogRecord>& records) const {
+  const TableHeader& header = memory_.header();
+  const uint64_t version = memory_.version();
+  if (version == 0) return true;
+  if (log.lineage() != header.lineage || records.empty() || records.back().version < version) {
+    return false;
+  }
+  // A copy of our log that has since had other updates has the same lineage, but other records.
+  return std::none_of(records.begin(), records.end(), [&](const LogRecord& record) {
+    return record.version == header.last_record.version && !record.is_compacted() &&
+           record.crc != header.last_record.crc;
+  });
 }
 
 Obstacle Follower::apply(const LogRecord& record) {
-  // We say that the table differs and then look for sharers; they take a seat and then look here.
+  // Set the flag, then look for handles of other files. HostTable::attach_if_equal registers its
+  // handle, then reads the flag. So either it sees the flag and loads a copy, or we see it and
+  // wait.
   TableHeader& header = memory_.header();
   if (!header.differs_from_files.exchange(true)) {
     if (epochs_.has_other_sources()) {
       header.differs_from_files = false;
-      return Obstacle::kSharedWithOtherFiles;
+      return Obstacle::kShared;
     }
     header.follow(source_, config_.folder);
   }
@@ -140,19 +198,24 @@ Obstacle Follower::apply(const LogRecord& record) {
   const Delta delta = log_->read(record);
   if (tier_) {
     tier_->apply(delta, record.version);
-    return Obstacle::kNone;
+  } else if (!writer_->apply(delta, record.version)) {
+    return Obstacle::kNoRoom;
   }
-  return writer_->apply(delta, record.version) ? Obstacle::kNone : Obstacle::kNoRoom;
+  header.last_record = {record.version, record.crc};
+  return Obstacle::kNone;
 }
 
-void Follower::report(Obstacle obstacle, const std::string& message) {
-  if (obstacle != Obstacle::kNone && obstacle != obstacle_) {
-    log_warning(
-        concat("table '", config_.name, "' stays at version ", memory_.version(), ": ", message));
+void Follower::report(Obstacle obstacle, const std::string& detail) {
+  TableHeader& header = memory_.header();
+  if (obstacle != header.obstacle) {
+    if (obstacle != Obstacle::kNone) {
+      log_warning(concat("table '", config_.name, "' stays at version ", memory_.version(), ": ",
+                         explain(obstacle), detail.empty() ? "" : " (" + detail + ")"));
+    }
+    header.set_obstacle(obstacle);
   }
-  obstacle_ = obstacle;
-  memory_.header().is_stalled = obstacle == Obstacle::kNoRoom || obstacle == Obstacle::kBadLog;
-  status_.post({memory_.version(), tier_ ? kMaxChanges : writer_->room(), obstacle});
+  const uint64_t room = tier_ || !writer_ ? kMaxChanges : writer_->room();
+  status_.post({memory_.version(), room, obstacle});
 }
 
 }  // namespace hotrow

@@ -1,10 +1,11 @@
-// Keeps a table up with its log. Every handle of a table has a follower, on a thread of its own;
-// one of them writes, and the others stand by to take over.
+// Tails a table's update log and applies each new record. Every handle of a table has a follower
+// on a thread of its own. One of them is the writer, and the others stand by to replace it.
 #pragma once
 
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "core/tiers/host_tier.h"
@@ -12,6 +13,9 @@
 #include "core/updates/table_writer.h"
 
 namespace hotrow {
+
+// Says in a clause why a table does not advance, and what to do about it.
+const char* explain(Obstacle obstacle);
 
 class Follower {
  public:
@@ -22,13 +26,15 @@ class Follower {
 
  private:
   void run();
-  void take_over();
-  // Returns whether there was anything to do.
-  bool follow();
-  void read_log();
-  void adopt_log();
+  void try_to_become_writer();
+  // Applies at most one record, and returns whether it did.
+  bool step();
+  Obstacle read_log();
+  Obstacle open_log();
+  bool is_for_our_files(const UpdateLog& log) const;
+  bool holds_applied_versions(const UpdateLog& log, const std::vector<LogRecord>& records) const;
   Obstacle apply(const LogRecord& record);
-  void report(Obstacle obstacle, const std::string& message = "");
+  void report(Obstacle obstacle, const std::string& detail = "");
 
   const TableConfig& config_;
   const uint64_t source_;
@@ -40,9 +46,8 @@ class Follower {
   std::optional<HostTier> tier_;
   std::unique_ptr<UpdateLog> log_;
   std::deque<LogRecord> pending_;
-  StatusPost status_;
-  bool has_failed_ = false;
-  Obstacle obstacle_ = Obstacle::kNone;
+  StatusLock status_;
+  bool last_step_failed_ = false;
 
   std::mutex mutex_;
   std::condition_variable wake_;

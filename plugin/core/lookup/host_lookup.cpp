@@ -8,42 +8,45 @@
 namespace hotrow {
 namespace {
 
-// Keys whose cache misses overlap; about what a core can have outstanding.
+// This many keys are prefetched together, which is about how many misses a core can have pending.
 constexpr uint64_t kBatch = 32;
 constexpr uint64_t kCacheLine = 64;
-// Past this the hardware prefetcher has picked the row up.
+// The hardware prefetcher takes over after this much of a row.
 constexpr uint64_t kRowPrefetchBytes = 512;
-// Enough work to repay starting a thread.
+// A task must be at least this large to be worth a thread.
 constexpr uint64_t kTaskBytes = 2 << 20;
 
 uint64_t keys_per_task(RowFormat format) { return kTaskBytes / (format.bytes() + 2 * kCacheLine); }
 
 }  // namespace
 
-// The rows of one call's keys, all from one generation of the table.
+// Finds the rows for one call's keys, all in one generation of the table.
 class HostTable::RowFinder {
  public:
   RowFinder(const HostTable& table, const int64_t* keys, uint64_t count,
-            const Pooling& pooling = {})
+            const Snapshot* callers_snapshot, const Pooling& pooling = {})
       : table_(table),
         snapshot_(table.epochs().snapshot()),
+        epoch_((callers_snapshot ? *callers_snapshot : snapshot_).epoch()),
         index_(table.memory().index()),
         rows_(table.memory().rows()),
         row_bytes_(table.format().bytes()),
         keys_(keys) {
+    table.check_not_stale();
     if (table.store_) find_in_all_tiers(count, pooling);
   }
 
-  // Calls visit(i, row) for each key from `begin` to `end`, with null for an absent key. A batch's
-  // index reads are all started before the first is needed, and so are its row reads.
+  // Calls visit(i, row) for each key from `begin` to `end`, with null for an absent key. Each
+  // batch's index entries and rows are prefetched before the first of them is used.
   template <typename Visit>
   void visit_rows(uint64_t begin, uint64_t end, Visit visit) const {
-    if (outside_) {
+    if (from_store_) {
       for (uint64_t i = begin; i < end; ++i) visit(i, found_[i]);
       return;
     }
-    const Epoch epoch = snapshot_.epoch();
-    const HostIndex index = index_;  // Or every ordered load would make it be read again.
+    const Epoch epoch = epoch_;
+    // A local copy stays in registers. The member would be read again after every acquire load.
+    const HostIndex index = index_;
     for (uint64_t i = begin; i < std::min(begin + kBatch, end); ++i) index.prefetch(key_at(i));
     for (uint64_t first = begin; first < end; first += kBatch) {
       const uint64_t last = std::min(first + kBatch, end);
@@ -70,35 +73,37 @@ class HostTable::RowFinder {
 
   void find_in_all_tiers(uint64_t count, const Pooling& pooling) {
     found_.resize(count);
-    std::vector<int64_t> lacking;
+    std::vector<int64_t> missed;
     std::vector<uint64_t> positions;
     for (uint64_t i = 0; i < count; ++i) {
       if (i + kBatch < count) index_.prefetch(key_at(i + kBatch));
       if (!pooling.is_member(keys_[i])) continue;
-      const HostIndex::Found held = index_.locate(key_at(i), snapshot_.epoch());
-      if ((found_[i] = row_at(held.row))) {
+      const HostIndex::Found held = index_.locate(key_at(i), epoch_);
+      found_[i] = row_at(held.row);
+      if (found_[i]) {
         note_use(table_.memory(), table_.config_.tier.policy, held.entry);
       } else {
-        lacking.push_back(key_at(i));
+        missed.push_back(key_at(i));
         positions.push_back(i);
       }
     }
-    outside_.emplace(table_.fetch(lacking));
-    for (uint64_t i = 0; i < positions.size(); ++i) found_[positions[i]] = outside_->rows[i];
+    from_store_.emplace(table_.fetch(missed));
+    for (uint64_t i = 0; i < positions.size(); ++i) found_[positions[i]] = from_store_->rows[i];
   }
 
   const HostTable& table_;
   const Snapshot snapshot_;
+  const Epoch epoch_;
   const HostIndex index_;
   const std::byte* const rows_;
   const uint64_t row_bytes_;
   const int64_t* const keys_;
-  std::optional<OutsideRows> outside_;
+  std::optional<OutsideRows> from_store_;
   std::vector<const std::byte*> found_;
 };
 
 OutsideRows HostTable::fetch(const std::vector<int64_t>& keys) const {
-  // Each key is asked for once, in the place of its last appearance.
+  // Request each distinct key once, at its last occurrence.
   const LocalIndex last_places(keys);
   std::vector<int64_t> distinct;
   std::vector<uint32_t> last(keys.size()), number(keys.size());
@@ -107,22 +112,22 @@ OutsideRows HostTable::fetch(const std::vector<int64_t>& keys) const {
     number[i] = distinct.size();
     if (last[i] == i) distinct.push_back(keys[i]);
   }
-  OutsideRows outside{{}, store_->fetch(distinct), {}};
+  OutsideRows fetched{{}, store_->fetch(distinct, version()), {}};
   const RowFormat format = config_.format;
-  if (format.storage != Storage::kFp32) outside.converted.resize(distinct.size() * format.bytes());
+  if (format.storage != Storage::kFp32) fetched.converted.resize(distinct.size() * format.bytes());
   std::vector<const std::byte*> rows(distinct.size());
   for (uint64_t i = 0; i < distinct.size(); ++i) {
-    const float* values = outside.answer.rows[i];
+    const float* values = fetched.answer.rows[i];
     if (!values) continue;
     note_miss(memory(), distinct[i]);
     rows[i] = reinterpret_cast<const std::byte*>(values);
-    if (outside.converted.empty()) continue;
-    std::byte* row = &outside.converted[i * format.bytes()];
+    if (fetched.converted.empty()) continue;
+    std::byte* row = &fetched.converted[i * format.bytes()];
     if (!encode_row(format, values, row)) fail_to_encode(format, concat("key ", distinct[i]));
     rows[i] = row;
   }
-  for (const uint32_t place : last) outside.rows.push_back(rows[number[place]]);
-  return outside;
+  for (const uint32_t place : last) fetched.rows.push_back(rows[number[place]]);
+  return fetched;
 }
 
 void HostTable::note_uses(const std::vector<int64_t>& keys) const {
@@ -135,9 +140,10 @@ void HostTable::note_uses(const std::vector<int64_t>& keys) const {
   }
 }
 
-void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value, float* out) const {
+void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value, float* out,
+                       const Snapshot* snapshot) const {
   const RowFormat format = config_.format;
-  const RowFinder finder(*this, keys, count);
+  const RowFinder finder(*this, keys, count, snapshot);
   const uint64_t step = keys_per_task(format);
   parallel_for((count + step - 1) / step, [&](uint64_t task, bool) {
     finder.visit_rows(task * step, std::min(count, (task + 1) * step),
@@ -153,9 +159,9 @@ void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value,
 }
 
 void HostTable::pool(const int64_t* keys, uint64_t count, const Pooling& pooling,
-                     float default_value, float* out) const {
+                     float default_value, float* out, const Snapshot* snapshot) const {
   const RowFormat format = config_.format;
-  const RowFinder finder(*this, keys, count, pooling);
+  const RowFinder finder(*this, keys, count, snapshot, pooling);
   const uint64_t bags = pooling.bags;
   const uint64_t step = std::max<uint64_t>(1, keys_per_task(format) * bags / (count + bags + 1));
   parallel_for((bags + step - 1) / step, [&](uint64_t task, bool) {

@@ -1,5 +1,5 @@
-// One process's handle of a table in host memory. The files are not read again after the load;
-// changes come through the update log.
+// One process's handle of a table in host memory. The table's files are not read again after the
+// load, and all changes arrive through the update log.
 #pragma once
 
 #include <memory>
@@ -15,27 +15,40 @@ class Follower;
 
 // Rows from a tiered table's store, in the table's storage format.
 struct OutsideRows {
-  std::vector<const std::byte*> rows;  // For each key asked for; null if it is absent.
+  std::vector<const std::byte*> rows;  // One for each requested key; null if the key is absent.
+  // These two own the memory that `rows` points into.
   StoreClient::Answer answer;
   std::vector<std::byte> converted;
 };
 
 class HOTROW_API HostTable {
  public:
-  // Shares memory with the related processes' handles of the same files and format, and with
-  // another served version of the table whose files are equal. Otherwise loads the table.
+  // Reuses a copy that this process or a related one holds, if it was loaded from the same files
+  // or, in a server, from equal ones. Otherwise it loads the table and checks it against its
+  // bundle's manifest. A copy that has stopped following its log is never reused.
   static std::shared_ptr<HostTable> open(const TableConfig& config, const Progress& progress = {});
   ~HostTable();
 
-  // Each call sees all of an update or none of it.
-  void lookup(const int64_t* keys, uint64_t count, float default_value, float* out) const;
+  // Each call sees all of an update or none of it. Calls that pass the same `snapshot` of this
+  // table see the same version.
+  void lookup(const int64_t* keys, uint64_t count, float default_value, float* out,
+              const Snapshot* snapshot = nullptr) const;
   void pool(const int64_t* keys, uint64_t count, const Pooling& pooling, float default_value,
-            float* out) const;
+            float* out, const Snapshot* snapshot = nullptr) const;
 
-  // For a tiered table, with keys as the index spells them: the rows that host memory lacked, and
-  // word of those that it had.
+  // These are for a tiered table, and take keys that index_key has converted. `fetch` gets rows
+  // that host memory lacks from the store, and `note_uses` tells the eviction policy about hits.
   OutsideRows fetch(const std::vector<int64_t>& keys) const;
   void note_uses(const std::vector<int64_t>& keys) const;
+
+  // Throws a StoreError if the table has been unable to follow its log for longer than
+  // HOTROW_STALE_SECONDS. Every lookup calls it first. While the table is healthy it is one load.
+  void check_not_stale() const {
+    if (memory().header().is_stalled()) fail_after_grace_period();
+  }
+  Obstacle obstacle() const { return memory().header().obstacle; }
+  // Says why the table cannot follow its log without a reload. Empty if it needs none.
+  std::string needs_reload() const;
 
   const Segment& segment() const { return *segment_; }
   TableMemory memory() const { return TableMemory(*segment_); }
@@ -45,15 +58,21 @@ class HOTROW_API HostTable {
   bool keys_are_32_bit() const { return config_.keys_are_32_bit; }
   uint64_t row_count() const { return shape().rows; }
   uint64_t duplicate_keys() const { return memory().header().duplicate_keys; }
-  // Of the update log.
+  uint64_t digest() const { return memory().header().digest; }
+  // The version of the update log that lookups see.
   uint64_t version() const { return memory().version(); }
 
  private:
   class RowFinder;
 
-  HostTable(const TableConfig& config, uint64_t source, const Progress& progress);
-  void find_or_load(const Progress& progress);
-  bool join_if_equal(const Segment& segment);
+  HostTable(const TableConfig& config, const std::string& folder_as_written,
+            const Progress& progress);
+  void open_frozen(const std::string& folder_as_written, const Progress& progress);
+  void attach_or_load(const std::string& folder_as_written, const Progress& progress);
+  bool attach_if_equal(const Segment& segment, const RecordedChecksums& recorded);
+  void register_handle();
+  std::string describe_obstacle() const;
+  void fail_after_grace_period() const;
 
   TableConfig config_;
   uint64_t source_;

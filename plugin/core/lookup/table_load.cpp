@@ -1,18 +1,18 @@
-// Loading a table: its files, and then its log replayed over them.
+#include "core/lookup/table_load.h"
+
 #include <future>
 #include <random>
 
 #include "core/base/log.h"
-#include "core/table/table_files.h"
-#include "core/updates/update_log.h"
+#include "core/updates/replay.h"
 
 namespace hotrow {
 namespace {
 
-// A log as its net effect. Its changes are numbered in order, and only each key's last one counts.
-class Replay {
+// What a table's log changes in the rows of its files.
+class LoggedChanges {
  public:
-  Replay(const TableConfig& config, const TableFiles& files)
+  LoggedChanges(const TableConfig& config, const TableFiles& files)
       : config_(config), log_(UpdateLog::open(config.folder, config.format.width)) {
     if (!log_) return;
     records_ = log_->read_new();
@@ -20,75 +20,71 @@ class Replay {
     if (log_->end() < log_->file().size()) {
       log_warning(concat(log_->file().path(), ": ignoring an unfinished update at its end"));
     }
-    for (const LogRecord& record : records_) {
-      const Delta delta = log_->read(record);
-      add_changes(delta.deleted, false);
-      add_changes(delta.keys, true);
-    }
-    if (keys_.size() > kMaxRows)
-      fail(log_->file().path(), ": too long; run hotrow update --compact");
-    if (!keys_.empty()) find_new_keys(files);
+    net_ = replay(*log_, records_, config.keys_are_32_bit);
+    if (!net_.keys.empty()) find_new_keys(files);
   }
 
-  // Those that the files lack.
+  // The upserted keys that the files do not have.
   const std::vector<int64_t>& new_keys() const { return new_keys_; }
 
-  // The index already holds the new keys.
+  // The files must be loaded, and the index must hold the new keys.
   void apply(const TableMemory& memory) const {
+    if (!log_) return;
+    TableHeader& header = memory.header();
+    log_->check_is_for(header.digest, header.sample_checksum);
     if (records_.empty()) return;
     const HostIndex index = memory.index();
-    std::byte* const rows = memory.rows();
-    uint64_t number = 0;
-    for (const LogRecord& record : records_) {
-      for (const uint64_t end = number + record.deletes; number < end; ++number) {
-        IndexEntry* entry = is_last_[number] ? index.find(keys_[number]) : nullptr;
-        if (entry) entry->location = kNowhere;
-      }
-      log_->read(record).read_rows([&](uint64_t i, const float* values) {
-        if (!is_last_[number + i]) return;
-        const uint64_t row = index.find(keys_[number + i])->location;
-        if (!encode_row(config_.format, values, rows + row * config_.format.bytes())) {
-          fail_to_encode(config_.format, concat(log_->file().path(), ": key ", keys_[number + i]));
-        }
-      });
-      number += record.upserts;
+    for (const int64_t key : net_.deleted) {
+      if (IndexEntry* entry = index.find(key)) entry->location = kNowhere;
     }
-    TableHeader& header = memory.header();
+    write_rows(memory);
     header.lineage = log_->lineage();
-    header.versions[0] = records_.back().version;
+    header.versions[0] = header.last_record.version = records_.back().version;
+    header.last_record.crc = records_.back().crc;
     header.differs_from_files = true;
   }
 
  private:
-  void add_changes(const std::vector<int64_t>& keys, bool upsert) {
-    for (const int64_t key : keys) keys_.push_back(index_key(key, config_.keys_are_32_bit));
-    is_upsert_.resize(keys_.size(), upsert);
-  }
-
   void find_new_keys(const TableFiles& files) {
-    const LocalIndex last_changes(keys_);
-    const IndexView& index = last_changes.view();
-    is_last_.resize(keys_.size());
-    for (uint64_t i = 0; i < index.size(); ++i) {
-      if (index.entries[i].location != kNowhere) is_last_[index.entries[i].location] = true;
-    }
-    std::vector<bool> in_files(keys_.size());
-    files.for_keys([&](uint64_t, const std::vector<int64_t>& keys) {
+    const LocalIndex upserted(net_.keys);
+    const IndexView& index = upserted.view();
+    std::vector<bool> is_in_files(net_.keys.size());
+    files.for_keys([&](const std::vector<int64_t>& keys) {
       for (uint64_t i = 0; i < keys.size(); ++i) {
         if (i + kPrefetchDistance < keys.size()) index.prefetch(keys[i + kPrefetchDistance]);
-        if (const IndexEntry* entry = index.find(keys[i])) in_files[entry->location] = true;
+        if (const IndexEntry* entry = index.find(keys[i])) is_in_files[entry->location] = true;
       }
     });
-    for (uint64_t i = 0; i < keys_.size(); ++i) {
-      if (is_last_[i] && is_upsert_[i] && !in_files[i]) new_keys_.push_back(keys_[i]);
+    for (uint64_t i = 0; i < net_.keys.size(); ++i) {
+      if (!is_in_files[i]) new_keys_.push_back(net_.keys[i]);
+    }
+  }
+
+  // Every row of the log is read, so that every checksum is verified, but only a key's last row
+  // is written.
+  void write_rows(const TableMemory& memory) const {
+    const HostIndex index = memory.index();
+    const RowFormat format = config_.format;
+    std::byte* const rows = memory.rows();
+    uint64_t next = 0;
+    for (const LogRecord& record : records_) {
+      log_->read(record).read_rows([&](uint64_t i, const float* values) {
+        const uint64_t offset = record.rows_offset() + i * log_->row_bytes();
+        if (next == net_.keys.size() || net_.row_offsets[next] != offset) return;
+        const int64_t key = net_.keys[next++];
+        const uint64_t row = index.find(key)->location;
+        if (!encode_row(format, values, rows + row * format.bytes())) {
+          fail_to_encode(format, concat(log_->file().path(), ": key ", key));
+        }
+      });
     }
   }
 
   const TableConfig& config_;
   const std::unique_ptr<UpdateLog> log_;
   std::vector<LogRecord> records_;
-  std::vector<int64_t> keys_, new_keys_;
-  std::vector<bool> is_upsert_, is_last_;
+  NetChange net_;
+  std::vector<int64_t> new_keys_;
 };
 
 std::unique_ptr<Segment> create_segment(const TableConfig& config, const std::string& name,
@@ -97,47 +93,51 @@ std::unique_ptr<Segment> create_segment(const TableConfig& config, const std::st
   auto segment = Segment::create(name, shape.bytes());
   TableHeader& header = TableMemory(*segment).header();
   header.shape = shape;
-  header.id = uint64_t{std::random_device()()} << 32 | std::random_device()();
-  header.fingerprint = fingerprint_files(config.folder);
+  std::random_device random;
+  header.id = std::uniform_int_distribution<uint64_t>()(random);
+  header.sample_checksum = sample_checksum(config.folder);
   return segment;
 }
 
 std::unique_ptr<Segment> create_tier(const TableConfig& config, const std::string& name) {
   auto segment = create_segment(config, name, count_file_rows(config));
   const TableMemory memory(*segment);
-  IndexBuilder{memory.index()};
+  clear_index(memory.index());
   memory.header().differs_from_files = true;
   return segment;
 }
 
 }  // namespace
 
-std::unique_ptr<Segment> load_table(const TableConfig& config, const std::string& segment_name,
-                                    const Progress& progress) {
+std::unique_ptr<Segment> load_table(const TableConfig& config, const RecordedChecksums& recorded,
+                                    const std::string& segment_name, const Progress& progress) {
   if (config.is_tiered()) return create_tier(config, segment_name);
   const TableFiles files(config);
-  const Replay replay(config, files);
-  const std::vector<int64_t>& new_keys = replay.new_keys();
+  IntegrityCheck check = files.start_check(recorded);
+  const LoggedChanges changes(config, files);
+  const std::vector<int64_t>& new_keys = changes.new_keys();
   auto segment = create_segment(config, segment_name, files.rows() + new_keys.size());
   const TableMemory memory(*segment);
+  TableHeader& header = memory.header();
   auto indexing = std::async(std::launch::async, [&] {
     IndexView index = memory.index();
-    memory.header().duplicate_keys = build_index(index, [&](IndexBuilder& builder) {
-      files.for_keys([&](uint64_t, const auto& keys) { builder.add(keys.data(), keys.size()); });
+    header.duplicate_keys = build_index(index, [&](IndexBuilder& builder) {
+      files.for_keys([&](const auto& keys) { builder.add(keys.data(), keys.size()); });
       builder.add(new_keys.data(), new_keys.size());
     });
-    memory.header().index_seed = index.seed;
+    header.index_seed = index.seed;
   });
-  files.load_rows(memory.rows(), progress);
+  header.digest = files.load_rows(memory.rows(), progress);
+  check.finish(header.digest);
   indexing.get();
-  replay.apply(memory);
+  changes.apply(memory);
   return segment;
 }
 
 uint64_t count_table_rows(const TableConfig& config) {
   if (config.is_tiered()) return count_file_rows(config);
   const TableFiles files(config);
-  return files.rows() + Replay(config, files).new_keys().size();
+  return files.rows() + LoggedChanges(config, files).new_keys().size();
 }
 
 }  // namespace hotrow

@@ -6,14 +6,14 @@
 namespace hotrow {
 namespace {
 
-// A partial index has this many buckets for each cached row. The entries left over track the
-// heat of keys that might deserve a place.
+// A partial index has this many buckets for each cached row. The remaining entries count the
+// uses of keys that are candidates for admission.
 constexpr uint64_t kPartialBucketsPerRow = 2;
 constexpr uint64_t kShortestList = 256, kLongestList = 32768;
 constexpr uint64_t kMostStagingRows = 1 << 17;
-// A candidate's entry number, a missed key and a freed slot.
+// One item of each work list: a candidate's entry number, a missed key and a freed slot.
 constexpr uint64_t kListItemBytes = 8 + 8 + 4;
-// Where a slot's row came from, and a place in the list of unused slots.
+// For each cache slot: the number of its host row, and an item in the free list.
 constexpr uint64_t kSlotBytes = 4 + 4;
 
 class Planner {
@@ -21,7 +21,7 @@ class Planner {
   Planner(const TableConfig& table, const TableShape& shape)
       : settings_(table.cache), shape_(shape) {}
 
-  // As if one process had the GPU's whole budget.
+  // Plans as if one process had the GPU's whole budget.
   CachePlan whole(uint64_t free_bytes) const {
     if (settings_.budget_bytes) return within(*settings_.budget_bytes);
     const uint64_t capacity =
@@ -29,7 +29,7 @@ class Planner {
     return choose(plan_for(capacity, false), plan_for(capacity, true), free_bytes);
   }
 
-  // The smallest plan, if none fits.
+  // Returns the smallest plan if none fits.
   CachePlan within(uint64_t budget) const {
     return choose(largest_within(budget, false), largest_within(budget, true), budget);
   }
@@ -54,8 +54,8 @@ class Planner {
             shape_.row_bytes};
   }
 
-  // With the index on the host a miss crosses the bus twice, which pays only once the full index
-  // would crowd out half of the rows.
+  // With the index on the host, a miss crosses PCIe twice. That is worthwhile only if the full
+  // index does not fit on the GPU, or would halve the number of cached rows.
   CachePlan choose(const CachePlan& full, const CachePlan& partial, uint64_t room) const {
     if (settings_.index != IndexPlacement::kAuto) {
       return settings_.index == IndexPlacement::kHost ? partial : full;
@@ -68,13 +68,15 @@ class Planner {
   const TableShape& shape_;
 };
 
-// Of each place. Giving up more replicas than it takes to cover the table would gain nothing.
+// Counts the rows in each GPU's partition. Partitions take their memory from replicated rows, so
+// they are no larger than it takes to cover the table.
 uint64_t count_warm_rows(const CacheSettings& settings, const TableShape& shape,
                          const CachePlan& whole) {
   const uint64_t others = settings.devices.size() - 1;
   if (settings.placement != Placement::kPartitioned || others == 0 || shape.is_tiered ||
-      whole.index_on_host)
+      whole.index_on_host) {
     return 0;
+  }
   return std::min<uint64_t>(whole.capacity * (1 - settings.replicated_share),
                             (shape.rows - whole.capacity + others - 1) / others);
 }

@@ -1,4 +1,4 @@
-// How a GPU cache divides its memory. Needs no GPU.
+// How a GPU cache divides its memory. Planning needs no GPU.
 #pragma once
 
 #include <cstdint>
@@ -7,21 +7,21 @@
 
 namespace hotrow {
 
-// Set aside for the reader shards, the gates and the admission state.
+// Reserved for the reader counters, the launch gates and the admission state.
 constexpr uint64_t kCacheFixedBytes = 40 << 10;
 
 // One process's cache on one GPU.
 struct HOTROW_API CachePlan {
-  uint64_t capacity;  // Rows.
-  // If so, the GPU index holds only the cached keys and the recent misses.
+  uint64_t capacity;  // The number of cached rows.
+  // If the full index stays on the host, the GPU's holds only cached keys and recent misses.
   bool index_on_host;
-  uint64_t buckets, annex_buckets;  // Of the GPU index.
-  uint64_t list_length;             // Of each of the admission's work lists.
-  uint64_t staging_rows;            // For the new values of cached rows during an update.
+  uint64_t buckets, annex_buckets;  // The size of the GPU index.
+  uint64_t list_length;             // The length of each of admission's work lists.
+  uint64_t staging_rows;            // These hold cached rows' new values during an update.
   uint64_t changes;                 // The most entries that an update can mark.
   uint64_t row_bytes;
-  // Each place's part of a partitioned table's warm rows. A GPU's processes share it, so it is not
-  // in total_bytes.
+  // The rows in each GPU's partition of a partitioned table. The processes on a GPU share these, so
+  // they do not count towards total_bytes.
   uint64_t warm_rows = 0;
 
   uint64_t index_bytes() const;

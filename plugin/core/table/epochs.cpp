@@ -12,79 +12,85 @@
 namespace hotrow {
 namespace {
 
-using Seat = SharedEpochs::Seat;
-
-// Stands in for the process while a seat is being cleared.
-constexpr uint64_t kVacating = 1;
+using ReaderSlot = SharedEpochs::ReaderSlot;
 
 template <typename Test>
-bool any_seat(const SharedEpochs& shared, Test test) {
-  return std::any_of(std::begin(shared.seats), std::end(shared.seats), test);
+bool any_slot(const SharedEpochs& shared, Test test) {
+  return std::any_of(std::begin(shared.slots), std::end(shared.slots), test);
 }
 
 }  // namespace
 
 bool SharedEpochs::has_source(uint64_t source) const {
-  return any_seat(*this, [&](const Seat& seat) { return seat.source == source; });
+  return any_slot(*this, [&](const ReaderSlot& slot) { return slot.source == source; });
 }
 
-// The writer advances and then counts; we count and then look again. One sees the other.
-Snapshot::Snapshot(const SharedEpochs& shared, Seat& seat) : seat_(seat) {
-  for (;;) {
+Snapshot::Snapshot(const SharedEpochs& shared, ReaderSlot& slot) : slot_(slot) {
+  while (true) {
     generation_ = shared.generation;
-    ++seat_.readers[generation_ % 2];
+    ++slot_.readers[generation_ % 2];
     if (shared.generation == generation_) break;
-    --seat_.readers[generation_ % 2];
+    // The writer advanced in between, and may have looked at the counter before we changed it.
+    --slot_.readers[generation_ % 2];
   }
   depth_ = shared.depth;
 }
 
-Snapshot::~Snapshot() { --seat_.readers[generation_ % 2]; }
+Snapshot::~Snapshot() { --slot_.readers[generation_ % 2]; }
 
 Epochs::Epochs(SharedEpochs& shared, uint64_t source)
-    : shared_(shared), source_(source), seat_(&take_seat()) {}
+    : shared_(shared), source_(source), slot_(&take_slot()), slot_owner_(getpid()) {}
 
 Epochs::~Epochs() {
-  const uint64_t process = seat_.load()->process;
-  if (process_of(process) == getpid()) vacate(*seat_, process);
+  if (slot_owner_ == getpid()) release(*slot_);
 }
 
-// A forked child inherits the handle, but must count its readers in a seat that dies with it.
-Seat& Epochs::own_seat() const {
-  Seat* seat = seat_;
-  if (process_of(seat->process) != getpid()) seat_ = seat = &take_seat();
-  return *seat;
+// A forked child inherits the handle, but must count its readers in a slot that dies with it.
+ReaderSlot& Epochs::own_slot() const {
+  if (slot_owner_ != getpid()) {
+    slot_ = &take_slot();
+    slot_owner_ = getpid();
+  }
+  return *slot_;
 }
 
-Seat& Epochs::take_seat() const {
+ReaderSlot& Epochs::take_slot() const {
   const uint64_t self = process_stamp(getpid());
   for (int attempt = 0; attempt < 2; ++attempt) {
-    for (Seat& seat : shared_.seats) {
-      if (uint64_t nobody = 0; seat.process.compare_exchange_strong(nobody, self)) {
-        seat.source = source_;
-        return seat;
+    for (ReaderSlot& slot : shared_.slots) {
+      uint64_t nobody = 0;
+      if (slot.process.compare_exchange_strong(nobody, self)) {
+        slot.source = source_;
+        return slot;
       }
     }
-    free_seats_of_the_dead();
+    free_dead_slots();
   }
-  fail("found ", SharedEpochs::kSeats, " processes sharing one table, expected fewer");
+  fail("at most ", SharedEpochs::kSlots, " processes can share one table");
 }
 
-void Epochs::vacate(Seat& seat, uint64_t process) const {
-  if (!seat.process.compare_exchange_strong(process, kVacating)) return;
-  uint32_t as_writer = &seat - shared_.seats + 1;
-  shared_.writer.compare_exchange_strong(as_writer, 0);
-  seat.source = seat.readers[0] = seat.readers[1] = 0;
-  seat.process = 0;
+uint32_t Epochs::writer_number(const ReaderSlot& slot) const { return &slot - shared_.slots + 1; }
+
+// The caller owns the slot until the last store. If it is killed before that, the slot belongs to
+// a dead process, and the next process to notice repeats these steps.
+void Epochs::release(ReaderSlot& slot) const {
+  uint32_t writer = writer_number(slot);
+  shared_.writer.compare_exchange_strong(writer, 0);
+  slot.source = 0;
+  slot.readers[0] = 0;
+  slot.readers[1] = 0;
+  slot.process = 0;
 }
 
-void Epochs::vacate_if_dead(Seat& seat) const {
-  const uint64_t process = seat.process;
-  if (process > kVacating && process_stamp(process_of(process)) != process) vacate(seat, process);
+// Taking the slot over first ensures that only one process clears it.
+void Epochs::release_if_dead(ReaderSlot& slot) const {
+  uint64_t owner = slot.process;
+  if (owner == 0 || process_stamp(process_of(owner)) == owner) return;
+  if (slot.process.compare_exchange_strong(owner, process_stamp(getpid()))) release(slot);
 }
 
-void Epochs::free_seats_of_the_dead() const {
-  for (Seat& seat : shared_.seats) vacate_if_dead(seat);
+void Epochs::free_dead_slots() const {
+  for (ReaderSlot& slot : shared_.slots) release_if_dead(slot);
 }
 
 void Epochs::wait_past(uint32_t generation, std::chrono::microseconds longest) const {
@@ -95,18 +101,18 @@ void Epochs::wait_past(uint32_t generation, std::chrono::microseconds longest) c
 void Epochs::wake_all() const { syscall(SYS_futex, &shared_.generation, FUTEX_WAKE, INT_MAX); }
 
 bool Epochs::try_to_write() {
-  if (const uint32_t writer = shared_.writer) vacate_if_dead(shared_.seats[writer - 1]);
+  if (const uint32_t writer = shared_.writer) release_if_dead(shared_.slots[writer - 1]);
   uint32_t nobody = 0;
-  return shared_.writer.compare_exchange_strong(nobody, &own_seat() - shared_.seats + 1);
+  return shared_.writer.compare_exchange_strong(nobody, writer_number(own_slot()));
 }
 
 bool Epochs::has_other_sources() const {
-  const auto is_other = [&](const Seat& seat) {
-    const uint64_t source = seat.source;
+  const auto is_other = [&](const ReaderSlot& slot) {
+    const uint64_t source = slot.source;
     return source != 0 && source != source_;
   };
-  if (any_seat(shared_, is_other)) free_seats_of_the_dead();
-  return any_seat(shared_, is_other);
+  if (any_slot(shared_, is_other)) free_dead_slots();
+  return any_slot(shared_, is_other);
 }
 
 void Epochs::advance(uint32_t depth) {
@@ -116,8 +122,8 @@ void Epochs::advance(uint32_t depth) {
 }
 
 bool Epochs::has_old_readers() const {
-  const uint32_t old = (shared_.generation + 1) % 2;
-  return any_seat(shared_, [&](const Seat& seat) { return seat.readers[old] > 0; });
+  const uint32_t old_parity = (shared_.generation + 1) % 2;
+  return any_slot(shared_, [&](const ReaderSlot& slot) { return slot.readers[old_parity] > 0; });
 }
 
 }  // namespace hotrow

@@ -1,40 +1,54 @@
-// How the processes that share a table agree on its generation, and on who writes the next.
-// Readers never wait. The writer waits for the readers of the previous generation, and for no
-// process that has died.
+// Epoch-based reclamation (EBR) for a table that several processes share.
+//
+// The table has a generation number, and each update adds one to it. A reader registers under the
+// current generation for the length of a lookup, by holding a Snapshot. It never waits.
+//
+// Invariant: every registered reader is in the current generation or the one before it, and no row
+// or index entry that a registered reader can reach is overwritten.
+//
+// Why it holds: the single writer advances the generation, and then waits until the previous
+// generation has no readers before it reuses a row or advances again. A reader increments its
+// counter and then re-reads the generation. All of these accesses are sequentially consistent, so
+// either the reader sees the new generation and retries, or the writer sees the reader and waits.
+// As only two generations are ever in use, counters are indexed by the generation's parity.
+//
+// Each process counts its readers in a slot of its own. The counts of a process that has died can
+// therefore be discarded, and it blocks nothing. A process that is only stopped blocks the writer.
 #pragma once
+
+#include <sys/types.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <optional>
 
 #include "core/table/index.h"
 
 namespace hotrow {
 
-// Lies in shared memory, and starts as zeros.
+// This lives in shared memory, and starts out as zeros.
 struct SharedEpochs {
-  static constexpr uint32_t kSeats = 512;
+  static constexpr uint32_t kSlots = 512;
 
-  // One open handle of the table in one process.
-  struct alignas(64) Seat {
-    std::atomic<uint64_t> process;     // Its stamp; zero in a free seat.
-    std::atomic<uint64_t> source;      // Names the files that it stands for.
-    std::atomic<uint32_t> readers[2];  // By the parity of their generation.
+  // Belongs to one open handle of the table in one process.
+  struct alignas(64) ReaderSlot {
+    std::atomic<uint64_t> process;     // The owner's process_stamp, or zero if the slot is free.
+    std::atomic<uint64_t> source;      // Identifies the files that the handle was opened for.
+    std::atomic<uint32_t> readers[2];  // Indexed by the parity of the readers' generation.
   };
 
   std::atomic<uint32_t> generation;
-  std::atomic<uint32_t> depth;
-  std::atomic<uint32_t> writer;  // Its seat's number plus one, or zero.
-  Seat seats[kSeats];
+  std::atomic<uint32_t> depth;   // See Epoch::depth.
+  std::atomic<uint32_t> writer;  // One more than the writer's slot number, or zero for no writer.
+  ReaderSlot slots[kSlots];
 
   bool has_source(uint64_t source) const;
 };
 
-// Keeps one generation's rows and index entries readable for as long as it lives.
+// Keeps one generation's rows and index entries readable for as long as it exists.
 class HOTROW_API Snapshot {
  public:
-  Snapshot(const SharedEpochs& shared, SharedEpochs::Seat& seat);
+  Snapshot(const SharedEpochs& shared, SharedEpochs::ReaderSlot& slot);
   ~Snapshot();
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
@@ -43,43 +57,45 @@ class HOTROW_API Snapshot {
   Epoch epoch() const { return {generation_ % 2, depth_}; }
 
  private:
-  SharedEpochs::Seat& seat_;
+  SharedEpochs::ReaderSlot& slot_;
   uint32_t generation_, depth_;
 };
 
-// One handle's part in SharedEpochs.
-class Epochs {
+// One handle's registration in SharedEpochs.
+class HOTROW_API Epochs {
  public:
   Epochs(SharedEpochs& shared, uint64_t source);
   ~Epochs();
   Epochs(const Epochs&) = delete;
   Epochs& operator=(const Epochs&) = delete;
 
-  Snapshot snapshot() const { return Snapshot(shared_, own_seat()); }
+  Snapshot snapshot() const { return Snapshot(shared_, own_slot()); }
   uint32_t generation() const { return shared_.generation; }
-  // Returns early if `generation` is no longer the current one, or on wake_all.
+  // Sleeps for at most `longest`, until `generation` has passed or someone calls wake_all.
   void wait_past(uint32_t generation, std::chrono::microseconds longest) const;
   void wake_all() const;
 
-  // Takes the writer's role if nobody living has it.
+  // Makes this handle the writer, unless a living process already is.
   bool try_to_write();
-  // Whether a handle of other files shares the table.
+  // Whether the table is shared with a handle that was opened for other files.
   bool has_other_sources() const;
 
-  // For the writer.
+  // Only the writer calls these.
   void advance(uint32_t depth);
   bool has_old_readers() const;
-  void free_seats_of_the_dead() const;
+  void free_dead_slots() const;
 
  private:
-  SharedEpochs::Seat& own_seat() const;
-  SharedEpochs::Seat& take_seat() const;
-  void vacate(SharedEpochs::Seat& seat, uint64_t process) const;
-  void vacate_if_dead(SharedEpochs::Seat& seat) const;
+  SharedEpochs::ReaderSlot& own_slot() const;
+  SharedEpochs::ReaderSlot& take_slot() const;
+  void release(SharedEpochs::ReaderSlot& slot) const;
+  void release_if_dead(SharedEpochs::ReaderSlot& slot) const;
+  uint32_t writer_number(const SharedEpochs::ReaderSlot& slot) const;
 
   SharedEpochs& shared_;
   const uint64_t source_;
-  mutable std::atomic<SharedEpochs::Seat*> seat_;
+  mutable std::atomic<SharedEpochs::ReaderSlot*> slot_;
+  mutable std::atomic<pid_t> slot_owner_;
 };
 
 }  // namespace hotrow

@@ -37,7 +37,9 @@ std::vector<int64_t> hot_keys_or_none(const std::string& table_folder) {
 void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys) {
   std::string contents(kHeader);
   contents.append(reinterpret_cast<const char*>(keys.data()), keys.size() * sizeof(int64_t));
-  replace_file(table_folder + kFileName, contents);
+  // A new list holds the table's keys, so it must be no more public than they are.
+  const std::string path = table_folder + kFileName;
+  replace_file(path, contents, identity_of(path).empty() ? table_folder + "/key" : path);
 }
 
 }  // namespace hotrow

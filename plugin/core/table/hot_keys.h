@@ -11,9 +11,9 @@
 
 namespace hotrow {
 
-// Nothing if the folder has no such file.
+// Returns nothing if the folder has no such file.
 HOTROW_API std::optional<std::vector<int64_t>> read_hot_keys(const std::string& table_folder);
-// For a start, which a damaged hint must not fail.
+// Logs a warning for a damaged file, because a hint must not keep a server from starting.
 std::vector<int64_t> hot_keys_or_none(const std::string& table_folder);
 HOTROW_API void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys);
 

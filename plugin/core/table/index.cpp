@@ -11,9 +11,11 @@ constexpr int kMaxDisplacements = 2000;
 
 }  // namespace
 
-IndexBuilder::IndexBuilder(IndexView index) : index_(index) {
-  std::fill_n(index_.entries, index_.size(), IndexEntry{0, kNowhere, 0});
+void clear_index(const IndexView& index) {
+  std::fill_n(index.entries, index.size(), IndexEntry{0, kNowhere, 0});
 }
+
+IndexBuilder::IndexBuilder(IndexView index) : index_(index) { clear_index(index_); }
 
 bool IndexBuilder::try_insert(const IndexEntry& entry) {
   if (IndexEntry* earlier = index_.find(entry.key)) {
@@ -36,28 +38,28 @@ void IndexBuilder::add(const int64_t* keys, uint64_t count) {
   for (uint64_t i = 0; i < count; ++i) {
     if (i + kPrefetchDistance < count) index_.prefetch(keys[i + kPrefetchDistance]);
     const IndexEntry entry{keys[i], next_row_++, 0};
-    if (!try_insert(entry)) crowded_out_.push_back(entry);
+    if (!try_insert(entry)) unplaced_.push_back(entry);
   }
 }
 
 bool IndexBuilder::finish() {
-  // Each pass moves every homeless key one step. Unlike following one key's chain to its end, the
-  // steps of a pass are independent, so their memory reads can be prefetched.
+  // Cuckoo insertion, breadth first: each pass does one displacement for every unplaced key. The
+  // steps of a pass are independent, unlike those of one key's chain, so they can be prefetched.
   std::minstd_rand random;
-  for (int pass = 0; pass < kMaxDisplacements && !crowded_out_.empty(); ++pass) {
-    uint64_t homeless = 0;
-    for (uint64_t i = 0; i < crowded_out_.size(); ++i) {
-      if (i + kPrefetchDistance < crowded_out_.size()) {
-        index_.prefetch(crowded_out_[i + kPrefetchDistance].key);
+  for (int pass = 0; pass < kMaxDisplacements && !unplaced_.empty(); ++pass) {
+    uint64_t still_unplaced = 0;
+    for (uint64_t i = 0; i < unplaced_.size(); ++i) {
+      if (i + kPrefetchDistance < unplaced_.size()) {
+        index_.prefetch(unplaced_[i + kPrefetchDistance].key);
       }
-      IndexEntry entry = crowded_out_[i];
+      IndexEntry entry = unplaced_[i];
       if (try_insert(entry)) continue;
       std::swap(entry, *index_.place(entry.key, (random() >> 8) % kPlacesPerKey));
-      crowded_out_[homeless++] = entry;
+      unplaced_[still_unplaced++] = entry;
     }
-    crowded_out_.resize(homeless);
+    unplaced_.resize(still_unplaced);
   }
-  return crowded_out_.empty();
+  return unplaced_.empty();
 }
 
 uint64_t build_index(IndexView& index, const std::function<void(IndexBuilder&)>& add_keys) {

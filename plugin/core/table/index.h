@@ -1,9 +1,10 @@
-// The key index: a cuckoo hash table of two-entry buckets, four fifths full, so 20 bytes a key.
-// A key lives in one of its two buckets. A probe reads both at once, so every key, present or
-// absent, costs one memory round trip. The GPU index has the same layout.
+// The key index: a bucketised cuckoo hash table. Buckets have two entries and the load factor is
+// 0.8, so a key takes 20 bytes. A key is in one of two buckets, and a probe reads both at once, so
+// a hit and a miss each cost one memory round trip. The GPU index has the same layout.
 //
-// Entries never move once readers can see them. So a key that an update adds, and whose places are
-// taken, goes to the annex: further buckets, which each later round of a probe hashes afresh.
+// Entries never move once readers can see them, so an update cannot displace other keys. If both
+// buckets of a new key are full, it goes to the overflow area. That is probed in further rounds,
+// each with another hash.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +15,10 @@
 
 namespace hotrow {
 
-// Marks an empty entry. No key is reserved, so every int64 can be stored.
+// The location of an empty entry. No key is reserved, so every int64 can be stored.
 constexpr uint32_t kNowhere = 0xFFFFFFFF;
-// An update changes at most this many keys. While it does, their entries hold a mark, from
-// kFirstMark up, in place of a location.
+// An update changes at most this many keys. While it is in progress, their entries hold a mark in
+// place of a location: a number from kFirstMark up that refers to a Change.
 constexpr uint32_t kMaxChanges = 1 << 24;
 constexpr uint32_t kFirstMark = kNowhere - 2 * kMaxChanges;
 constexpr uint32_t kMaxRounds = 32;
@@ -26,35 +27,36 @@ constexpr uint32_t kPlacesPerKey = 2 * kBucketEntries;
 
 struct alignas(16) IndexEntry {
   int64_t key;
-  uint32_t location;  // On the host, the row number. For the GPU, see CacheView.
-  uint32_t heat;      // On the host, the writer's scratch.
+  uint32_t location;  // On the host this is the row number. For the GPU, see CacheView.
+  uint32_t heat;      // The GPU counts uses here. On the host it is scratch for the writer.
 };
 
 inline bool fits_32_bits(int64_t key) { return key >= INT32_MIN && key <= int64_t{UINT32_MAX}; }
 
-// HPS reads 32-bit keys as unsigned and TensorRT supplies them as signed. Both spellings name one
-// row, which is stored under the signed one.
+// HPS reads 32-bit keys as unsigned and TensorRT supplies them as signed. Both forms refer to
+// the same row, which is stored under the signed one.
 HOTROW_HOST_DEVICE inline int64_t signed_key32(int64_t key) {
   return key >> 32 == 0 ? static_cast<int32_t>(key) : key;
 }
 
+// Converts a caller's key to the form in which the index stores it.
 inline int64_t index_key(int64_t key, bool keys_are_32_bit) {
   return keys_are_32_bit ? signed_key32(key) : key;
 }
 
-// What an update does to one entry. A location of kNowhere makes it an insertion or a deletion.
+// What an update does to one entry. `before` is kNowhere for an insertion, `after` for a deletion.
 struct alignas(16) Change {
   uint64_t entry;
   uint32_t before, after;
 };
 
-// The state of a table that one reader sees. Updates count generations, and readers are never more
-// than one apart, so the generation's parity tells which side of a change a reader is on.
+// The state of a table that one reader sees. Readers are at most one generation apart (epochs.h),
+// so the generation's parity tells whether a reader is before or after a change.
 struct Epoch {
   uint32_t parity;
-  uint32_t depth;  // The last round that any key needs.
+  uint32_t depth;  // The last probe round in which any key is stored.
 
-  // Of change `number` in the update that leads to this epoch.
+  // The mark for change `number` of the update that leads to this epoch.
   HOTROW_HOST_DEVICE uint32_t mark(uint32_t number) const {
     return kFirstMark + 2 * number + parity;
   }
@@ -93,7 +95,8 @@ struct IndexView {
            which % kBucketEntries;
   }
 
-  // The entry that holds `key` in the rounds up to `depth`, or null. Not beside a writer.
+  // Returns the entry of `key` in the rounds up to `depth`, or null. It is not safe while another
+  // thread writes, so readers use HostIndex::locate.
   IndexEntry* find(int64_t key, uint32_t depth = 0) const {
     IndexEntry* found = nullptr;
     for (uint32_t round = 0; round <= depth && !found; ++round) {
@@ -117,14 +120,16 @@ constexpr uint64_t kPrefetchDistance = 16;
 
 inline uint64_t buckets_for(uint64_t keys) { return keys * 5 / (4 * kBucketEntries) + 2; }
 
-// Fills an empty index. A repeated key keeps its last row.
+void clear_index(const IndexView& index);
+
+// Clears an index and fills it. A repeated key keeps its last row.
 class IndexBuilder {
  public:
   explicit IndexBuilder(IndexView index);
 
   // Rows are numbered in the order that their keys are added.
   void add(const int64_t* keys, uint64_t count);
-  // False if the keys do not fit under this seed, which is rare beyond a few hundred keys.
+  // Returns false if the keys do not fit with this seed, which is rare above a few hundred keys.
   bool finish();
   uint64_t duplicates() const { return duplicates_; }
 
@@ -132,15 +137,15 @@ class IndexBuilder {
   bool try_insert(const IndexEntry& entry);
 
   IndexView index_;
-  std::vector<IndexEntry> crowded_out_;
+  std::vector<IndexEntry> unplaced_;
   uint32_t next_row_ = 0;
   uint64_t duplicates_ = 0;
 };
 
-// An index with memory of its own.
+// An index that owns its memory, for temporary use.
 class LocalIndex {
  public:
-  // Key i gets location i.
+  // Each key's location is its last position in `keys`.
   explicit LocalIndex(const std::vector<int64_t>& keys);
   LocalIndex(const LocalIndex&) = delete;
   LocalIndex& operator=(const LocalIndex&) = delete;
@@ -152,8 +157,8 @@ class LocalIndex {
   IndexView view_;
 };
 
-// Gives an index all its keys, by `add_keys(builder)`, under one seed after another until they fit.
-// Returns how many keys repeated.
+// Fills an index by calling `add_keys`, again with a new seed each time that the keys do not fit.
+// Returns how many keys were duplicates.
 uint64_t build_index(IndexView& index, const std::function<void(IndexBuilder&)>& add_keys);
 
 }  // namespace hotrow

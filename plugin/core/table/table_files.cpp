@@ -1,16 +1,17 @@
 #include "core/table/table_files.h"
 
-#include <cstring>
-
+#include "core/base/checksum.h"
 #include "core/base/parallel.h"
 
 namespace hotrow {
 namespace {
 
-constexpr uint64_t kChunkBytes = 8 << 20;
-// A buffer of this size stays in the core's own cache between reading and use. And malloc keeps
-// what each helper thread frees, so larger ones would make a server grow with its reloads.
-constexpr uint64_t kBatchBytes = 256 << 10;
+// The files are read one digest block at a time. A block stays in the core's cache between being
+// read and being checksummed. Larger buffers would also make a server grow with its reloads,
+// because malloc keeps what each helper thread frees.
+constexpr uint64_t kBlocksPerTask = 32;
+
+uint64_t divide_up(uint64_t amount, uint64_t size) { return (amount + size - 1) / size; }
 
 const std::string& downloaded_folder(const TableConfig& config) {
   if (!config.url.empty() && identity_of(config.folder + "/key").empty()) {
@@ -35,15 +36,6 @@ uint64_t count_rows(const InputFile& keys, const InputFile& vectors, uint32_t wi
   return rows;
 }
 
-// Calls work(first row, rows, on_caller) for chunks of a table, in parallel.
-template <typename Work>
-void for_chunks(uint64_t rows, uint32_t width, Work work) {
-  const uint64_t step = kChunkBytes / (width * sizeof(float));
-  parallel_for((rows + step - 1) / step, [&](uint64_t chunk, bool on_caller) {
-    work(chunk * step, std::min(step, rows - chunk * step), on_caller);
-  });
-}
-
 }  // namespace
 
 TableFiles::TableFiles(const TableConfig& config)
@@ -65,69 +57,59 @@ std::vector<int64_t> TableFiles::read_keys(uint64_t first, uint64_t most) const 
   return keys;
 }
 
-void TableFiles::for_keys(
-    const std::function<void(uint64_t, const std::vector<int64_t>&)>& visit) const {
-  constexpr uint64_t kStep = kBatchBytes / sizeof(int64_t);
-  for (uint64_t first = 0; first < rows_; first += kStep) visit(first, read_keys(first, kStep));
+void TableFiles::for_keys(const std::function<void(const std::vector<int64_t>&)>& visit) const {
+  constexpr uint64_t kStep = kDigestBlockBytes / sizeof(int64_t);
+  for (uint64_t first = 0; first < rows_; first += kStep) visit(read_keys(first, kStep));
 }
 
-void TableFiles::read_rows(uint64_t first, uint64_t count, std::byte* out) const {
+// Returns the block's CRC-32. Float32 rows are read straight into their place.
+uint32_t TableFiles::load_block(uint64_t first, uint64_t count, std::byte* out,
+                                std::vector<float>& buffer) const {
   const RowFormat format = config_.format;
-  const uint64_t file_row_bytes = format.width * sizeof(float);
-  if (format.storage == Storage::kFp32) {
-    return vectors_.read(first * file_row_bytes, count * file_row_bytes, out);
+  const uint64_t file_row_bytes = format.width * sizeof(float), bytes = count * file_row_bytes;
+  if (out && format.storage == Storage::kFp32) {
+    vectors_.read(first * file_row_bytes, bytes, out + first * file_row_bytes);
+    return crc32(out + first * file_row_bytes, bytes);
   }
-  const uint64_t batch_rows = kBatchBytes / file_row_bytes;
-  std::vector<float> values(batch_rows * format.width);
-  for (uint64_t i = 0; i < count; ++i) {
-    if (i % batch_rows == 0) {
-      vectors_.read((first + i) * file_row_bytes, std::min(batch_rows, count - i) * file_row_bytes,
-                    values.data());
-    }
-    if (!encode_row(format, &values[i % batch_rows * format.width], out + i * format.bytes())) {
+  buffer.resize(count * format.width);
+  vectors_.read(first * file_row_bytes, bytes, buffer.data());
+  for (uint64_t i = 0; out && i < count; ++i) {
+    if (!encode_row(format, &buffer[i * format.width], out + (first + i) * format.bytes())) {
       fail_to_encode(format, concat(vectors_.path(), ": row ", first + i));
     }
   }
+  return crc32(buffer.data(), bytes);
 }
 
-void TableFiles::load_rows(std::byte* rows, const Progress& progress) const {
-  const RowFormat format = config_.format;
-  std::atomic<uint64_t> rows_done{0};
-  for_chunks(rows_, format.width, [&](uint64_t first, uint64_t count, bool on_caller) {
-    read_rows(first, count, rows + first * format.bytes());
-    const uint64_t done = rows_done += count;
-    if (on_caller && progress) progress(done * format.width * sizeof(float), vectors_.size());
+BlockChecksums TableFiles::checksum_keys() const {
+  BlockChecksums checksums{{}, keys_.size()};
+  std::vector<char> block(std::min(kDigestBlockBytes, keys_.size()));
+  for (uint64_t offset = 0; offset < keys_.size(); offset += kDigestBlockBytes) {
+    const uint64_t bytes = std::min(kDigestBlockBytes, keys_.size() - offset);
+    keys_.read(offset, bytes, block.data());
+    checksums.crcs.push_back(crc32(block.data(), bytes));
+  }
+  return checksums;
+}
+
+uint64_t TableFiles::load_rows(std::byte* out, const Progress& progress) const {
+  const uint64_t file_row_bytes = config_.format.width * sizeof(float);
+  const uint64_t block_rows = kDigestBlockBytes / file_row_bytes;
+  const uint64_t blocks = divide_up(rows_, block_rows);
+  BlockChecksums checksums{std::vector<uint32_t>(blocks), vectors_.size()};
+  std::atomic<uint64_t> bytes_done{0};
+  parallel_for(divide_up(blocks, kBlocksPerTask), [&](uint64_t task, bool on_caller) {
+    std::vector<float> buffer;
+    const uint64_t end = std::min(blocks, (task + 1) * kBlocksPerTask);
+    for (uint64_t block = task * kBlocksPerTask; block < end; ++block) {
+      const uint64_t first = block * block_rows, count = std::min(block_rows, rows_ - first);
+      checksums.crcs[block] = load_block(first, count, out, buffer);
+      bytes_done += count * file_row_bytes;
+    }
+    if (on_caller && progress) progress(bytes_done, vectors_.size());
   });
   if (progress) progress(vectors_.size(), vectors_.size());
-}
-
-bool TableFiles::equals(const TableMemory& memory) const {
-  const HostIndex index = memory.index();
-  const uint64_t row_bytes = config_.format.bytes();
-  std::atomic<bool> same{memory.shape().rows == rows_};
-  std::atomic<uint64_t> distinct{0};
-  const auto compare = [&](uint64_t first, uint64_t count) {
-    std::vector<std::byte> rows(count * row_bytes);
-    read_rows(first, count, rows.data());
-    bool matches = std::memcmp(rows.data(), memory.rows() + first * row_bytes, rows.size()) == 0;
-    const std::vector<int64_t> keys = read_keys(first, count);
-    uint64_t last_rows = 0;
-    for (uint64_t i = 0; matches && i < count; ++i) {
-      if (i + kPrefetchDistance < count) index.prefetch(keys[i + kPrefetchDistance]);
-      const IndexEntry* entry = index.find(keys[i]);
-      matches = entry && entry->location >= first + i;  // Later, if the key repeats.
-      last_rows += matches && entry->location == first + i;
-    }
-    distinct += last_rows;
-    if (!matches) same = false;
-  };
-  const uint64_t batch_rows = kBatchBytes / (config_.format.width * sizeof(float));
-  for_chunks(rows_, config_.format.width, [&](uint64_t first, uint64_t count, bool) {
-    for (uint64_t done = 0; same && done < count; done += batch_rows) {
-      compare(first + done, std::min(batch_rows, count - done));
-    }
-  });
-  return same && distinct == rows_ - memory.header().duplicate_keys;
+  return table_digest(checksum_keys(), checksums);
 }
 
 uint64_t count_file_rows(const TableConfig& config) {

@@ -7,12 +7,12 @@
 namespace hotrow {
 namespace {
 
-// By default a table has one spare row in this many, and no fewer than a usual update needs,
-// unless that would dwarf the table.
+// By default a table has one spare row for every kSpareRatio rows. A smaller table gets enough for
+// a usual update, but no more than twice its own rows plus kFewestSpareRows.
 constexpr uint64_t kSpareRatio = 32, kUsualUpdate = 1 << 17, kFewestSpareRows = 4096;
 constexpr uint64_t kDefaultTierBytes = 1 << 30;
 
-TableShape with_rows(const TableConfig& config, uint64_t table_rows, uint64_t rows) {
+TableShape shape_with_rows(const TableConfig& config, uint64_t table_rows, uint64_t rows) {
   const uint64_t spare_rows =
       config.is_tiered()
           ? std::min(kUsualUpdate, rows / 8 + 1)
@@ -26,17 +26,18 @@ TableShape shape_tier(const TableConfig& config, uint64_t table_rows) {
   const uint64_t most =
       std::min(table_rows > 0 ? table_rows : kMaxRows, tier.row_limit.value_or(kMaxRows));
   if (tier.row_limit && most < kMaxRows && !tier.budget_bytes) {
-    return with_rows(config, table_rows, most);
+    return shape_with_rows(config, table_rows, most);
   }
   const uint64_t budget = tier.budget_bytes.value_or(kDefaultTierBytes);
-  const uint64_t rows = largest_that(
-      most, [&](uint64_t rows) { return with_rows(config, table_rows, rows).bytes() <= budget; });
+  const uint64_t rows = largest_that(most, [&](uint64_t rows) {
+    return shape_with_rows(config, table_rows, rows).bytes() <= budget;
+  });
   if (rows == 0) {
     fail("table '", config.name, "': found ", budget,
          " in host_cache_bytes_per_table, expected at least ",
-         with_rows(config, table_rows, 1).bytes());
+         shape_with_rows(config, table_rows, 1).bytes());
   }
-  return with_rows(config, table_rows, rows);
+  return shape_with_rows(config, table_rows, rows);
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ uint64_t TableShape::bytes() const {
 
 TableShape shape_table(const TableConfig& config, uint64_t table_rows) {
   const TableShape shape = config.is_tiered() ? shape_tier(config, table_rows)
-                                              : with_rows(config, table_rows, table_rows);
+                                              : shape_with_rows(config, table_rows, table_rows);
   if (shape.row_room() >= kFirstMark) {
     fail("table '", config.name, "': found ", shape.rows, " rows and ", shape.spare_rows,
          " spare ones, expected fewer than ", kFirstMark, " together; lower spare_rows_per_table");

@@ -1,7 +1,9 @@
-// How far the running servers of a table have followed its log, for `hotrow update` to read.
+// How the servers of a table tell `hotrow update` which version they serve.
 //
-// A status is posted as a read lock on the table's folder, at an offset that spells it. That needs
-// no right to write, crosses containers that share the folder, and ends with the process.
+// A status is a one-byte read lock (F_OFD_SETLK) on the table's folder, whose offset encodes it.
+// Status files or a socket would be plainer, but would lose what the manual promises. A server
+// needs only read access to its tables, and an update from another container or user finds it
+// through the one thing that they share: the folder. A lock also ends with its process.
 #pragma once
 
 #include <cstdint>
@@ -9,36 +11,40 @@
 #include <vector>
 
 #include "core/base/error.h"
+#include "core/table/obstacle.h"
 
 namespace hotrow {
 
-enum class Obstacle : uint8_t { kNone, kNoRoom, kSharedWithOtherFiles, kBadLog };
-constexpr const char* kObstacleNames[] = {"", "no room", "shared", "bad log"};
-
 struct FollowerStatus {
   uint64_t version;
-  uint64_t room;      // For the keys of one delta.
-  Obstacle obstacle;  // To the next version.
+  uint64_t room;  // The most keys that the next delta may change.
+  Obstacle obstacle;
 };
 
-class StatusPost {
+// Holds at most one lock on a folder. It does nothing if the folder is missing or has no locks.
+class HOTROW_API StatusLock {
  public:
-  explicit StatusPost(std::string folder) : folder_(std::move(folder)) {}
-  ~StatusPost();
-  StatusPost(const StatusPost&) = delete;
-  StatusPost& operator=(const StatusPost&) = delete;
+  explicit StatusLock(std::string folder) : folder_(std::move(folder)) {}
+  ~StatusLock();
+  StatusLock(const StatusLock&) = delete;
+  StatusLock& operator=(const StatusLock&) = delete;
 
-  // Does nothing where the folder is missing or takes no locks.
+  // Replaces the previous status. If the folder has been replaced, the lock moves to the new one.
   void post(const FollowerStatus& status);
+  // Says instead that updates to this folder would not reach the server that uses it.
+  void post_refusal();
   void withdraw();
 
  private:
+  void lock_at(int64_t offset);
+
   const std::string folder_;
   int descriptor_ = -1;
-  int64_t posted_ = -1;
+  int64_t offset_ = -1;
 };
 
-// Servers that are in the same state appear once.
+// Servers that have the same status appear once.
 HOTROW_API std::vector<FollowerStatus> read_statuses(const std::string& folder);
+HOTROW_API bool has_refusal(const std::string& folder);
 
 }  // namespace hotrow

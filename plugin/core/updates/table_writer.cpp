@@ -1,5 +1,6 @@
 #include "core/updates/table_writer.h"
 
+#include <functional>
 #include <thread>
 
 namespace hotrow {
@@ -8,13 +9,13 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kReaderPause = 200us;
-constexpr int kPausesPerCheckForTheDead = 100;
+constexpr int kPausesPerLivenessCheck = 100;
 
 void set_location(IndexEntry& entry, uint32_t location) {
   __atomic_store_n(&entry.location, location, __ATOMIC_RELEASE);
 }
 
-// Calls visit(change, its entry).
+// Calls visit(change, entry) for each change and the index entry that it refers to.
 template <typename Visit>
 void for_entries(const IndexView& index, const std::vector<Change>& changes, Visit visit) {
   for (uint64_t i = 0; i < changes.size(); ++i) {
@@ -38,11 +39,12 @@ TableWriter::TableWriter(const TableConfig& config, TableMemory memory, Epochs& 
     recover();
   } else {
     const TableShape& shape = memory_.shape();
-    for (uint64_t row = shape.row_room(); row-- > shape.rows;) free_rows_.push_back(row);
+    for (uint64_t end = shape.row_room(); end > shape.rows; --end) free_rows_.push_back(end - 1);
   }
 }
 
-// Marks of the current generation are completed, and those of the next are withdrawn.
+// Completes an update that the previous writer had made visible, undoes one that it had not, and
+// rebuilds the list of free rows.
 void TableWriter::recover() {
   wait_for_old_readers();
   const Epoch epoch = epochs_.snapshot().epoch();
@@ -53,10 +55,10 @@ void TableWriter::recover() {
     if (entry->heat != 0) entry->heat = 0;
     if (row != kNowhere) used[row] = true;
   }
-  for (uint64_t row = used.size(); row-- > 0;) {
-    if (!used[row]) free_rows_.push_back(row);
+  for (uint64_t end = used.size(); end > 0; --end) {
+    if (!used[end - 1]) free_rows_.push_back(end - 1);
   }
-  // Readers may still hold the marks, so see them out before the list of changes is rewritten.
+  // Readers may have loaded the old marks, so wait for them before the changes are overwritten.
   publish({}, epoch.depth, memory_.version());
 }
 
@@ -90,9 +92,10 @@ bool TableWriter::apply(const Delta& delta, uint64_t version) {
 
 bool TableWriter::claim(const Delta& delta, Plan& plan) {
   const auto key_at = [&](const std::vector<int64_t>& keys, uint64_t i) {
-    const auto spelled = [&](int64_t key) { return index_key(key, config_.keys_are_32_bit); };
-    if (i + kPrefetchDistance < keys.size()) index_.prefetch(spelled(keys[i + kPrefetchDistance]));
-    return spelled(keys[i]);
+    if (i + kPrefetchDistance < keys.size()) {
+      index_.prefetch(index_key(keys[i + kPrefetchDistance], config_.keys_are_32_bit));
+    }
+    return index_key(keys[i], config_.keys_are_32_bit);
   };
   for (uint64_t i = 0; i < delta.deleted.size(); ++i) {
     claim_entry(key_at(delta.deleted, i), false, plan);
@@ -102,21 +105,23 @@ bool TableWriter::claim(const Delta& delta, Plan& plan) {
     if (!change) return false;
     if (change->after == kNowhere) {
       if (plan.rows_taken == free_rows_.size()) return false;
-      change->after = free_rows_[free_rows_.size() - ++plan.rows_taken];
+      ++plan.rows_taken;
+      change->after = free_rows_[free_rows_.size() - plan.rows_taken];
     }
     plan.rows.push_back(change->after);
   }
   return plan.changes.size() <= memory_.shape().max_changes();
 }
 
-// A claimed entry's heat is the number of its change, plus one.
+// Finds or creates the change for `key`. While an entry is reserved, its scratch field holds one
+// more than the number of its change. Returns null if the key is absent and cannot be added.
 Change* TableWriter::claim_entry(int64_t key, bool may_add, Plan& plan) {
   const auto is_taken = [](const IndexEntry& e) { return e.location != kNowhere || e.heat != 0; };
-  const auto first_place = [&](uint32_t rounds, auto suits) -> std::pair<IndexEntry*, uint32_t> {
+  const auto first_place = [&](uint32_t rounds, auto accepts) -> std::pair<IndexEntry*, uint32_t> {
     for (uint32_t round = 0; round < rounds; ++round) {
       for (const uint32_t which : {0, 2, 1, 3}) {
-        if (IndexEntry* place = index_.place(key, which, round); suits(*place))
-          return {place, round};
+        IndexEntry* place = index_.place(key, which, round);
+        if (accepts(*place)) return {place, round};
       }
     }
     return {nullptr, 0};
@@ -162,7 +167,7 @@ void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, ui
 void TableWriter::wait_for_old_readers() const {
   for (int pauses = 1; epochs_.has_old_readers(); ++pauses) {
     if (stopping_) throw Stopped();
-    if (pauses % kPausesPerCheckForTheDead == 0) epochs_.free_seats_of_the_dead();
+    if (pauses % kPausesPerLivenessCheck == 0) epochs_.free_dead_slots();
     std::this_thread::sleep_for(kReaderPause);
   }
 }

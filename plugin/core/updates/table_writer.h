@@ -1,8 +1,12 @@
-// Changes a table beside its readers. One process at a time has a writer for it.
+// Applies deltas to a table while lookups read it, by read-copy-update (RCU). Only one process at a
+// time has a writer for a table.
 //
-// New rows go to spare rows, and the changed entries get marks that lead to both the old row and
-// the new. Advancing the generation then shows the whole delta at once. When the last reader of the
-// old generation has left, the marks give way to the new rows, and the old ones become spare.
+// 1. New values are copied to spare rows, which no reader can reach.
+// 2. Each changed index entry gets a mark that leads to both its old row and its new one.
+// 3. The generation advances. New readers resolve every mark to the new row, so the whole delta
+//    becomes visible at once.
+// 4. When the old generation has no readers left (epochs.h), the marks are replaced by the new
+//    rows, and the old rows become spare.
 #pragma once
 
 #include "core/table/table_memory.h"
@@ -12,26 +16,26 @@ namespace hotrow {
 
 class TableWriter {
  public:
-  // Thrown if `stopping` is set during a wait. The next writer finishes the work.
+  // Thrown if `stopping` is set during a wait for readers. The next writer finishes the update.
   struct Stopped {};
 
-  // Takes over from the last writer, wherever that one was stopped or killed.
+  // Takes over from the previous writer, at whichever step that one was stopped or killed.
   TableWriter(const TableConfig& config, TableMemory memory, Epochs& epochs,
               const std::atomic<bool>& stopping);
 
-  // The most keys that a delta is sure to have room for.
+  // A delta that changes at most this many keys is sure to fit.
   uint64_t room() const;
   uint64_t spare_rows() const { return free_rows_.size(); }
 
-  // Returns when every reader in every process sees the delta. If there is no room it returns
-  // false, and nothing has changed; nor has anything if it throws an Error.
+  // Returns true once every reader in every process sees the delta, or false if it does not fit.
+  // If it returns false or throws an Error, the table is unchanged.
   bool apply(const Delta& delta, uint64_t version);
 
  private:
-  // A delta's claims on entries and on spare rows, which readers cannot see.
+  // The index entries and spare rows that are reserved for a delta. Readers cannot see them yet.
   struct Plan {
     std::vector<Change> changes;
-    std::vector<uint32_t> rows;  // For each upserted key.
+    std::vector<uint32_t> rows;  // The new row of each upserted key.
     uint64_t rows_taken = 0;
     uint32_t depth;
   };

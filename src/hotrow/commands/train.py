@@ -1,6 +1,6 @@
 """`hotrow train`."""
 
-import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,8 +15,8 @@ from hotrow.commands.log_options import (
     open_log,
 )
 from hotrow.commands.options import BundleOut, CacheFraction, Fuse, MaxBatch, named_paths
-from hotrow.pipelines.training import CHECKPOINT_SECONDS, train_bundle
-from hotrow.training.settings import PRESETS, Settings
+from hotrow.commands.table import DiscardUpdates
+from hotrow.training.settings import CHECKPOINT_SECONDS, Settings
 
 
 def train(
@@ -27,13 +27,20 @@ def train(
     out: BundleOut,
     label: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Of 0 and 1; or a rule: 'rating>=4', 'act=click'."),
+        typer.Option(
+            metavar="COLUMN",
+            help="A column of 0 and 1, or a rule such as 'rating>=4' or 'act=click'.",
+        ),
     ] = None,
     time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Split by this, not by the rows' order.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="Split the rows by this column and not by their order."
+        ),
     ] = None,
     schema: Annotated[
-        Path | None, typer.Option(metavar="FILE.toml", help="Overrides the columns' roles.")
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="A file that overrides the columns' roles."),
     ] = None,
     join: Join = None,
     separator: Separator = None,
@@ -42,60 +49,89 @@ def train(
     skip_bad_rows: SkipBadRows = False,
     continue_from: Annotated[
         Path | None,
-        typer.Option("--from", metavar="BUNDLE", help="Train its rows further, and write a delta."),
+        typer.Option(
+            "--from", metavar="BUNDLE", help="Train this bundle's rows further, and write deltas."
+        ),
     ] = None,
     frozen: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN=FOLDER", help="Fixed vectors for a column's ids. Repeatable."),
+        typer.Option(
+            metavar="COLUMN=FOLDER",
+            help="Use this table's fixed vectors for a column's ids. It may be repeated.",
+        ),
     ] = None,
     preset: Annotated[
-        Literal["small", "reference"], typer.Option(help="reference is the DLRM of HPS's demo.")
-    ] = "small",
+        Literal["small", "reference"] | None,
+        typer.Option(
+            help="The model's size. reference is the DLRM of HPS's demo.", show_default="small"
+        ),
+    ] = None,
     tables: Annotated[
         Literal["shared", "per-feature"] | None,
-        typer.Option(help="One table, or one for each column.", show_default="shared"),
+        typer.Option(help="Use one table, or one for each column.", show_default="shared"),
     ] = None,
-    width: Annotated[int | None, typer.Option(min=1, max=1024, help="Of a table's rows.")] = None,
+    width: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="The length of an embedding vector.")
+    ] = None,
     linear: Annotated[
-        bool | None, typer.Option(help="Blend in a first-order model, as small does.")
+        bool | None, typer.Option(help="Blend in a linear model, as the small preset does.")
     ] = None,
     fallback: Annotated[
         bool | None,
-        typer.Option(help="Learn a row for ids with none, as small does. Rules out --fuse."),
+        typer.Option(
+            help="Learn a shared row for rare and unseen ids, as the small preset does. "
+            "This rules out --fuse."
+        ),
     ] = None,
     min_count: Annotated[
         int | None,
-        typer.Option(min=1, help="Rarer ids get no row.", show_default=str(Settings.min_count)),
+        typer.Option(
+            min=1,
+            help="Ids that occur fewer times than this get no row.",
+            show_default=str(Settings.min_count),
+        ),
     ] = None,
     regularisation: Annotated[
         float | None,
         typer.Option(
             min=0,
             max=1e6,
-            help="Scales the L2 penalties.",
+            help="A factor on all L2 penalties.",
             show_default=str(Settings.regularisation),
         ),
     ] = None,
     epochs: Annotated[
         int | None,
         typer.Option(
-            min=1, help="At most; training stops early.", show_default=str(Settings.max_epochs)
+            min=1,
+            help="The most epochs. Training may stop earlier.",
+            show_default=str(Settings.max_epochs),
         ),
     ] = None,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, max=2**16, help="By default it grows with the log.")
+        int | None,
+        typer.Option(
+            min=1, max=2**16, help="The rows in one step. The default grows with the log."
+        ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(min=0, max=2**31 - 1, show_default=str(Settings.seed))
+        int | None,
+        typer.Option(
+            min=0, max=2**31 - 1, help="The random seed.", show_default=str(Settings.seed)
+        ),
     ] = None,
     checkpoint_seconds: Annotated[
-        float, typer.Option(min=0, help="Between checkpoints; each epoch ends with one too.")
+        float,
+        typer.Option(min=0, help="The time between checkpoints. Each epoch also ends with one."),
     ] = CHECKPOINT_SECONDS,
-    key_type: Literal["int64", "int32"] = "int64",
+    key_type: Annotated[
+        Literal["int64", "int32"], typer.Option(help="The type of the model's key inputs.")
+    ] = "int64",
     onnx: Annotated[Path | None, typer.Option(help="Also keep the unconverted model here.")] = None,
     fuse: Fuse = True,
     cache_fraction: CacheFraction = 0.2,
     max_batch: MaxBatch = 1024,
+    discard_updates: DiscardUpdates = False,
 ) -> None:
     """Train a DLRM, then export, convert and verify it.
 
@@ -103,35 +139,37 @@ def train(
     command resumes. With TF_CONFIG set, run it on each worker.
     """
     from hotrow.features.encoding.roles import Choices
+    from hotrow.pipelines.training import ModelOptions, RunOptions, train_bundle
 
-    options: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "width": width,
         "linear_term": linear,
         "fallback": fallback,
-        "table_per_feature": tables and tables == "per-feature",
+        "table_per_feature": None if tables is None else tables == "per-feature",
         "batch_size": batch_size,
         "min_count": min_count,
         "regularisation": regularisation,
         "max_epochs": epochs,
         "seed": seed,
     }
-    given = {name: value for name, value in options.items() if value is not None}
-    settings = dataclasses.replace(PRESETS[preset], **given)
-    choices = Choices.read_toml(schema) if schema else Choices()
-    flags = {"label": label or choices.label, "time": time or choices.time}
-    train_bundle(
-        open_log(data, separator, decimal, encoding, join),
-        out,
-        settings,
-        choices=choices.model_copy(update=flags),
+    columns = Choices.read_toml(schema) if schema else Choices()
+    flags = {"label": label or columns.label, "time": time or columns.time}
+    model = ModelOptions(
+        preset=preset,
+        settings={name: value for name, value in settings.items() if value is not None},
+        columns=columns.model_copy(update=flags),
         key_type=key_type,
         frozen=named_paths("--frozen", frozen or []),
-        skip_bad_rows=skip_bad_rows,
         continue_from=continue_from,
-        named=given,
+    )
+    run = RunOptions(
+        skip_bad_rows=skip_bad_rows,
         checkpoint_seconds=checkpoint_seconds,
         onnx=onnx,
         fuse=fuse,
         cache_fraction=cache_fraction,
         max_batch=max_batch,
+        discard_updates=discard_updates,
     )
+    log = open_log(data, separator, decimal, encoding, join)
+    train_bundle(log, out, model, run, partial(print, flush=True))

@@ -1,167 +1,195 @@
 """The stages of `hotrow train`, which the demo shares: read, train, convert and verify."""
 
+import dataclasses
 import importlib.util
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.bundle.bundle import (
+    FEATURES,
+    METRICS,
+    REPORT,
+    TABLES,
+    TRAINING,
+    Bundle,
+    check_bundle_target,
+    writing_bundle,
+)
+from hotrow.bundle.delta import BASE_FILE, DeltaBase
+from hotrow.bundle.signature import Arrays
+from hotrow.common.atomic import check_replaceable, check_spares, replacing_folder
 from hotrow.common.errors import HotrowError, require
-from hotrow.training.settings import Settings
+from hotrow.common.progress import progress
+from hotrow.features.encoding.roles import Choices
+from hotrow.features.encoding.schema import KeyType
+from hotrow.features.readers.bad_rows import saving_bad_rows
+from hotrow.features.readers.log import Log
+from hotrow.graph_surgery.convert import convert, model_name_for
+from hotrow.serving.verify.checks import check_parity, run_source_model
+from hotrow.training.dataset import OUTPUT, Dataset, check_learnable, encode_log, model_inputs
+from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder
+from hotrow.training.plan import Plan
+from hotrow.training.process import run_in_subprocess
+from hotrow.training.settings import CHECKPOINT_SECONDS, PRESETS, SHAPE_SETTINGS
+from hotrow.training.trained_bundle import table_snapshots
+from hotrow.training.worker import Worker
 
-if TYPE_CHECKING:
-    import numpy as np
+Show = Callable[[str], None]
+"""Receives each line of the results as soon as it is known."""
 
-    from hotrow.bundle.signature import Arrays
-    from hotrow.features.encoding.roles import Choices
-    from hotrow.features.readers.log import Log
-    from hotrow.training.dataset import Dataset
-    from hotrow.training.job import Job
-    from hotrow.training.plan import Plan
-
-CHECKPOINT_SECONDS = 120.0
 _BAD_ROWS = ".bad-rows.csv"
 
 
 @dataclass(frozen=True)
-class Examples:
-    inputs: "Arrays"
-    labels: "np.ndarray"
+class ModelOptions:
+    """Which model to train."""
+
+    preset: str | None = None
+    """The default is `small`, or the shape of the model in `continue_from`."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Settings` that the user gave."""
+    columns: Choices = field(default_factory=Choices)
+    key_type: KeyType = "int64"
+    frozen: Mapping[str, Path] = field(default_factory=dict)
+    """For some columns, a folder of fixed vectors."""
+    continue_from: Path | None = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How to run the training, and how to write its result."""
+
+    skip_bad_rows: bool = False
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    onnx: Path | None = None
+    fuse: bool = True
+    cache_fraction: float = 0.2
+    max_batch: int = 1024
+    discard_updates: bool = False
+
+
+@dataclass(frozen=True)
+class CheckedRows:
+    """The test rows on which the bundle was verified, with TensorFlow's scores."""
+
+    inputs: Arrays
+    labels: NDArray[np.float32]
+    scores: Arrays
 
 
 def _beside(out: Path, suffix: str) -> Path:
-    named = out if out.name not in ("", "..") else out.resolve()
+    named = out.resolve() if out.name in ("", "..") else out
     return named.with_name(named.name + suffix)
 
 
-def _read(log: "Log", plan: "Plan", scratch: Path, bad_rows: Path | None) -> "Dataset":
-    from hotrow.features.readers.bad_rows import saving_bad_rows
-    from hotrow.training.dataset import check_learnable, encode_log
+def _check_outputs(log: Log, out: Path, model: ModelOptions, run: RunOptions) -> None:
+    """Fail now, and not after hours of training, if an output would overwrite something."""
+    elsewhere = [*log.all_files, *model.frozen.values()]
+    if run.onnx:
+        elsewhere.append(run.onnx)
+    check_bundle_target(out, elsewhere, discard_updates=run.discard_updates)
+    if run.onnx:
+        check_spares("--onnx", [run.onnx, _beside(run.onnx, ".data")], log.all_files)
+    if run.skip_bad_rows:
+        check_spares("--out", [_beside(out, _BAD_ROWS)], log.all_files)
 
-    print("columns:", *plan.roles.lines(), sep="\n  ", flush=True)
+
+def _plan(log: Log, model: ModelOptions) -> Plan:
+    preset = PRESETS[model.preset or "small"]
+    if model.continue_from is None:
+        settings = dataclasses.replace(preset, **model.settings)
+        return Plan.fresh(log, model.columns, settings, model.key_type, model.frozen)
+    if model.frozen:
+        raise HotrowError("--frozen cannot be used with --from, which keeps the frozen tables")
+    asked = {name: getattr(preset, name) for name in SHAPE_SETTINGS} if model.preset else {}
+    asked.update(model.settings)
+    return Plan.continued(log, model.columns, asked, model.key_type, model.continue_from)
+
+
+def _read(log: Log, plan: Plan, scratch: Path, bad_rows: Path | None, show: Show) -> Dataset:
+    show("\n  ".join(["columns:", *plan.roles.lines()]))
     with ExitStack() as stack:
         save = stack.enter_context(saving_bad_rows(bad_rows)) if bad_rows else None
         dataset = encode_log(log, plan.roles.encoding, scratch, plan.time_column, save)
     if save and save.count:
-        print(f"skipped {save.count:,} bad row{'s' * (save.count > 1)}, saved in {bad_rows}")
+        rows = "row" if save.count == 1 else "rows"
+        show(f"skipped {save.count:,} bad {rows}, saved in {bad_rows}")
     check_learnable(dataset, log.path)
     return dataset
 
 
-def _write_bundle(
-    job: "Job", out: Path, inputs: "Arrays", fuse: bool, cache_fraction: float, max_batch: int
-) -> "Arrays":
-    """Returns TensorFlow's scores of `inputs`, which the bundle had to match."""
-    import numpy as np
-
-    from hotrow.bundle import bundle as files
-    from hotrow.common.progress import progress
-    from hotrow.graph_surgery.convert import convert
-    from hotrow.serving.verify.checks import check_parity, run_source_model
-    from hotrow.training.dataset import OUTPUT
-    from hotrow.training.job import SCORES, STUB_GRAPH
-
-    with files.writing_bundle(out) as draft:
-        for name in (files.FEATURES, files.METRICS, files.REPORT, files.TRAINING):
+def _write_bundle(job: Job, out: Path, run: RunOptions, show: Show) -> CheckedRows:
+    """Convert the trained graph. The bundle replaces `out` only if it gives TensorFlow's scores."""
+    records = job.dataset.test[:CHECKED_ROWS].read_all()
+    inputs = model_inputs(job.plan.roles.encoding, records)
+    scores = {OUTPUT: np.load(job.scratch / SCORES)}
+    with writing_bundle(out, discard_updates=run.discard_updates) as draft:
+        for name in (FEATURES, METRICS, REPORT, TRAINING):
             (job.scratch / name).rename(draft / name)
         with progress("convert"):
             convert(
                 job.scratch / STUB_GRAPH,
                 draft,
                 name=job.name,
-                fuse=fuse,
-                cache_fraction=cache_fraction,
-                max_batch=max_batch,
-                tables={
-                    table.name: table for table in sorted((job.scratch / files.TABLES).iterdir())
-                },
+                fuse=run.fuse,
+                cache_fraction=run.cache_fraction,
+                max_batch=run.max_batch,
+                tables={table.name: table for table in sorted((job.scratch / TABLES).iterdir())},
             )
-        bundle, scores = files.Bundle.open(draft), {OUTPUT: np.load(job.scratch / SCORES)}
-        references = {"TensorFlow": scores}
-        if job.whole_graph:
-            references["the original ONNX graph"] = run_source_model(
-                job.whole_graph, bundle, inputs
-            )
+        bundle, references = Bundle.open(draft), {"TensorFlow": scores}
+        if run.onnx:
+            references["the original ONNX graph"] = run_source_model(run.onnx, bundle, inputs)
         for finding in check_parity(bundle, inputs, references):
-            print(finding)
-    print(f"wrote {out}, with a report in {out / files.REPORT}")
-    return scores
+            show(str(finding))
+    show(f"wrote {out}, with a report in {out / REPORT}")
+    return CheckedRows(inputs, records["label"].copy(), scores)
 
 
-def _keep_deltas(job: "Job", deltas: Path, earlier: Path) -> None:
-    from hotrow.common.atomic import replacing_folder
-    from hotrow.training.job import DELTAS
-
-    tables = sorted(folder.name for folder in (job.scratch / DELTAS).iterdir())
+def _write_deltas(job: Job, out: Path, continued_from: Path, show: Show) -> None:
+    """Each delta names the snapshot of its table that it starts from, and the one that it gives."""
+    assert job.plan.base is not None
+    deltas, tables = _beside(out, ".delta"), job.plan.base.trained_tables
+    before, after = job.plan.base.snapshots, table_snapshots(Bundle.open(out))
     with replacing_folder(deltas, tables) as draft:
         for table in tables:
             (job.scratch / DELTAS / table).rename(draft / table)
-    print(f"wrote the changed rows to {deltas}; to publish them:")
+            base = DeltaBase(format_version=1, base=before[table], result=after[table])
+            base.write(draft / table / BASE_FILE)
+    show(f"wrote the changed rows to {deltas}; to publish them:")
     for table in tables:
-        print(f"  hotrow update {earlier} --table {table} --delta {deltas / table}")
+        show(f"  hotrow update {continued_from} --table {table} --delta {deltas / table}")
 
 
 def train_bundle(
-    data: "Path | Log",
-    out: Path,
-    settings: Settings,
-    *,
-    choices: "Choices | None" = None,
-    key_type: Literal["int64", "int32"] = "int64",
-    frozen: Mapping[str, Path] | None = None,
-    skip_bad_rows: bool = False,
-    continue_from: Path | None = None,
-    named: Collection[str] = (),
-    checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    onnx: Path | None = None,
-    fuse: bool = True,
-    cache_fraction: float = 0.2,
-    max_batch: int = 1024,
-) -> "tuple[Examples, Arrays]":
-    """Returns the test rows that were verified, and TensorFlow's scores (none off the chief).
-
-    `named` are the settings that the user gave. `continue_from` takes the others from its bundle.
-    """
-    from hotrow.bundle.bundle import check_bundle_target
-    from hotrow.common.atomic import check_replaceable, check_spares
-    from hotrow.features.encoding.roles import Choices
-    from hotrow.features.readers.log import Log
-    from hotrow.graph_surgery.convert import model_name_for
-    from hotrow.training.dataset import model_inputs
-    from hotrow.training.job import CHECKED_ROWS, SCRATCH, Job, run_apart, work_folder
-    from hotrow.training.plan import Plan
-    from hotrow.training.worker import Worker
-
-    log, choices = data if isinstance(data, Log) else Log.open(data), choices or Choices()
-    worker, deltas, frozen = Worker.from_environment(), _beside(out, ".delta"), frozen or {}
-    check_bundle_target(out, [*log.all_files, *frozen.values(), *([onnx] if onnx else [])])
-    check_spares("--onnx", [onnx, _beside(onnx, ".data")] if onnx else [], log.all_files)
-    check_spares("--out", [_beside(out, _BAD_ROWS)] if skip_bad_rows else [], log.all_files)
+    log: Log, out: Path, model: ModelOptions, run: RunOptions, show: Show
+) -> CheckedRows | None:
+    """Train a model and write its bundle. Returns None on every worker but the chief."""
+    worker = Worker.from_environment()
+    _check_outputs(log, out, model, run)
     if importlib.util.find_spec("tensorflow") is None:
-        # Says how to install it before the log is read, yet never loads it into this process.
+        # This says how to install it. When it is installed, it is never loaded into this process.
         require("tensorflow", "train")
-    if continue_from is None:
-        plan = Plan.fresh(log, choices, settings, key_type, frozen)
-    elif frozen:
-        raise HotrowError("--from keeps the model's frozen tables, so expected no --frozen")
-    else:
-        plan = Plan.continued(log, choices, settings, named, key_type, continue_from)
-    if plan.earlier:
-        check_replaceable(deltas, plan.earlier.trained_tables)
+    plan = _plan(log, model)
+    if plan.base:
+        check_replaceable(_beside(out, ".delta"), plan.base.trained_tables)
 
     with work_folder(out, worker) as folder:
-        bad_rows = folder / "bad-rows.csv" if worker.number else _beside(out, _BAD_ROWS)
-        dataset = _read(log, plan, folder / SCRATCH, bad_rows if skip_bad_rows else None)
+        bad_rows = _beside(out, _BAD_ROWS) if worker.is_chief else folder / "bad-rows.csv"
+        dataset = _read(log, plan, folder / SCRATCH, bad_rows if run.skip_bad_rows else None, show)
         plan = plan.fitted_to(dataset)
-        name, run = model_name_for(out), plan.digest(log)
-        run_apart(job := Job(name, plan, dataset, folder, run, checkpoint_seconds, onnx))
-        checked = dataset.test[:CHECKED_ROWS].read_all()
-        test = Examples(model_inputs(plan.roles.encoding, checked), checked["label"].copy())
-        if worker.number:
-            print(f"worker {worker.number} is done; the chief writes {out}")
-            return test, {}
-        scores = _write_bundle(job, out, test.inputs, fuse, cache_fraction, max_batch)
-        if continue_from:
-            _keep_deltas(job, deltas, continue_from)
-    return test, scores
+        name = model_name_for(out)
+        job = Job(name, plan, dataset, folder, plan.digest(log), run.checkpoint_seconds, run.onnx)
+        run_in_subprocess(job)
+        if not worker.is_chief:
+            show(f"worker {worker.number} is done; the chief writes {out}")
+            return None
+        checked = _write_bundle(job, out, run, show)
+        if model.continue_from:
+            _write_deltas(job, out, model.continue_from, show)
+    return checked

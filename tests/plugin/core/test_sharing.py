@@ -12,6 +12,7 @@ import pytest
 import hotrow
 from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowWarning
+from hotrow.plugin.lookup.table import Table
 from support.tables import assert_same_bits, make_case, segments
 from support.updates import Mirror, live_table, other_processes
 from support.waiting import eventually
@@ -196,3 +197,17 @@ def test_a_program_may_end_while_its_daemon_threads_look_up(tmp_path):
     command = [sys.executable, "-c", _BUSY_AT_EXIT, make_case(tmp_path).config]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 0, ended.stderr
+
+
+def test_a_served_table_is_frozen_by_its_served_name_or_not_at_all(tmp_path):
+    first = make_case(tmp_path / "1", served_as="ranker", spare_rows_per_table=[5])
+    frozen = {"seed": 1, "served_as": "ranker", "freeze_sparse": True, "spare_rows_per_table": [5]}
+    second = make_case(tmp_path / "2", model="tuesday", **frozen)
+    with pytest.raises(hotrow.HotrowError, match="cannot be frozen"):
+        Table.open(second.config, "tuesday", 0)
+    old, mirror = first.open(), Mirror(first)
+    kept = Table.open(second.config, "tuesday", 0)
+    mirror.check(kept)
+    mirror.update(np.arange(20) + 100, force=True)
+    eventually(old.needs_reload)
+    mirror.check(Table.open(second.config, "tuesday", 0))

@@ -1,6 +1,5 @@
 """What running lookups see of updates, on the host and on a GPU."""
 
-import os
 import signal
 import threading
 import time
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 from hotrow import HotrowError, write_table
 from hotrow.bundle.delta import Delta
 from hotrow.plugin.lookup.bags import Bags
+from hotrow.plugin.lookup.table import one_version
 from support.tables import DEFAULT, STORAGES, assert_same_bits, make_case
 from support.updates import Mirror, live_table, other_processes
 from support.waiting import eventually, freeze
@@ -112,19 +112,35 @@ def test_a_row_that_the_storage_cannot_hold_never_reaches_the_log(tmp_path):
     assert live.log.version == 0
 
 
-def test_running_out_of_room_is_an_error_that_loses_nothing(tmp_path, device, capfd):
-    case = make_case(tmp_path, 100, spare_rows_per_table=[20])
-    table, mirror = opened(case, device), Mirror(case)
-    with pytest.raises(HotrowError, match=r"found 21 keys to change, expected at most 20.*Nothing"):
-        mirror.update(np.arange(21) + 100)
-    mirror.update(np.arange(15) + 100)
-    before = mirror.expected()
-    version = mirror.update(np.arange(6) + 200, force=True)
-    with pytest.raises(HotrowError, match=r"version 2 is safe in the log.*too few spare rows"):
-        mirror.live.wait_until_served(version)
-    assert "changes 6 keys, and there is room for 5" in capfd.readouterr().err
-    assert_same_bits(table.lookup(before[0], device), before[1])
-    mirror.check(case.open(), device)  # A reload, beside the old one.
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_never_reaches_the_log(tmp_path, storage, value):
+    live = live_table(make_case(tmp_path, 10, 2, storage).config)
+    with pytest.raises(HotrowError, match="key 8 holds NaN or infinity"):
+        live.update(Delta.of([7, 8], [[1, 2], [3, value]]), "test")
+    assert live.log.version == 0
+
+
+@pytest.mark.parametrize(("storage", "value"), [("fp32", -32768), ("bf16", -32800)])
+def test_the_marker_for_absent_keys_is_refused_only_where_it_is_one(tmp_path, storage, value):
+    delta = Delta.of([7], [[1, value]])
+    plain = make_case(tmp_path / "plain", 10, 2, storage)
+    marked = make_case(tmp_path / "marked", 10, 2, storage, default_value_for_each_table=[-32768])
+    assert live_table(plain.config).update(delta, "test") == 1
+    with pytest.raises(HotrowError, match="key 7 would be stored with the value -32768"):
+        live_table(marked.config).update(delta, "test")
+
+
+def test_the_lookups_of_one_request_see_one_version(tmp_path):
+    case = make_case(tmp_path, 100)
+    table, mirror = case.open(), Mirror(case)
+    with one_version():
+        assert_same_bits(table.lookup(case.keys), case.rows)
+        version = mirror.update(case.keys[:50], case.keys[50:], force=True)
+        eventually(lambda: table.host.version == version)
+        assert_same_bits(table.lookup(case.keys), case.rows)
+    assert mirror.live.wait_until_served(version)
+    mirror.check(table)
 
 
 def test_rollback_and_compaction_under_a_running_table(tmp_path, device):
@@ -147,22 +163,6 @@ def test_rollback_and_compaction_under_a_running_table(tmp_path, device):
     live.compact(keep=0)
     del table
     mirror.check(case.open(), device)
-
-
-@pytest.mark.parametrize("accident", [os.unlink, lambda path: os.truncate(path, 100)])
-def test_a_log_that_has_lost_served_versions_is_not_followed(tmp_path, accident):
-    case = make_case(tmp_path, 100)
-    table, mirror = case.open(), Mirror(case)
-    mirror.churn(5)
-    accident(tmp_path / "table" / "updates.log")
-    time.sleep(0.2)  # Room for the follower to notice.
-    other = Mirror(case)
-    for _ in range(2):
-        other.update([1], force=True)
-    with pytest.raises(HotrowError, match="cannot follow the log"):
-        other.live.wait_until_served(2)
-    mirror.check(table)
-    other.check(case.open())
 
 
 def row_of(key):

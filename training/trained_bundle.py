@@ -1,4 +1,4 @@
-"""training.npz: what a bundle needs beside its tables for training to go on from it."""
+"""Continuing from a trained bundle, and the `training.npz` that it has for that purpose."""
 
 import dataclasses
 import json
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from hotrow.bundle.bundle import TRAINING, Bundle
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import Encoding, encoding_of
+from hotrow.plugin.updates.log import TableLog
 from hotrow.plugin.updates.stored_table import StoredTable
 from hotrow.training.settings import Settings
 from hotrow.training.tables import Floats, Tables
@@ -23,15 +24,25 @@ _VERSION = 1
 
 def table_parts(settings: Settings, group: str) -> dict[str, slice]:
     """The tables that a group's rows are served from, and the columns that each holds."""
-    linear = {linear_table(group): slice(settings.width, None)} if settings.linear_term else {}
-    return {group: slice(settings.width)} | linear
+    parts = {group: slice(settings.width)}
+    if settings.linear_term:
+        parts[linear_table(group)] = slice(settings.width, None)
+    return parts
 
 
-def write_history(
+def table_snapshots(bundle: Bundle) -> dict[str, str]:
+    """Each table's current `TableLog.snapshot`, by the table's name."""
+    return {
+        table.name: TableLog(bundle.table_folder(table_id), table.width).snapshot()
+        for table_id, table in enumerate(bundle.manifest.tables)
+    }
+
+
+def write_training_state(
     path: Path, tables: Tables, vocabulary: Vocabulary, weights: Floats, deep_share: float
 ) -> None:
     facts = {"settings": dataclasses.asdict(tables.settings), "deep_share": deep_share}
-    arrays: dict[str, Any] = {"weights": weights, "strictness": tables.strictness}
+    arrays: dict[str, Any] = {"weights": weights, "strictness": tables.penalty_factors}
     for number, (group, rows) in enumerate(zip(vocabulary.groups, vocabulary.rows, strict=True)):
         by_row = {"keys": group.keys, "counts": group.counts, "squares": tables.squares[rows]}
         arrays |= {f"{name}_{number}": array for name, array in by_row.items()}
@@ -39,14 +50,15 @@ def write_history(
 
 
 @dataclass(frozen=True)
-class History:
-    """A trained bundle. Its tables have the last word on rows, which updates may have changed."""
+class TrainedBundle:
+    """A bundle from `hotrow train`. Rows are read from its tables, with their updates applied."""
 
     bundle: Bundle
     encoding: Encoding
     settings: Settings
     weights: Floats
     deep_share: float
+    snapshots: dict[str, str]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -62,9 +74,10 @@ class History:
                     raise ValueError(f"it is of version {version}; upgrade hotrow")
                 facts, weights = json.loads(str(saved["facts"])), saved["weights"]
             settings = TypeAdapter(Settings).validate_python(facts["settings"])
-            return cls(bundle, encoding, settings, weights, facts["deep_share"])
+            deep_share = facts["deep_share"]
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise HotrowError(f"{path}: cannot read: {error}") from None
+        return cls(bundle, encoding, settings, weights, deep_share, table_snapshots(bundle))
 
     @property
     def trained_tables(self) -> list[str]:
@@ -75,7 +88,7 @@ class History:
         for number, table in enumerate(self.bundle.manifest.tables):
             if table.name == name:
                 return StoredTable.open(self.bundle.table_folder(number), table.width)
-        raise HotrowError(f"{self.bundle.folder}: found no table {name}, expected it by {TRAINING}")
+        raise HotrowError(f"{self.bundle.folder}: table {name}, which {TRAINING} needs, is missing")
 
     def vocabulary(self) -> Vocabulary:
         groups, slots = [], slot_groups(self.encoding, self.settings.table_per_feature)
@@ -91,14 +104,13 @@ class History:
         return Vocabulary(groups)
 
     def fill(self, tables: Tables, vocabulary: Vocabulary) -> None:
-        """Set the rows to what the bundle serves, which is zeros for an id that is new."""
+        """Set the rows to those that the bundle serves, which are zeros for a new id."""
         tables.values[:] = 0
         with np.load(self.bundle.folder / TRAINING) as saved:
-            tables.strictness[:] = saved["strictness"]
+            tables.penalty_factors[:] = saved["strictness"]
             for number, group in enumerate(vocabulary.groups):
-                tables.squares[vocabulary.find(number, saved[f"keys_{number}"])] = saved[
-                    f"squares_{number}"
-                ]
+                trained_rows = vocabulary.find(number, saved[f"keys_{number}"])
+                tables.squares[trained_rows] = saved[f"squares_{number}"]
                 for name, columns in table_parts(self.settings, group.name).items():
                     for keys, values in self._table(name).chunks():
                         tables.values[vocabulary.find(number, keys), columns] = values

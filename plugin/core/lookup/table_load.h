@@ -1,0 +1,16 @@
+// Loading a table: its files, with its update log replayed over them.
+#pragma once
+
+#include "core/table/table_files.h"
+
+namespace hotrow {
+
+// Returns a new segment that is not published yet. A tiered table starts empty, and its store
+// checks its files.
+std::unique_ptr<Segment> load_table(const TableConfig& config, const RecordedChecksums& recorded,
+                                    const std::string& segment_name, const Progress& progress);
+
+// Counts the rows of the files, and the keys that the log adds to them.
+HOTROW_API uint64_t count_table_rows(const TableConfig& config);
+
+}  // namespace hotrow

@@ -1,0 +1,86 @@
+"""The stages of `hotrow update`: find the table, check that it can change, and log a version."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hotrow.bundle.bundle import CONFIG, MANIFEST, Bundle
+from hotrow.bundle.delta import read_delta, read_delta_base
+from hotrow.bundle.integrity import find_bundle_of
+from hotrow.common.errors import HotrowError
+from hotrow.hps_config.config import HpsConfig
+from hotrow.plugin import _native
+from hotrow.plugin.stores.kafka import publish
+from hotrow.plugin.updates.live import LiveTable, check_not_refused
+
+
+def _find_table(path: Path, name: str | None) -> _native.TableConfig:
+    tables = {f"{table.model}.{table.name}": table for table in _native.read_config(str(path))}
+    found = [table for full_name, table in tables.items() if name in (None, table.name, full_name)]
+    if len(found) == 1:
+        return found[0]
+    has_one_model = len({table.model for table in tables.values()}) == 1
+    choices = [table.name for table in tables.values()] if has_one_model else list(tables)
+    raise HotrowError(f"--table: found {name or 'none'}, expected one of {', '.join(choices)}")
+
+
+def _check_graph_has_no_copy(table_folder: Path) -> None:
+    """The bundle is found from the table, so it does not matter which JSON led there."""
+    if (found := find_bundle_of(table_folder)) is None:
+        return
+    # Importing ONNX takes a while, and tables outside bundles do not need it.
+    from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
+
+    folder, table = found
+    if reason := tables_copied_into_graph(Bundle.open(folder, trust=["links"])).get(table):
+        raise HotrowError(
+            f"table {table} cannot be updated, because the graph has a copy of its rows that would "
+            f"stay as it is: {reason}. Nothing was changed. Convert the retrained model and load "
+            "it, or convert this one again with --no-table-copies"
+        )
+
+
+@dataclass(frozen=True)
+class UpdateTarget:
+    """One table of a bundle or of an HPS configuration."""
+
+    config_path: Path
+    table: _native.TableConfig
+    timeout: float
+
+    @classmethod
+    def find(cls, source: Path, table: str | None, timeout: float) -> Self:
+        if (source / MANIFEST).exists():
+            Bundle.open(source)  # This checks that no link leads our writes out of the bundle.
+        path = source / CONFIG if source.is_dir() else source
+        HpsConfig.read(path)  # The native reader checks only the keys that a lookup needs.
+        return cls(path, _find_table(path, table), timeout)
+
+    def open(self) -> LiveTable:
+        return LiveTable(self.table, self.timeout)
+
+    def log_delta(self, folder: Path, force: bool) -> LiveTable:
+        """Log a delta folder. It is the last version in the returned table's log."""
+        delta, base = read_delta(folder, self.table.width), read_delta_base(folder)
+        live = self.open()
+        _check_graph_has_no_copy(live.log.folder)
+        live.update(delta, str(folder), force, base)
+        return live
+
+    def log_rollback(self, version: int, force: bool) -> LiveTable:
+        """Going back to the files is always allowed, as they agree with any copy in the graph."""
+        live = self.open()
+        if version != 0:
+            _check_graph_has_no_copy(live.log.folder)
+        live.roll_back(version, force)
+        return live
+
+    def send_to_kafka(self, folder: Path) -> tuple[int, str]:
+        """Publish a delta folder, and return the number of messages and the brokers."""
+        source = HpsConfig.read(self.config_path).update_source
+        if source.type != "kafka_message_queue":
+            raise HotrowError(f"--kafka needs a Kafka update_source in {self.config_path}")
+        check_not_refused(Path(self.table.folder))
+        _check_graph_has_no_copy(Path(self.table.folder))
+        delta = read_delta(folder, self.table.width)
+        return publish(source, self.table, delta, self.timeout), source.brokers
