@@ -55,6 +55,8 @@ def _directions(rows: NDArray[Any]) -> NDArray[np.float16]:
 def _holds_rows(matrix: NDArray[Any], sample: NDArray[np.float32], table_rows: int) -> bool:
     if len(matrix) < min(_FEWEST_ROWS, table_rows):
         return False
+    if len(sample) == 1:  # The rows are all alike, so finding one of them would prove nothing.
+        return len(matrix) == table_rows and bool((matrix == sample).all())
     width = sample.shape[1]
     with np.errstate(over="ignore"):
         exact_sample = _as_bytes(sample.astype(matrix.dtype))

@@ -56,7 +56,7 @@ def _load_saved_model(path: Path) -> tuple[Any, Any]:
     model = import_tensorflow().saved_model.load(str(path))
     names = list(model.signatures)
     if _SERVING_SIGNATURE not in names and len(names) != 1:
-        raise HotrowError(f"{path}: found signatures {names}, expected {_SERVING_SIGNATURE}")
+        raise HotrowError(f"{path}: none of its signatures {names} is {_SERVING_SIGNATURE}")
     return model, model.signatures[names[0] if len(names) == 1 else _SERVING_SIGNATURE]
 
 

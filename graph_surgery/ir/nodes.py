@@ -85,7 +85,7 @@ def upstream(tensors: Iterable[gs.Tensor], known: Collection[str] = ()) -> list[
 def group_by_depth(
     nodes: Iterable[gs.Node], chosen: Callable[[gs.Node], bool]
 ) -> list[list[gs.Node]]:
-    """Group the chosen of the sorted `nodes`, so that each depends only on earlier groups."""
+    """Group the nodes that `chosen` accepts, so that each depends only on earlier groups."""
     groups: list[list[gs.Node]] = []
     depth_of: dict[str, int] = {}
     for node in nodes:

@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions as expand_interactions
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup, hps_attributes, lookups_of, without_offset
 from hotrow.graph_surgery.ir.nodes import (
     INTERACTION,

@@ -84,6 +84,7 @@ def plan_shapes(
                 max=[each.max for each in ranges],
             )
     if unknown := [name for name in axes if name not in settable]:
-        expected = f"one of {', '.join(settable)}" if settable else "none, as only the batch varies"
-        raise HotrowError(f"--axis: found {unknown[0]!r}, expected {expected}")
+        if not settable:
+            raise HotrowError(f"--axis {unknown[0]}: the model's only free axis is the batch")
+        raise HotrowError(f"--axis: found {unknown[0]!r}, expected one of {', '.join(settable)}")
     return shapes

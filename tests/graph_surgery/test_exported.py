@@ -144,7 +144,10 @@ REAL = ["dlrm.onnx", "dlrm_embeddingbag_loop.onnx", "keras_float_ids.onnx", "ncf
 @pytest.mark.parametrize("name", REAL)
 def test_real_models(real_data, tmp_path, name, device):
     source, bundle = real_data / "onnx" / name, tmp_path / "b"
-    assert "left" not in cli("convert", source, "--out", bundle, "--min-rows", 1)
+    printed = cli("convert", source, "--out", bundle, "--min-rows", 1)
+    assert "left" not in printed
+    has_free_batch_axis = name in ("dlrm.onnx", "keras_float_ids.onnx")
+    assert ("runs alone" not in printed) == has_free_batch_axis
     onnx.checker.check_model(bundle / "model.onnx")
     assert operators(bundle).count("HPS_TRT") == 1
     check_everywhere(source, bundle)

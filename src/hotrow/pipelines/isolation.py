@@ -1,6 +1,7 @@
 """Runs a function in a child process, so that a library's crash becomes an ordinary error."""
 
 import ctypes
+import logging.handlers
 import os
 import pickle
 import signal
@@ -9,9 +10,11 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from hotrow.common.errors import HotrowError, HotrowWarning, warn
+
+logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _QUOTED_CHARACTERS = 400
@@ -37,16 +40,27 @@ def _describe_crash(status: int, activity: str, stderr: bytes) -> str:
     return f"a library crashed ({ending}) while {activity}{last_message}"
 
 
+def _memory_file() -> BinaryIO:
+    """The child replies through memory, because its error may be that the disk is full."""
+    return os.fdopen(os.memfd_create("hotrow"), "rb")
+
+
 def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
     """Call a picklable function in a child process, and pass on its result, error and warnings.
 
-    If the child crashes, the error starts with `subject`.
+    If the child crashes, the error starts with `subject`, and its temporary files are removed.
     """
-    with tempfile.TemporaryFile() as reply, tempfile.TemporaryFile() as stage:
+    with (
+        _memory_file() as reply,
+        _memory_file() as stage,
+        tempfile.TemporaryDirectory(prefix="hotrow-") as scratch,
+    ):
         descriptors = [reply.fileno(), stage.fileno()]
+        import_path = os.pathsep.join(filter(None, sys.path))
         child = subprocess.run(
             [sys.executable, "-P", "-c", f"import {__name__} as child; child._main()"],
             input=pickle.dumps((os.getpid(), *descriptors)) + pickle.dumps(function),
+            env=os.environ | {"PYTHONPATH": import_path, "TMPDIR": scratch},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             pass_fds=descriptors,
@@ -57,8 +71,10 @@ def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
             raise HotrowError(f"{subject}: {crash}")
         reply.seek(0)
         result: _Result
-        result, error, messages = pickle.load(reply)
-    for message in messages:
+        result, error, warned, logged = pickle.load(reply)
+    for level, message in logged:
+        logger.log(level, "%s", message)
+    for message in warned:
         warn(message)
     if error is not None:
         raise error
@@ -72,15 +88,21 @@ def _main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         sys.exit(1)
-    result, error = None, None
+    log = logging.handlers.BufferingHandler(sys.maxsize)
+    logging.getLogger("hotrow").handlers = [log]
+    result: object = None
+    error: Exception | None = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", HotrowWarning)
         try:
             result = pickle.load(sys.stdin.buffer)()
-        except (HotrowError, OSError, MemoryError) as raised:
-            error = MemoryError() if isinstance(raised, MemoryError) else raised
-    messages = [str(each.message) for each in caught if each.category is HotrowWarning]
+        except (HotrowError, OSError) as raised:
+            error = raised
+        except MemoryError:
+            error = MemoryError()
+    warned = dict.fromkeys(str(each.message) for each in caught if each.category is HotrowWarning)
+    logged = [(record.levelno, record.getMessage()) for record in log.buffer]
     with os.fdopen(reply_descriptor, "wb") as reply:
-        pickle.dump((result, error, list(dict.fromkeys(messages))), reply)
+        pickle.dump((result, error, list(warned), logged), reply)
     # Skip the interpreter's shutdown, which is slow once TensorFlow is loaded.
     os._exit(0)

@@ -140,7 +140,8 @@ def zoo():
         return [("DCNMix", False), ("BST", False), ("MMOE", False), ("DIN", True)]
     from support.rechub_models import NAMES
 
-    return [(name, dynamo) for name in NAMES for dynamo in (False, True)]
+    # The dynamo exporter writes FatDeepFFM with an invalid Squeeze, which nothing can load.
+    return [(name, False) for name in NAMES] + [(n, True) for n in NAMES if n != "FatDeepFFM"]
 
 
 @pytest.mark.parametrize(("name", "dynamo"), zoo())

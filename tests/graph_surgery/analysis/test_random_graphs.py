@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
@@ -123,6 +123,8 @@ class RandomGraph:
             lambda: add("Slice", x, [choose([0, 0, 1, -1])], self.size(), [axis]),
             lambda: add("Pad", x, [choose([0, 0, 1]) for _ in range(2 * rank)]),
             lambda: add("Trilu", x),
+            lambda: add("Conv", x, np.ones((6, *shape[1:2], 2), np.float32), pads=[1, 0]),
+            lambda: add("MaxPool", x, kernel_shape=[2], strides=[choose([1, 2])]),
             lambda: add("Gather", choose([x, weights]), self.indices(y), axis=choose([0, axis])),
             lambda: add("GatherElements", choose([x, weights]), self.indices(y), axis=axis),
             lambda: add("GatherND", x, self.indices(y), batch_dims=choose([0, 1])),
@@ -180,6 +182,7 @@ def check_graph(seed):
 
 
 @given(st.integers(0, 2**32))
+@example(1019)
 def test_proved_tensors_are_the_same_whole_and_in_parts(seed):
     check_graph(seed)
 

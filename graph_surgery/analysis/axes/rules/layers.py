@@ -1,11 +1,13 @@
 """Matrix products, convolutions, pooling and recurrent layers."""
 
+import math
 from collections.abc import Sequence
 
 from hotrow.graph_surgery.analysis.axes.facts import Facts, UnprovedError
 from hotrow.graph_surgery.analysis.axes.rules.call import (
     Call,
     Rule,
+    as_integers,
     broadcast,
     broadcast_size,
     check_off_row_axis,
@@ -73,6 +75,24 @@ def _einsum(call: Call) -> Facts:
     return _contract(operands, _einsum_labels(result, widest))
 
 
+def _window_count(call: Call, axis: int) -> Size:
+    """Compute the output's size along the spatial axis with this number, which counts from 0."""
+    data = call.input(0)
+    spatial_rank, size = data.rank - 2, data.dims[2 + axis].number
+    if call.node.op.startswith("Global"):
+        return ONE
+    if size is None or call.attribute("ceil_mode", 0):
+        return call.unknown_size(axis)
+    stride = call.attribute("strides", [1] * spatial_rank)[axis]
+    if call.attribute("auto_pad", "NOTSET").startswith("SAME"):
+        return Size.of(math.ceil(size / stride))
+    kernel = call.attribute("kernel_shape") or as_integers(call.input(1).dims[2:])
+    dilation = call.attribute("dilations", [1] * spatial_rank)[axis]
+    pads = call.attribute("pads", [0] * 2 * spatial_rank)
+    padded = size + pads[axis] + pads[spatial_rank + axis]
+    return Size.of((padded - dilation * (kernel[axis] - 1) - 1) // stride + 1)
+
+
 def _sliding_window(call: Call) -> Facts:
     """These take [batch, channels, ...], and work on each batch entry separately."""
     data = call.input(0)
@@ -81,8 +101,7 @@ def _sliding_window(call: Call) -> Facts:
     if len(call.node.outputs) > 1:
         raise UnprovedError("gives indices that count from the start of the batch")
     channels = call.input(1).dims[0] if call.node.op == "Conv" else data.dims[1]
-    is_global = call.node.op.startswith("Global")
-    spatial = [ONE if is_global else call.unknown_size(axis) for axis in range(2, data.rank)]
+    spatial = [_window_count(call, axis) for axis in range(data.rank - 2)]
     return Facts.of([data.dims[0], channels, *spatial], data.rows)
 
 

@@ -23,6 +23,10 @@ def _reshaped(data: Facts, shape: Sequence[Size]) -> Facts:
     """
     if data.rows is None:
         return Facts.of(list(shape))
+    # Symbolic counts must agree or the Reshape fails, but fixed ones can be checked here.
+    surplus = (product(shape) - product(data.dims)).divided_by(ROWS)
+    if surplus is not None and surplus.number not in (0, None):
+        raise UnprovedError("regroups elements across rows")
     before = product(data.dims[: data.rows.index]) * data.rows.outer
     for index, size in enumerate(shape):
         if size.depends_on_rows:

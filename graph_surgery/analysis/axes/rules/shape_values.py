@@ -120,7 +120,8 @@ def _cast(to: int, size: Size) -> Size | None:
 def _slice(call: Call, data: Values) -> Values:
     index = [slice(None)] * data.ndim
     for axis, start, end, step in slice_settings(call):
-        index[axis] = slice(*as_integers([start, end]), step)
+        first, last = as_integers([start, end])
+        index[axis] = slice(first, last, step)
     return data[tuple(index)]
 
 
