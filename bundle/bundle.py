@@ -22,7 +22,8 @@ from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
 from hotrow.common.atomic import check_replaceable, replacing_folder
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.config import Count, ModelConfig, Name, read_config
+from hotrow.hps_config.config import ModelConfig, Name, read_config
+from hotrow.hps_config.fields import Count
 
 GRAPH = "model.onnx"
 FEATURES, METRICS, PLAN, ENGINE = "features.json", "metrics.json", "model.plan", "engine.json"

@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
-#include "cuda/kernels/interaction.h"
-#include "cuda/kernels/lookup.h"
-#include "cuda/kernels/plain_gather.h"
+#include "cuda/lookup/interaction.h"
+#include "cuda/lookup/lookup.h"
+#include "cuda/lookup/plain_gather.h"
 
 namespace hotrow {
 namespace {
@@ -40,7 +40,7 @@ void bind_cache(py::module_& module) {
       .def_readonly("admissions", &CacheCounters::admissions)
       .def_readonly("evictions", &CacheCounters::evictions);
   py::class_<Cache, std::shared_ptr<Cache>>(module, "Cache")
-      .def_static("open", &Cache::open, py::arg(), py::arg(), py::arg(), py::arg("place") = 0,
+      .def_static("open", &Cache::open, py::arg(), py::arg(), py::arg(), py::arg("partition") = 0,
                   WithoutGil())
       .def_property_readonly("plan", &Cache::plan)
       .def("counters", &Cache::counters, WithoutGil())
@@ -104,6 +104,7 @@ void bind_lookups(py::module_& module) {
 }  // namespace
 
 void bind_gpu(py::module_& module) {
+  module.def("gpu_fault", &gpu_fault);
   module.def("why_no_gpu", &why_no_gpu, WithoutGil());
   module.def("cuda_version", &cuda_version);
   module.def("cuda_architectures", &cuda_architectures);

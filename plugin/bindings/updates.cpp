@@ -43,7 +43,6 @@ void bind_updates(py::module_& module) {
                              [](const UpdateLog& self) { return self.file().is_still_at_path(); })
       .def_property_readonly("lineage", &UpdateLog::lineage)
       .def_property_readonly("end", &UpdateLog::end);
-  module.def("fingerprint_files", &sample_checksum, WithoutGil());
   module.def("sample_checksum", &sample_checksum, WithoutGil());
   module.def("check_rows",
              [](const TableConfig& config, const Array<int64_t>& keys, const Array<float>& rows) {

@@ -148,7 +148,7 @@ struct IPluginCreatorV3One : IPluginCreatorInterface {
 };
 
 // Unlike the plugin interfaces, the registry is not versioned: TensorRT 11 dropped four of its
-// methods. This is the place of registerCreator(IPluginCreatorInterface&, const char*) in its
+// methods. This is the index of registerCreator(IPluginCreatorInterface&, const char*) in its
 // vtable.
 constexpr int kRegisterCreatorSlot10 = 12, kRegisterCreatorSlot11 = 8;
 

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #ifdef HOTROW_WITH_CUDA
-#include "cuda/kernels/interaction.h"
-#include "cuda/kernels/lookup.h"
+#include "cuda/lookup/interaction.h"
+#include "cuda/lookup/lookup.h"
 #include "triton/metrics.h"
 #endif
 
@@ -44,7 +44,7 @@ int64_t volume(const trt::Dims& dims) {
 
 struct Execution::OnGpu {
   std::vector<std::shared_ptr<Cache>> caches;
-  std::vector<LookupRequest> requests;  // Filled in by each run, which may not allocate.
+  std::vector<LookupRequest> requests;  // Filled in by each run, which must not allocate.
   std::unique_ptr<Interaction> interaction;
   int64_t keys_per_sample = 0;
 };
@@ -66,14 +66,14 @@ void Execution::prepare(const PluginData& data, const trt::PluginTensorDesc* in)
   for (const PluginData::Inputs& at : data.inputs) {
     if (at.weights == PluginData::kAbsent) continue;
     const int64_t weights = volume(in[at.weights].dims), keys = volume(in[at.keys].dims);
-    if (weights != keys) fail("found ", weights, " weights, expected ", keys, " as of keys");
+    if (weights != keys) fail("found ", weights, " weights, expected ", keys, ", one for each key");
   }
   if (data.kind != NodeKind::kInteraction) return;
   const trt::Dims &keys = in[0].dims, &dense = in[1].dims;
   if (keys.nbDims != 2 || dense.nbDims != 2 || dense.d[0] != keys.d[0] ||
       dense.d[1] != data.emb_vec_size[0]) {
     fail("found dense input [", dense.d[0], ", ", dense.d[1], "], expected [", keys.d[0], ", ",
-         data.emb_vec_size[0], "] beside keys of rank 2");
+         data.emb_vec_size[0], "], with keys of rank 2");
   }
   if (!gpu_->interaction) {
     gpu_->interaction = std::make_unique<Interaction>(gpu_->caches[0], keys.d[1], data.columns);

@@ -8,19 +8,19 @@
 
 namespace hotrow {
 
-// What one node needs in order to run. Each step does the earlier ones if they are still to do,
-// and nothing if it has been done, so run() is free of them once TensorRT has called the others.
+// What one node needs in order to run. Each step is idempotent and first does the earlier ones, so
+// run() allocates nothing once TensorRT has called the others.
 class Execution {
  public:
   void open_tables(const PluginData& data);
-  // On the current GPU.
+  // Opens the caches on the current GPU.
   void open_caches(const PluginData& data);
   void prepare(const PluginData& data, const trt::PluginTensorDesc* in);
   void run(const PluginData& data, const trt::PluginTensorDesc* in,
            const trt::PluginTensorDesc* out, const void* const* inputs, void* const* outputs,
            CUstream_st* stream);
 
-  // A copy that shares the host tables and nothing that belongs to a GPU.
+  // Returns a copy that shares the host tables and nothing that belongs to a GPU.
   Execution detached() const;
 
  private:

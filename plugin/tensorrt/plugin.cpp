@@ -19,7 +19,7 @@ const char* name_of(NodeKind kind) {
 
 const char* version_of(NodeKind kind) { return kind == NodeKind::kLookups ? "2" : "1"; }
 
-// No exception may reach TensorRT, so each becomes a logged cause and the call's failure value.
+// No exception may reach TensorRT, so each one is logged and the call returns `failure`.
 template <typename Result, typename Work>
 Result guarded(NodeKind kind, Result failure, Work work) noexcept {
   try {
@@ -91,7 +91,7 @@ class Plugin final : public IPluginV3,
     return (type == DataType::kFLOAT || type == DataType::kHALF) && type == all[1].desc.type;
   }
 
-  // A builder calls this and attachToContext too. Its plugins open no table unless it runs them.
+  // The builder also calls this and attachToContext, so in the build phase they open no table.
   int32_t onShapeChange(const PluginTensorDesc* in, int32_t inputs, const PluginTensorDesc*,
                         int32_t outputs) noexcept override {
     return status_of([&] {
@@ -137,7 +137,8 @@ class Plugin final : public IPluginV3,
       expect_rank("offsets", shape.nbDims, 1, 1);
       shape.d[0] = builder.operation(DimensionOperation::kSUB, *shape.d[0], *builder.constant(1));
     } else if (data_.combiner[i]) {
-      expect_rank("keys", shape.nbDims--, 1, Dims::MAX_DIMS);
+      expect_rank("keys", shape.nbDims, 1, Dims::MAX_DIMS);
+      --shape.nbDims;  // Pooling removes the last axis.
     } else {
       expect_rank("keys", shape.nbDims, 0, Dims::MAX_DIMS - 1);
     }
@@ -172,7 +173,8 @@ class Plugin final : public IPluginV3,
 
 class Creator final : public IPluginCreatorV3One {
  public:
-  Creator(NodeKind kind, const char* space) : kind_(kind), space_(space) {}
+  Creator(NodeKind kind, const char* plugin_namespace)
+      : kind_(kind), namespace_(plugin_namespace) {}
 
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields,
                           TensorRTPhase phase) noexcept override {
@@ -190,18 +192,19 @@ class Creator final : public IPluginCreatorV3One {
   }
   const char* getPluginName() const noexcept override { return name_of(kind_); }
   const char* getPluginVersion() const noexcept override { return version_of(kind_); }
-  const char* getPluginNamespace() const noexcept override { return space_; }
+  const char* getPluginNamespace() const noexcept override { return namespace_; }
 
  private:
   const NodeKind kind_;
-  const char* const space_;
+  const char* const namespace_;
 };
 
 }  // namespace
 
-Creators make_creators(const char* space) {
-  return {new Creator(NodeKind::kLookup, space), new Creator(NodeKind::kInteraction, space),
-          new Creator(NodeKind::kLookups, space)};
+Creators make_creators(const char* plugin_namespace) {
+  return {new Creator(NodeKind::kLookup, plugin_namespace),
+          new Creator(NodeKind::kInteraction, plugin_namespace),
+          new Creator(NodeKind::kLookups, plugin_namespace)};
 }
 
 }  // namespace hotrow

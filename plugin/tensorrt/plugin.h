@@ -8,6 +8,6 @@ namespace hotrow {
 
 // The creators of HPS_TRT, HPS_DOT_TRT and version 2 of HPS_TRT. They live as long as the process.
 using Creators = std::array<trt::IPluginCreatorInterface*, 3>;
-Creators make_creators(const char* space);
+Creators make_creators(const char* plugin_namespace);
 
 }  // namespace hotrow

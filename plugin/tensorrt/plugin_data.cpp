@@ -85,7 +85,7 @@ constexpr int32_t kOnnxFloat = 1, kOnnxFloat16 = 10;
 }  // namespace
 
 const trt::PluginFieldCollection* PluginData::attribute_names(NodeKind kind) {
-  // Each kind takes a run of these.
+  // Each kind of node uses a contiguous range of these.
   static constexpr PluginField kFields[] = {
       {"columns", nullptr, Type::kINT32, 0},        {"ps_config_file", nullptr, Type::kCHAR, 0},
       {"model_name", nullptr, Type::kCHAR, 0},      {"table_id", nullptr, Type::kINT32, 1},
@@ -145,7 +145,7 @@ PluginData PluginData::parse(NodeKind kind, const trt::PluginFieldCollection* fi
     const int32_t offsets = data.has_offsets[i] ? input++ : kAbsent;
     data.inputs.push_back({keys, offsets, data.has_weights[i] ? input++ : kAbsent});
   }
-  data.input_count = input + (kind == NodeKind::kInteraction);
+  data.input_count = kind == NodeKind::kInteraction ? input + 1 : input;  // The dense input.
   if (kind == NodeKind::kInteraction) data.columns = reader.integers("columns", -1, INT32_MAX);
   return data;
 }

@@ -34,7 +34,7 @@ struct PluginData {
   std::string ps_config_file;
   std::string model_name;
   std::string bundle_id;         // Empty for a node that was inserted by hand.
-  std::vector<int32_t> columns;  // Of an interaction.
+  std::vector<int32_t> columns;  // Only an interaction has these.
   int32_t output_type;
   // One item for each lookup.
   std::vector<int32_t> table_id, emb_vec_size, combiner, has_offsets, has_weights, negative_offset;

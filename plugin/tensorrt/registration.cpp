@@ -1,4 +1,4 @@
-// The library links to no TensorRT. It finds one at run time, or does nothing.
+// The library does not link to TensorRT. It looks for one at run time, and does nothing without.
 #include "tensorrt/registration.h"
 
 #include <dlfcn.h>
@@ -66,8 +66,8 @@ void try_register(const char* name, int flags) noexcept {
 }
 
 __attribute__((constructor)) void register_on_load() {
-  // Preloaded into Triton, we arrive before its TensorRT backend does, so we open TensorRT for it.
-  // LD_PRELOAD also reaches every shell and stub that Triton starts, and those must pay nothing.
+  // When preloaded into Triton, this runs before the TensorRT backend loads, so it opens TensorRT.
+  // LD_PRELOAD also reaches every shell and stub that Triton starts, where it must do no work.
   const char* chosen = std::getenv("HOTROW_TENSORRT_LIBRARY");
   if (chosen && *chosen) {
     if (!dlopen(chosen, RTLD_LAZY)) log_error(concat("HOTROW_TENSORRT_LIBRARY: ", dlerror()));
@@ -88,13 +88,13 @@ void register_plugins() noexcept {
 // The entry points of a TensorRT plugin library, for IPluginRegistry::loadLibrary.
 extern "C" HOTROW_API trt::IPluginCreatorInterface* const* getCreators(int32_t& count) {
   // loadLibrary fails on an empty list, and on a creator that is registered already, as ours are if
-  // the library found TensorRT as it loaded. It is then given twins in a namespace of their own.
-  static const auto& twins = *new Creators(make_creators("hotrow"));
-  count = twins.size();
-  return (has_registered ? twins : plugin_creators()).data();
+  // the library found TensorRT as it loaded. In that case it gets copies in another namespace.
+  static const auto& copies = *new Creators(make_creators("hotrow"));
+  count = copies.size();
+  return (has_registered ? copies : plugin_creators()).data();
 }
 
-// ILogger's layout differs between TensorRT versions, so messages go to standard error instead.
+// ILogger's layout differs between TensorRT versions, so messages go through log.h instead.
 extern "C" HOTROW_API void setLoggerFinder(void*) {}
 
 }  // namespace hotrow

@@ -66,13 +66,14 @@ class NetChange:
 
     keys: Keys
     deleted: Keys
-    _row_starts: NDArray[np.intp]
-    _windows: Rows
+    row_starts: NDArray[np.intp]
+    """For each of `keys`, the number of its row in `windows`."""
+    windows: Rows
     """A view of the log, in which row i consists of the floats from position i on."""
 
     def rows(self, positions: slice | NDArray[np.intp]) -> Rows:
         """Copy the rows of `keys[positions]` out of the log."""
-        return self._windows[self._row_starts[positions]]
+        return self.windows[self.row_starts[positions]]
 
     def chunks(self, rows: int) -> Iterator[Delta]:
         """Yield the deletions and then the upserts, as deltas of at most `rows` keys."""

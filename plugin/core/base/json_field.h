@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -52,29 +51,9 @@ class Field {
     return fields;
   }
 
-  bool flag(const char* key, bool fallback) const {
-    const auto field = optional(key);
-    return field ? field->boolean() : fallback;
-  }
-
   bool boolean() const {
     if (!value_.is_boolean()) reject("true or false");
     return value_.get<bool>();
-  }
-
-  double number(double lowest, double highest) const {
-    if (!value_.is_number() || value_.get<double>() < lowest || value_.get<double>() > highest) {
-      reject(concat("a number from ", lowest, " to ", highest));
-    }
-    return value_.get<double>();
-  }
-
-  int64_t integer(int64_t lowest, int64_t highest = INT64_MAX) const {
-    if (!value_.is_number_integer() || value_.get<int64_t>() < lowest ||
-        value_.get<int64_t>() > highest) {
-      reject(concat("an integer from ", lowest, " to ", highest));
-    }
-    return value_.get<int64_t>();
   }
 
   std::string text() const {
@@ -82,47 +61,7 @@ class Field {
     return value_.get<std::string>();
   }
 
-  std::string name() const {
-    const std::string name = text();
-    const char* allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
-    if (name.size() > 120 || name.find_first_not_of(allowed) != std::string::npos) {
-      reject("1 to 120 letters, digits, '_' or '-'");
-    }
-    return name;
-  }
-
-  // These return an optional key's checked value, or `fallback` if the key is absent.
-  int64_t integer_or(const char* key, int64_t fallback, int64_t lowest) const {
-    const auto field = optional(key);
-    return field ? field->integer(lowest) : fallback;
-  }
-
-  double number_or(const char* key, double fallback, double lowest, double highest) const {
-    const auto field = optional(key);
-    return field ? field->number(lowest, highest) : fallback;
-  }
-
-  template <typename Enum, size_t N>
-  Enum choice_or(const char* key, Enum fallback, const char* const (&names)[N]) const {
-    const auto field = optional(key);
-    return field ? field->choice<Enum>(names) : fallback;
-  }
-
-  // Accepts the full unsigned range, because HPS writes 2^64 - 1 for "no limit".
-  uint64_t unsigned_integer() const {
-    if (!value_.is_number_unsigned() || value_ == 0) reject("a positive 64-bit integer");
-    return value_.get<uint64_t>();
-  }
-
-  std::string dump() const { return value_.dump(); }
-
-  // Returns the enumerator that the value names, either through `names` or through `aliases`.
-  template <typename Enum, size_t N>
-  Enum choice(const char* const (&names)[N], const std::map<std::string, Enum>& aliases) const {
-    const auto alias = value_.is_string() ? aliases.find(value_.get<std::string>()) : aliases.end();
-    return alias == aliases.end() ? choice<Enum>(names) : alias->second;
-  }
-
+  // Returns the enumerator at the value's position in `names`.
   template <typename Enum, size_t N>
   Enum choice(const char* const (&names)[N]) const {
     std::string all;

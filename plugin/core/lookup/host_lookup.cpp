@@ -98,11 +98,11 @@ class HostTable::RowFinder {
   const std::byte* const rows_;
   const uint64_t row_bytes_;
   const int64_t* const keys_;
-  std::optional<OutsideRows> from_store_;
+  std::optional<FetchedRows> from_store_;
   std::vector<const std::byte*> found_;
 };
 
-OutsideRows HostTable::fetch(const std::vector<int64_t>& keys) const {
+FetchedRows HostTable::fetch(const std::vector<int64_t>& keys) const {
   // Request each distinct key once, at its last occurrence.
   const LocalIndex last_places(keys);
   std::vector<int64_t> distinct;
@@ -112,7 +112,7 @@ OutsideRows HostTable::fetch(const std::vector<int64_t>& keys) const {
     number[i] = distinct.size();
     if (last[i] == i) distinct.push_back(keys[i]);
   }
-  OutsideRows fetched{{}, store_->fetch(distinct, version()), {}};
+  FetchedRows fetched{{}, store_->fetch(distinct, version()), {}};
   const RowFormat format = config_.format;
   if (format.storage != Storage::kFp32) fetched.converted.resize(distinct.size() * format.bytes());
   std::vector<const std::byte*> rows(distinct.size());

@@ -14,7 +14,7 @@ namespace hotrow {
 class Follower;
 
 // Rows from a tiered table's store, in the table's storage format.
-struct OutsideRows {
+struct FetchedRows {
   std::vector<const std::byte*> rows;  // One for each requested key; null if the key is absent.
   // These two own the memory that `rows` points into.
   StoreClient::Answer answer;
@@ -38,7 +38,7 @@ class HOTROW_API HostTable {
 
   // These are for a tiered table, and take keys that index_key has converted. `fetch` gets rows
   // that host memory lacks from the store, and `note_uses` tells the eviction policy about hits.
-  OutsideRows fetch(const std::vector<int64_t>& keys) const;
+  FetchedRows fetch(const std::vector<int64_t>& keys) const;
   void note_uses(const std::vector<int64_t>& keys) const;
 
   // Throws a StoreError if the table has been unable to follow its log for longer than

@@ -46,12 +46,11 @@ class Planner {
     const uint64_t changes = shape_.max_changes();
     return {capacity, index_on_host,
             index_on_host ? capacity * kPartialBucketsPerRow + 2 : shape_.buckets(),
-            index_on_host ? 0 : shape_.annex_buckets(),
+            index_on_host ? 0 : shape_.overflow_buckets(),
             std::clamp(capacity / 8, kShortestList, kLongestList),
             std::min({capacity / 8, kMostStagingRows, changes}),
             // A partial index marks only cached entries, and may hold a key in several.
-            index_on_host ? std::min(capacity, kPlacesPerKey * changes) : changes,
-            shape_.row_bytes};
+            index_on_host ? std::min(capacity, kCellsPerKey * changes) : changes, shape_.row_bytes};
   }
 
   // With the index on the host, a miss crosses PCIe twice. That is worthwhile only if the full
@@ -84,7 +83,7 @@ uint64_t count_warm_rows(const CacheSettings& settings, const TableShape& shape,
 }  // namespace
 
 uint64_t CachePlan::index_bytes() const {
-  return (buckets + annex_buckets) * kBucketEntries * sizeof(IndexEntry);
+  return (buckets + overflow_buckets) * kBucketEntries * sizeof(IndexEntry);
 }
 
 uint64_t CachePlan::total_bytes() const {

@@ -15,10 +15,10 @@ struct HOTROW_API CachePlan {
   uint64_t capacity;  // The number of cached rows.
   // If the full index stays on the host, the GPU's holds only cached keys and recent misses.
   bool index_on_host;
-  uint64_t buckets, annex_buckets;  // The size of the GPU index.
-  uint64_t list_length;             // The length of each of admission's work lists.
-  uint64_t staging_rows;            // These hold cached rows' new values during an update.
-  uint64_t changes;                 // The most entries that an update can mark.
+  uint64_t buckets, overflow_buckets;  // The size of the GPU index.
+  uint64_t list_length;                // The length of each of admission's work lists.
+  uint64_t staging_rows;               // These hold cached rows' new values during an update.
+  uint64_t changes;                    // The most entries that an update can mark.
   uint64_t row_bytes;
   // The rows in each GPU's partition of a partitioned table. The processes on a GPU share these, so
   // they do not count towards total_bytes.

@@ -25,9 +25,9 @@ bool IndexBuilder::try_insert(const IndexEntry& entry) {
   }
   // Trying both buckets' first entries before their second keeps the buckets evenly filled.
   for (const uint32_t which : {0, 2, 1, 3}) {
-    IndexEntry* place = index_.place(entry.key, which);
-    if (place->location == kNowhere) {
-      *place = entry;
+    IndexEntry* cell = index_.cell(entry.key, which);
+    if (cell->location == kNowhere) {
+      *cell = entry;
       return true;
     }
   }
@@ -54,7 +54,7 @@ bool IndexBuilder::finish() {
       }
       IndexEntry entry = unplaced_[i];
       if (try_insert(entry)) continue;
-      std::swap(entry, *index_.place(entry.key, (random() >> 8) % kPlacesPerKey));
+      std::swap(entry, *index_.cell(entry.key, (random() >> 8) % kCellsPerKey));
       unplaced_[still_unplaced++] = entry;
     }
     unplaced_.resize(still_unplaced);

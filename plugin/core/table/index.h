@@ -23,12 +23,12 @@ constexpr uint32_t kMaxChanges = 1 << 24;
 constexpr uint32_t kFirstMark = kNowhere - 2 * kMaxChanges;
 constexpr uint32_t kMaxRounds = 32;
 constexpr uint32_t kBucketEntries = 2;
-constexpr uint32_t kPlacesPerKey = 2 * kBucketEntries;
+constexpr uint32_t kCellsPerKey = 2 * kBucketEntries;
 
 struct alignas(16) IndexEntry {
   int64_t key;
-  uint32_t location;  // On the host this is the row number. For the GPU, see CacheView.
-  uint32_t heat;      // The GPU counts uses here. On the host it is scratch for the writer.
+  uint32_t location;   // On the host this is the row number. For the GPU, see CacheView.
+  uint32_t frequency;  // The GPU's LFU counter. On the host it is scratch for the writer.
 };
 
 inline bool fits_32_bits(int64_t key) { return key >= INT32_MIN && key <= int64_t{UINT32_MAX}; }
@@ -73,19 +73,20 @@ HOTROW_HOST_DEVICE inline bool is_mark(uint32_t location) {
 struct IndexView {
   IndexEntry* entries;
   uint64_t buckets;
-  uint64_t annex_buckets;
+  uint64_t overflow_buckets;
   uint64_t seed;
 
-  HOTROW_HOST_DEVICE uint64_t size() const { return (buckets + annex_buckets) * kBucketEntries; }
+  HOTROW_HOST_DEVICE uint64_t size() const { return (buckets + overflow_buckets) * kBucketEntries; }
 
-  // One of the kPlacesPerKey entries that may hold `key` in this round. Round 0 is the main index.
-  HOTROW_HOST_DEVICE IndexEntry* place(int64_t key, uint32_t which, uint32_t round = 0) const {
+  // Returns one of the key's cells: the entries that may hold it in this round. Round 0 is the main
+  // index, and later rounds are in the overflow area.
+  HOTROW_HOST_DEVICE IndexEntry* cell(int64_t key, uint32_t which, uint32_t round = 0) const {
     // The two buckets use different multipliers. With only different offsets, keys spaced by the
     // offset would form a chain, each one's second bucket being the next one's first.
     uint64_t hash = key ^ (seed + round) * 0x9E3779B97F4A7C15;
     hash = (hash ^ hash >> 32) * (which < kBucketEntries ? 0xBF58476D1CE4E5B9 : 0xD6E8FEB86659FD93);
     hash = (hash ^ hash >> 29) * 0x94D049BB133111EB;
-    const uint64_t range = round == 0 ? buckets : annex_buckets;
+    const uint64_t range = round == 0 ? buckets : overflow_buckets;
 #ifdef __CUDA_ARCH__
     const uint64_t bucket = __umul64hi(hash, range);
 #else
@@ -100,8 +101,8 @@ struct IndexView {
   IndexEntry* find(int64_t key, uint32_t depth = 0) const {
     IndexEntry* found = nullptr;
     for (uint32_t round = 0; round <= depth && !found; ++round) {
-      for (uint32_t which = 0; which < kPlacesPerKey; ++which) {
-        IndexEntry* entry = place(key, which, round);
+      for (uint32_t which = 0; which < kCellsPerKey; ++which) {
+        IndexEntry* entry = cell(key, which, round);
         if ((entry->key == key) & (entry->location != kNowhere)) found = entry;
       }
     }
@@ -109,8 +110,8 @@ struct IndexView {
   }
 
   void prefetch(int64_t key) const {
-    __builtin_prefetch(place(key, 0));
-    __builtin_prefetch(place(key, kBucketEntries));
+    __builtin_prefetch(cell(key, 0));
+    __builtin_prefetch(cell(key, kBucketEntries));
     asm volatile("");  // GCC drops calls to a function that does nothing but prefetch.
   }
 };

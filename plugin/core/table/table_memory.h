@@ -102,7 +102,7 @@ struct HostIndex : IndexView {
   Found probe(int64_t key, uint32_t round) const {
     uintptr_t found = 0;
     uint32_t row = kNowhere;
-    for (const IndexEntry* bucket : {place(key, 0, round), place(key, kBucketEntries, round)}) {
+    for (const IndexEntry* bucket : {cell(key, 0, round), cell(key, kBucketEntries, round)}) {
       for (const IndexEntry* entry : {bucket, bucket + 1}) {
         // The writer stores an entry's key before its location, so load them in the opposite order.
         const uint32_t location = __atomic_load_n(&entry->location, __ATOMIC_ACQUIRE);
@@ -133,7 +133,7 @@ class TableMemory {
   TableHeader& header() const { return *at<TableHeader>(0); }
   const TableShape& shape() const { return header().shape; }
   HostIndex index() const {
-    return {{at<IndexEntry>(Segment::kAlignment), shape().buckets(), shape().annex_buckets(),
+    return {{at<IndexEntry>(Segment::kAlignment), shape().buckets(), shape().overflow_buckets(),
              header().index_seed},
             changes()};
   }

@@ -22,8 +22,8 @@ struct HOTROW_API TableShape {
   uint64_t max_changes() const { return std::min<uint64_t>(spare_rows, kMaxChanges); }
   uint64_t buckets() const { return buckets_for(rows); }
   // A tiered table gets all its keys through updates, so more of them overflow.
-  uint64_t annex_buckets() const { return buckets_for(spare_rows + (is_tiered ? rows / 2 : 0)); }
-  uint64_t entries() const { return (buckets() + annex_buckets()) * kBucketEntries; }
+  uint64_t overflow_buckets() const { return buckets_for(spare_rows + (is_tiered ? rows / 2 : 0)); }
+  uint64_t entries() const { return (buckets() + overflow_buckets()) * kBucketEntries; }
   uint64_t index_bytes() const { return entries() * sizeof(IndexEntry); }
   uint64_t miss_slots() const;
 

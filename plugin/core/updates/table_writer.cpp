@@ -52,7 +52,7 @@ void TableWriter::recover() {
   for (IndexEntry* entry = index_.entries; entry < index_.entries + index_.size(); ++entry) {
     const uint32_t row = index_.resolve(entry->location, epoch);
     if (row != entry->location) set_location(*entry, row);
-    if (entry->heat != 0) entry->heat = 0;
+    if (entry->frequency != 0) entry->frequency = 0;
     if (row != kNowhere) used[row] = true;
   }
   for (uint64_t end = used.size(); end > 0; --end) {
@@ -116,33 +116,35 @@ bool TableWriter::claim(const Delta& delta, Plan& plan) {
 // Finds or creates the change for `key`. While an entry is reserved, its scratch field holds one
 // more than the number of its change. Returns null if the key is absent and cannot be added.
 Change* TableWriter::claim_entry(int64_t key, bool may_add, Plan& plan) {
-  const auto is_taken = [](const IndexEntry& e) { return e.location != kNowhere || e.heat != 0; };
-  const auto first_place = [&](uint32_t rounds, auto accepts) -> std::pair<IndexEntry*, uint32_t> {
+  const auto is_taken = [](const IndexEntry& e) {
+    return e.location != kNowhere || e.frequency != 0;
+  };
+  const auto first_cell = [&](uint32_t rounds, auto accepts) -> std::pair<IndexEntry*, uint32_t> {
     for (uint32_t round = 0; round < rounds; ++round) {
       for (const uint32_t which : {0, 2, 1, 3}) {
-        IndexEntry* place = index_.place(key, which, round);
-        if (accepts(*place)) return {place, round};
+        IndexEntry* cell = index_.cell(key, which, round);
+        if (accepts(*cell)) return {cell, round};
       }
     }
     return {nullptr, 0};
   };
   auto [entry, round] =
-      first_place(plan.depth + 1, [&](const IndexEntry& e) { return e.key == key && is_taken(e); });
+      first_cell(plan.depth + 1, [&](const IndexEntry& e) { return e.key == key && is_taken(e); });
   if (!entry && may_add) {
-    std::tie(entry, round) = first_place(kMaxRounds, std::not_fn(is_taken));
+    std::tie(entry, round) = first_cell(kMaxRounds, std::not_fn(is_taken));
     if (entry) __atomic_store_n(&entry->key, key, __ATOMIC_RELAXED);
     plan.depth = std::max(plan.depth, round);
   }
   if (!entry) return nullptr;
-  if (entry->heat == 0) {
+  if (entry->frequency == 0) {
     plan.changes.push_back({uint64_t(entry - index_.entries), entry->location, kNowhere});
-    entry->heat = plan.changes.size();
+    entry->frequency = plan.changes.size();
   }
-  return &plan.changes[entry->heat - 1];
+  return &plan.changes[entry->frequency - 1];
 }
 
 void TableWriter::release(const Plan& plan) {
-  for_entries(index_, plan.changes, [](const Change&, IndexEntry& entry) { entry.heat = 0; });
+  for_entries(index_, plan.changes, [](const Change&, IndexEntry& entry) { entry.frequency = 0; });
 }
 
 void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version) {

@@ -1,8 +1,32 @@
 #include "cuda/base/device.h"
 
+#include <atomic>
+
 #include "cuda/base/runtime.h"
 
 namespace hotrow {
+namespace {
+
+std::atomic<const char*> first_fault{nullptr};
+
+}  // namespace
+
+const char* gpu_fault() {
+  const char* fault = first_fault.load();
+  return fault ? fault : "";
+}
+
+// libhotrow_gate.so finds this by name, to fail Triton's health checks.
+extern "C" HOTROW_API const char* hotrow_gpu_fault() { return gpu_fault(); }
+
+void record_gpu_fault(const std::string& reason) {
+  static const std::string& kept = *new std::string(reason);  // Only the first caller sets it.
+  first_fault = kept.c_str();
+}
+
+void check_no_gpu_fault() {
+  if (const char* fault = first_fault.load()) throw DeviceError(fault);
+}
 
 int cuda_version() { return CUDART_VERSION; }
 
@@ -48,8 +72,8 @@ DeviceBuffer::DeviceBuffer(int device, uint64_t bytes, const std::string& remedy
     cudaGetLastError();
     size_t free_bytes = 0, total_bytes = 0;
     cudaMemGetInfo(&free_bytes, &total_bytes);
-    fail("GPU ", device, " is out of memory: ", bytes, " bytes wanted, ", free_bytes, " free. ",
-         remedy);
+    throw DeviceError(concat("GPU ", device, " is out of memory: ", bytes, " bytes wanted, ",
+                             free_bytes, " free. ", remedy));
   }
   check(status, "allocating GPU memory");
 }

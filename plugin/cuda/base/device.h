@@ -1,4 +1,4 @@
-// The little of the CUDA runtime that adapters need, with no CUDA header.
+// The few CUDA runtime calls that the adapters need, declared without any CUDA header.
 #pragma once
 
 #include <cstddef>
@@ -13,17 +13,24 @@ namespace hotrow {
 
 using Stream = CUstream_st*;
 
-// What this library was built with and for.
+// The CUDA version and the GPU architectures that this library was built for.
 HOTROW_API int cuda_version();
 HOTROW_API std::string cuda_architectures();
 
-// Empty when a GPU can be used.
+// Returns the reason why no GPU can be used, or an empty string if one can.
 HOTROW_API std::string why_no_gpu();
+// Why this process's GPU caches can no longer be trusted, or an empty string. The first fault is
+// kept for good, because CUDA cannot recover a failed context without a new process.
+HOTROW_API const char* gpu_fault();
+void record_gpu_fault(const std::string& reason);
+// Throws a DeviceError if there has been a fault.
+void check_no_gpu_fault();
+
 HOTROW_API int current_device();
-// Makes `device` current on this thread, and returns the one that was.
+// Makes `device` current on this thread, and returns the previously current one.
 HOTROW_API int exchange_device(int device);
 HOTROW_API void synchronize(Stream stream);
-// Between any two kinds of memory. Ordered on `stream`, and returns when the copy is done.
+// Copies between any two kinds of memory, in order on `stream`, and waits for the copy.
 HOTROW_API void copy_and_wait(void* to, const void* from, uint64_t bytes, Stream stream);
 
 class HOTROW_API DeviceBuffer {
@@ -37,7 +44,7 @@ class HOTROW_API DeviceBuffer {
   std::byte* data() const { return data_; }
   uint64_t bytes() const { return bytes_; }
 
-  // Both are ordered on `stream`, and return when the copy is done.
+  // Both copy in order on `stream`, and wait for the copy.
   void upload(const void* from, uint64_t bytes, Stream stream) const;
   void download(void* to, uint64_t bytes, Stream stream) const;
 

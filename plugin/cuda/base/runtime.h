@@ -1,4 +1,4 @@
-// Scopes and owners for the CUDA runtime.
+// Error checking and RAII wrappers for the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,11 +9,11 @@ namespace hotrow {
 
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report this failure as its own.
-  fail("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+  cudaGetLastError();  // Clear the error, or the next launch would report it as its own.
+  throw DeviceError(concat("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
 }
 
-// Off the request path: returns when the copy is done.
+// This waits for the copy, so it is not for the request path.
 inline void copy_to_gpu(void* to, const void* from, size_t bytes) {
   copy_and_wait(to, from, bytes, cudaStreamPerThread);
 }
@@ -26,14 +26,17 @@ void load_kernels(Kernels*... kernels) {
    ...);
 }
 
-// Makes a device current. It cannot throw, so that destructors can use it: with a bad device, the
-// work inside the scope fails instead, or ok() says so.
+// Makes a device current. It never throws, so that destructors can use it. With a bad device,
+// ok() is false and the work inside the scope fails instead.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) noexcept {
     ok_ = cudaGetDevice(&previous_) == cudaSuccess;
     switched_ = ok_ && previous_ != device;
-    if (switched_) switched_ = ok_ = cudaSetDevice(device) == cudaSuccess;
+    if (switched_) {
+      ok_ = cudaSetDevice(device) == cudaSuccess;
+      switched_ = ok_;
+    }
   }
   ~DeviceScope() {
     if (switched_) cudaSetDevice(previous_);
@@ -48,8 +51,8 @@ class DeviceScope {
   bool switched_, ok_;
 };
 
-// For work off the request path. Without the relaxed mode, a wait or an allocation here would
-// invalidate a graph that any other thread of the process is capturing.
+// For work off the request path. Without the relaxed capture mode, a wait or an allocation here
+// would invalidate a graph that any other thread of the process is capturing.
 class BackgroundScope : public DeviceScope {
  public:
   explicit BackgroundScope(int device) noexcept : DeviceScope(device) {
@@ -61,7 +64,8 @@ class BackgroundScope : public DeviceScope {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// A stream whose small kernels start ahead of queued lookup blocks, and whose waits sleep.
+// A high-priority stream, so that its small kernels start ahead of queued lookup blocks. Waiting
+// for it sleeps and does not spin.
 class SideStream {
  public:
   SideStream() {

@@ -17,27 +17,29 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Hashing makes each slice a fair sample of the keys, so each can be balanced by itself.
+// A round scans one slice of the index. Hashing makes each slice a fair sample of the keys, so each
+// can be given its share of the slots independently.
 constexpr uint64_t kSliceEntries = 1 << 20;
-// Heat halves each time this many keys have been looked up for each cache slot. Under a power law
-// the marginal key is then seen a few times a half-life, which is enough to rank it.
+// Frequencies halve each time this many keys have been looked up for each cache slot. Under a power
+// law, a key at the margin is then accessed a few times in a half-life, which is enough to rank it.
 constexpr uint64_t kHalfLifePerSlot = 128;
-// Keeps a round short, because a caller's cudaDeviceSynchronize waits for it.
+// The most that a round copies. Rounds must be short, because a caller's cudaDeviceSynchronize
+// waits for it.
 constexpr uint64_t kRoundBytes = 2 << 20;
 constexpr std::chrono::microseconds kBusyPause = 100us, kSettledPause = 20ms;
-// Saves are this far apart, or further if they would take over a 200th of the time.
+// Hot keys are saved this often, or less often if saving would take over a 200th of the time.
 constexpr auto kSavePause = 5s;
 constexpr int kPausePerSave = 200;
 using Clock = std::chrono::steady_clock;
 
-struct Running {
+struct Registry {
   std::mutex mutex;
   std::set<Admission*> all;
   const pid_t process = getpid();
 };
 
-Running& running() {
-  static auto& instance = *new Running;
+Registry& registry() {
+  static auto& instance = *new Registry;
   return instance;
 }
 
@@ -75,30 +77,40 @@ void Admission::link(const WarmRows& warm) {
 }
 
 Admission::~Admission() {
-  const std::lock_guard lock(running().mutex);
-  running().all.erase(this);
+  const std::lock_guard lock(registry().mutex);
+  registry().all.erase(this);
   stop();
 }
 
 void Admission::start(std::string hot_keys_folder) {
   hot_keys_folder_ = std::move(hot_keys_folder);
   [[maybe_unused]] static const int registered = std::atexit(stop_all);
-  const std::lock_guard lock(running().mutex);
-  running().all.insert(this);
+  const std::lock_guard lock(registry().mutex);
+  registry().all.insert(this);
   thread_ = std::thread([this] {
     try {
       run();
     } catch (const std::exception& error) {
-      log_error(
-          concat("a GPU cache has stopped following its traffic and updates: ", error.what()));
+      give_up(error.what());
     }
   });
 }
 
+// A cache that no longer follows its table would serve stale rows, so its lookups fail from now on.
+void Admission::give_up(const std::string& cause) {
+  record_gpu_fault(concat("the cache on GPU ", device_, " has failed: ", cause));
+  log_error(gpu_fault());
+  // The snapshot stops the host from reusing rows that a replayed CUDA graph could still read, and
+  // so it also stops updates. If the context has failed, no kernel can run again, and it can go.
+  const BackgroundScope scope(device_);
+  const std::lock_guard lock(mutex_);
+  if (cudaStreamSynchronize(stream_) != cudaSuccess) snapshot_.reset();
+}
+
 void Admission::stop_all() {
-  if (getpid() != running().process) return;  // A forked child has none of the threads.
-  const std::lock_guard lock(running().mutex);
-  for (Admission* admission : running().all) admission->stop();
+  if (getpid() != registry().process) return;  // A forked child has none of the threads.
+  const std::lock_guard lock(registry().mutex);
+  for (Admission* admission : registry().all) admission->stop();
 }
 
 void Admission::stop() {
@@ -112,7 +124,7 @@ void Admission::stop() {
 void Admission::save_hot_keys() noexcept {
   if (hot_keys_folder_.empty()) return;
   try {
-    // A cache that has served nothing since knows no better than the list on disk.
+    // Without new hits, the cache has learnt nothing since the list on disk was written.
     const uint64_t hits = counters().hits;
     if (std::exchange(hits_when_saved_, hits) != hits) write_hot_keys(hot_keys_folder_, hot_keys());
   } catch (const std::exception& error) {
@@ -120,7 +132,8 @@ void Admission::save_hot_keys() noexcept {
   }
 }
 
-// The host is never more than one generation ahead, because it waits for our snapshot to go.
+// The host is never more than one generation ahead, because it waits for us to release our
+// snapshot.
 void Admission::follow_table() {
   std::unique_ptr<const Snapshot> next(new Snapshot(table_.epochs().snapshot()));
   view_.epoch = next->epoch();
@@ -134,23 +147,26 @@ void Admission::run() {
   const BackgroundScope scope(device_);
   std::chrono::microseconds pause = kSettledPause;
   uint64_t lookups = 0;
-  uint64_t rounds_owed = 0;  // Until every slice has been seen since the last change.
+  uint64_t rounds_due = 0;  // Until every slice has been scanned since the last change.
   Clock::time_point next_save = Clock::now() + kSavePause;
   while (!stopping_) {
     table_.epochs().wait_past(snapshot_->generation(), pause);
     std::unique_lock lock(mutex_);
     if (table_.epochs().generation() != snapshot_->generation()) follow_table();
-    if (!view_.cache.counts_heat) continue;
+    if (!view_.cache.counts_accesses) {
+      stream_.wait();  // This notices a failed context, as the rounds do in an adaptive cache.
+      continue;
+    }
     Round round{};
-    if (rounds_owed > 0) {
-      --rounds_owed;
+    if (rounds_due > 0) {
+      --rounds_due;
       round = next_round(lookups);
       run_round_async(view_, round, stream_);
     }
     const CacheCounters now = read_state();
     const uint64_t admitted = round.entries > 0 ? state_->admitted : 0;
     const uint64_t previous = std::exchange(lookups, now.hits + now.misses);
-    if (lookups != previous || admitted > 0) rounds_owed = slice_ages_.size();
+    if (lookups != previous || admitted > 0) rounds_due = slice_ages_.size();
     const bool productive = admitted > 0 && admitted * 8 >= round.limit;
     pause = productive ? kBusyPause : std::min(pause * 2, kSettledPause);
     if (const Clock::time_point due = Clock::now(); due >= next_save) {
@@ -201,7 +217,7 @@ void Admission::prefetch(const std::vector<int64_t>& keys) {
   const BackgroundScope scope(device_);
   const std::lock_guard lock(mutex_);
   const uint32_t list_length = view_.cache.misses.length;
-  // No round is running, so its candidate list is free to carry the keys.
+  // No round is running, so the candidate list can serve as a buffer for the keys.
   auto* staging = reinterpret_cast<int64_t*>(view_.candidates);
   for (size_t done = 0; done < keys.size(); done += list_length) {
     const uint32_t count = std::min<size_t>(list_length, keys.size() - done);
@@ -210,9 +226,9 @@ void Admission::prefetch(const std::vector<int64_t>& keys) {
           "sending keys to prefetch");
     request_async(view_, staging, count, stream_);
   }
-  const Round everywhere{0, view_.cache.index.size(), view_.cache.capacity, list_length, 0, true};
+  const Round whole_index{0, view_.cache.index.size(), view_.cache.capacity, list_length, 0, true};
   do {
-    run_round_async(view_, everywhere, stream_);
+    run_round_async(view_, whole_index, stream_);
     read_state();
   } while (state_->planned > 0);
   clear_requests_async(view_, stream_);
@@ -225,9 +241,10 @@ std::vector<int64_t> Admission::hot_keys() {
   const IndexView& index = view_.cache.index;
   std::vector<IndexEntry> slice(std::min(kSliceEntries, index.size()));
   const CacheView& cache = view_.cache;
-  // A partitioned table's list goes on past the cached keys, to choose the next start's warm rows.
+  // For a partitioned table the list continues past the cached keys, so that the next start can
+  // choose its warm rows from it.
   const uint64_t warm_rows = cache.first_host - cache.first_warm;
-  std::vector<std::vector<int64_t>> by_heat(2 * (kMaxHeat + 1));
+  std::vector<std::vector<int64_t>> by_frequency(2 * (kMaxFrequency + 1));
   for (uint64_t first = 0; first < index.size(); first += slice.size()) {
     const uint64_t count = std::min<uint64_t>(slice.size(), index.size() - first);
     check(cudaMemcpyAsync(slice.data(), index.entries + first, count * sizeof(IndexEntry),
@@ -235,15 +252,16 @@ std::vector<int64_t> Admission::hot_keys() {
           "reading the cache's index");
     stream_.wait();
     for (uint64_t i = 0; i < count; ++i) {
-      const auto [key, location, heat] = slice[i];
+      const auto [key, location, frequency] = slice[i];
       const bool cached = location < cache.capacity;
-      if (location < cache.first_host || (warm_rows > 0 && location != kNowhere && heat > 0)) {
-        by_heat[std::min(heat, kMaxHeat) + (cached ? kMaxHeat + 1 : 0)].push_back(key);
+      if (location < cache.first_host || (warm_rows > 0 && location != kNowhere && frequency > 0)) {
+        by_frequency[std::min(frequency, kMaxFrequency) + (cached ? kMaxFrequency + 1 : 0)]
+            .push_back(key);
       }
     }
   }
   std::vector<int64_t> keys;
-  for (auto bin = by_heat.rbegin(); bin != by_heat.rend(); ++bin) {
+  for (auto bin = by_frequency.rbegin(); bin != by_frequency.rend(); ++bin) {
     keys.insert(keys.end(), bin->begin(), bin->end());
   }
   keys.resize(std::min(keys.size(), cache.capacity + warm_rows));

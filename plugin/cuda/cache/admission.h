@@ -13,28 +13,29 @@
 
 namespace hotrow {
 
-// All that changes a cache: decides when admission rounds run, and follows the host table's
-// updates, on a thread and a stream of its own. Lookups never wait for it.
+// The cache's only writer. On a thread and a stream of its own, it schedules admission rounds and
+// applies the host table's updates. Lookups never wait for it. admission_round.h has the policy.
 class Admission {
  public:
   // `warm` may be null.
   Admission(int device, const AdmissionView& view, const HostTable& table, const WarmRows* warm);
   ~Admission();
 
-  // Starts the thread. Given a folder, keeps its hot-key list up to date: at the end,
-  // and also along the way, since a server may exit without unloading its models.
+  // Starts the thread. If it is given a folder, it saves the hot keys there periodically as well
+  // as at the end, because a server may exit without unloading its models.
   void start(std::string hot_keys_folder);
-  // Returns when `keys`, which must be stored, distinct and no more than the capacity, are cached.
+  // Returns when `keys` are cached. They must be in the table, be distinct, and fit in the cache.
   void prefetch(const std::vector<int64_t>& keys);
   CacheCounters counters();
   std::vector<int64_t> hot_keys();
 
  private:
-  // Rounds must not run into the CUDA runtime's own teardown.
+  // Runs at exit, so that no round overlaps the CUDA runtime's own teardown.
   static void stop_all();
   void stop();
   void link(const WarmRows& warm);
   void run();
+  void give_up(const std::string& cause);
   void follow_table();
   void save_hot_keys() noexcept;
   Round next_round(uint64_t lookups);
@@ -44,7 +45,7 @@ class Admission {
   const int device_;
   AdmissionView view_;
   const HostTable& table_;
-  // The generation that the cache shows. The host keeps its rows until we let go.
+  // The generation that the cache serves. The host keeps its rows until we release it.
   std::unique_ptr<const Snapshot> snapshot_;
   const SideStream stream_;
   std::unique_ptr<AdmissionState, cudaError_t (*)(void*)> state_{nullptr, cudaFreeHost};

@@ -12,7 +12,7 @@
 namespace hotrow {
 
 class Admission;
-class Outside;
+class TieredLookup;
 class PinnedTable;
 class WarmRows;
 struct AdmissionView;
@@ -23,26 +23,26 @@ struct CacheCounters {
   uint64_t hits, misses, absent, admissions, evictions;
 };
 
-// One table on one GPU. What it holds changes how long a lookup takes, never its answer.
-// Every method may be called from any thread, beside running lookups.
+// The cache of one table on one GPU. Its contents affect how long a lookup takes, but never its
+// result. Every method may be called from any thread, while lookups are running.
 class HOTROW_API Cache {
  public:
-  // Shared with this process's other users of the same table, GPU and settings. Where
-  // deployed_device_list names a GPU more than once, `place` tells its caches apart.
+  // The cache is shared with this process's other users of the same table, GPU and settings. If
+  // deployed_device_list names a GPU more than once, `partition` tells that GPU's caches apart.
   static std::shared_ptr<Cache> open(const TableConfig& config, std::shared_ptr<HostTable> table,
-                                     int device, int place = 0);
+                                     int device, int partition = 0);
   ~Cache();
 
   int device() const { return device_; }
-  // As its first user gave it.
+  // The configuration with which the cache was first opened.
   const TableConfig& config() const { return config_; }
   const HostTable& table() const { return *table_; }
-  bool is_tiered() const { return outside_ != nullptr; }
-  Outside& outside() const { return *outside_; }
+  bool is_tiered() const { return tiered_lookup_ != nullptr; }
+  TieredLookup& tiered_lookup() const { return *tiered_lookup_; }
   const CacheView& view() const { return view_; }
   const CachePlan& plan() const { return plan_; }
 
-  // Caches these keys' rows, earliest first, as far as they fit. Returns when they are in place.
+  // Caches these keys' rows, earliest first, as far as they fit, and waits until that is done.
   void prefetch(const int64_t* keys, uint64_t count);
   CacheCounters counters();
   // The cached keys, hottest first.
@@ -57,12 +57,13 @@ class HOTROW_API Cache {
   const int device_;
   const std::shared_ptr<HostTable> table_;
   const CachePlan plan_;
-  // Destroyed in reverse: admission stops, cudaFree waits for the GPU, and then the rows unpin.
+  // The order matters for destruction: admission stops, cudaFree waits for the GPU, and only then
+  // are the host rows unpinned.
   std::unique_ptr<PinnedTable> pinned_;
   std::unique_ptr<WarmRows> warm_;
   const DeviceBuffer memory_;
   CacheView view_;
-  std::unique_ptr<Outside> outside_;
+  std::unique_ptr<TieredLookup> tiered_lookup_;
   std::unique_ptr<Admission> admission_;
 };
 

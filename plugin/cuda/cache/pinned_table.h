@@ -8,8 +8,8 @@
 
 namespace hotrow {
 
-// Keeps a table's segment pinned, once for all GPUs. The count and the CUDA call change under one
-// lock, so a new cache cannot pin a table while the last old one is still unpinning it.
+// Keeps a table's segment pinned, once for all GPUs, for zero-copy reads. One lock covers both the
+// reference count and the CUDA call, so a new cache cannot pin a table while another unpins it.
 class PinnedTable {
  public:
   explicit PinnedTable(const Segment& segment) : host_(segment.data()) {

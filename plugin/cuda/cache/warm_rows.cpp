@@ -19,12 +19,12 @@ namespace {
 
 constexpr uint64_t kChunkBytes = 8 << 20;
 
-// Leads a shared segment, and is followed by the entry numbers.
+// The start of a shared segment. The rows' entry numbers follow it.
 struct Directory {
-  std::atomic<uint64_t> holder;  // The stamp of the process whose memory the parts are, or zero.
+  std::atomic<uint64_t> holder;  // The stamp of the process that owns the GPU memory, or zero.
   uint64_t count;
   uint32_t generation;
-  cudaIpcMemHandle_t handles[kMaxPlaces];
+  cudaIpcMemHandle_t handles[kMaxPartitions];
 };
 
 Directory& directory_in(const Segment& segment) {
@@ -38,7 +38,8 @@ uint64_t* entries_in(const Segment& segment) {
 }  // namespace
 
 std::string why_no_peers(const std::vector<int>& devices, int device) {
-  if (devices.size() > kMaxPlaces) return concat("it has more than ", kMaxPlaces, " places");
+  if (devices.size() > kMaxPartitions)
+    return concat("it has more than ", kMaxPartitions, " partitions");
   if (std::count(devices.begin(), devices.end(), device) == 0) {
     return concat("GPU ", device, " is not in deployed_device_list");
   }
@@ -56,7 +57,7 @@ class WarmRows::Shared {
  public:
   Shared(const std::string& name, const TableConfig& config, const HostTable& table,
          const CachePlan& plan) {
-    const PathLock turn(config.folder + "/key");
+    const PathLock creating(config.folder + "/key");
     segment = Segment::attach([&](const std::string& found) { return found == name; },
                               [](const Segment& found) {
                                 const uint64_t holder = directory_in(found).holder;
@@ -89,26 +90,26 @@ class WarmRows::Shared {
     for (uint64_t i = 0; i < rows.size(); ++i) entries_in(*segment)[i] = rows[i].entry;
 
     const std::byte* const host_rows = table.memory().rows();
-    const uint64_t places = devices.size(), step = kChunkBytes / plan.row_bytes;
-    for (uint64_t place = 0; place < places; ++place) {
+    const uint64_t partitions = devices.size(), step = kChunkBytes / plan.row_bytes;
+    for (uint64_t partition = 0; partition < partitions; ++partition) {
       buffers.push_back(std::make_unique<DeviceBuffer>(
-          devices[place], plan.warm_bytes(),
+          devices[partition], plan.warm_bytes(),
           concat("Lower gpucacheper for table '", config.name, "'")));
-      const uint64_t count = (rows.size() + places - 1 - place) / places;
+      const uint64_t count = (rows.size() + partitions - 1 - partition) / partitions;
       parallel_for((count + step - 1) / step, [&](uint64_t chunk, bool) {
         const uint64_t first = chunk * step, length = std::min(step, count - first);
         std::vector<std::byte> gathered(length * plan.row_bytes);
         for (uint64_t i = 0; i < length; ++i) {
           std::memcpy(&gathered[i * plan.row_bytes],
-                      host_rows + rows[(first + i) * places + place].row * plan.row_bytes,
+                      host_rows + rows[(first + i) * partitions + partition].row * plan.row_bytes,
                       plan.row_bytes);
         }
-        const BackgroundScope scope(devices[place]);
-        copy_to_gpu(buffers[place]->data() + first * plan.row_bytes, gathered.data(),
+        const BackgroundScope scope(devices[partition]);
+        copy_to_gpu(buffers[partition]->data() + first * plan.row_bytes, gathered.data(),
                     gathered.size());
       });
-      const BackgroundScope scope(devices[place]);
-      check(cudaIpcGetMemHandle(&directory.handles[place], buffers[place]->data()),
+      const BackgroundScope scope(devices[partition]);
+      check(cudaIpcGetMemHandle(&directory.handles[partition], buffers[partition]->data()),
             "sharing the warm rows");
     }
     directory.holder = process_stamp(getpid());
@@ -120,7 +121,7 @@ WarmRows::WarmRows(const TableConfig& config, const HostTable& table, const Cach
                    int device) {
   static auto& pool = *new SharedPool<Shared>;
   const std::vector<int>& devices = config.cache.devices;
-  // The same number may be another GPU in a process that sees other devices.
+  // Use bus ids, because a device number may mean another GPU in another process.
   std::string identity =
       concat(table.memory().header().id, ' ', plan.capacity, ' ', plan.warm_rows);
   for (const int peer : devices) {
@@ -131,17 +132,18 @@ WarmRows::WarmRows(const TableConfig& config, const HostTable& table, const Cach
   const std::string name = concat("warm-rows1-", std::hex, hash_text(identity));
   shared_ = pool.get(name, [&] { return std::make_shared<Shared>(name, config, table, plan); });
 
-  for (size_t place = 0; place < devices.size(); ++place) {
+  for (size_t partition = 0; partition < devices.size(); ++partition) {
     void* part;
     if (shared_->buffers.empty()) {
-      check(cudaIpcOpenMemHandle(&part, directory_in(*shared_->segment).handles[place],
+      check(cudaIpcOpenMemHandle(&part, directory_in(*shared_->segment).handles[partition],
                                  cudaIpcMemLazyEnablePeerAccess),
             "opening another process's warm rows");
       imports_.emplace_back(part, cudaIpcCloseMemHandle);
     } else {
-      part = shared_->buffers[place]->data();
-      const cudaError_t status =
-          devices[place] == device ? cudaSuccess : cudaDeviceEnablePeerAccess(devices[place], 0);
+      part = shared_->buffers[partition]->data();
+      const cudaError_t status = devices[partition] == device
+                                     ? cudaSuccess
+                                     : cudaDeviceEnablePeerAccess(devices[partition], 0);
       if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
       cudaGetLastError();
     }

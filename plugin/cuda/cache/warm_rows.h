@@ -1,6 +1,7 @@
-// A partitioned table's warm rows: the ones next in rank after those that every GPU caches, dealt
-// among the places and read peer to peer. They never change, so any cache of any related process
-// can read them with no protocol; an update just stops pointing at them.
+// A partitioned table's warm rows: the most popular ones after those that every GPU caches. They
+// are distributed round-robin over the partitions, and read peer to peer. They are immutable, so
+// any cache of any related process reads them without synchronisation. An update only redirects the
+// index entry away from its warm row.
 #pragma once
 
 #include <memory>
@@ -11,20 +12,21 @@
 
 namespace hotrow {
 
-constexpr size_t kMaxPlaces = 32;
+constexpr size_t kMaxPartitions = 32;
 
-// Empty if `device` is one of `devices` and they can all read each other's memory.
+// Returns an empty string if `device` is one of `devices` and they can all read each other's
+// memory.
 std::string why_no_peers(const std::vector<int>& devices, int device);
 
-// One cache's access to them.
+// One cache's handle of the warm rows.
 class WarmRows {
  public:
-  // Finds them, or else fills them. `device` is current.
+  // Attaches to the rows if they exist, and otherwise creates them. `device` must be current.
   WarmRows(const TableConfig& config, const HostTable& table, const CachePlan& plan, int device);
 
   const std::vector<const std::byte*>& parts() const { return parts_; }
   uint64_t count() const;
-  // For each row, the index entry that it was copied for, and the table's generation then.
+  // The index entry of each row, and the table's generation at the time that they were copied.
   const uint64_t* entries() const;
   uint32_t generation() const;
 

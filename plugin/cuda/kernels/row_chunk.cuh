@@ -1,4 +1,4 @@
-// A few neighbouring values of a row, moved with one instruction.
+// Vectorised loads and stores: a few adjacent values of a row, moved with one instruction.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -29,7 +29,7 @@ struct RowChunk {
   };
   float scale;
 
-  // Reads past L1, which could still hold the previous tenant of a cache slot.
+  // This bypasses L1, which could still hold the row that was in this cache slot before.
   __device__ void load(const std::byte* row, uint32_t chunk, RowFormat format) {
     bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk);
     if constexpr (S == Storage::kInt8) {
@@ -37,7 +37,7 @@ struct RowChunk {
     }
   }
 
-  // Bit for bit what decode_row gives on the host.
+  // The result is bit for bit that of decode_row on the host.
   __device__ float operator[](int i) const {
     if constexpr (S == Storage::kFp32) return stored[i];
     if constexpr (S == Storage::kFp16) return __half2float(__ushort_as_half(stored[i]));
@@ -52,7 +52,7 @@ __device__ void store_chunk_as(void* out, int64_t chunk, const float (&values)[V
   alignas(Bits) T converted[Values];
 #pragma unroll
   for (int i = 0; i < Values; ++i) converted[i] = values[i];
-  // A streaming store, so that the output leaves L2 before the index and the hot rows do.
+  // A streaming store, so that L2 evicts the output before the index and the hot rows.
   __stcs(static_cast<Bits*>(out) + chunk, *reinterpret_cast<Bits*>(converted));
 }
 

@@ -4,7 +4,7 @@
 namespace hotrow {
 namespace {
 
-// Each warp has one row in flight, so this bounds the share of the bus that an update takes.
+// Each warp has one row in flight, so this bounds the PCIe bandwidth that an update takes.
 constexpr uint32_t kBlocks = 8;
 
 __device__ bool is_cached(const CacheView& cache, uint32_t location) {
@@ -23,7 +23,7 @@ __device__ void by_warps(const AdmissionView& view, Wants wants, Visit visit) {
 }
 
 // Step 1: turn the host's changes into this index's. A full index has the host's layout. A partial
-// one simply forgets an uncached key, whose lookups then go to the host's index.
+// one simply drops an uncached key, whose lookups then go to the host's index.
 __global__ void translate(const AdmissionView view, uint32_t count) {
   const CacheView& cache = view.cache;
   for (uint64_t i = thread_id(); i < count; i += thread_count()) {
@@ -31,37 +31,37 @@ __global__ void translate(const AdmissionView view, uint32_t count) {
         reinterpret_cast<const uint4*>(cache.host_changes + (view.epoch.mark(i) - kFirstMark)));
     const Change on_host = reinterpret_cast<const Change&>(word);
     const uint32_t after = cache.location_of_host_row(on_host.after);
-    const auto add = [&](IndexEntry* place, uint32_t before) {
-      if (is_cached(cache, before)) view.homes[before] = after;
+    const auto add = [&](IndexEntry* cell, uint32_t before) {
+      if (is_cached(cache, before)) view.backing_rows[before] = after;
       view.changes[atomicAdd(&view.state->change_count, 1)] = {
-          static_cast<uint64_t>(place - cache.index.entries), before, after};
+          static_cast<uint64_t>(cell - cache.index.entries), before, after};
     };
     const IndexEntry* host_entry = cache.host_index.entries + on_host.entry;
     if (!cache.index_is_partial) {
-      IndexEntry* place = cache.index.entries + on_host.entry;
-      if (on_host.before == kNowhere) store_entry(place, {load_entry(host_entry).key, kNowhere, 0});
-      add(place, __ldcg(&place->location));
+      IndexEntry* cell = cache.index.entries + on_host.entry;
+      if (on_host.before == kNowhere) store_entry(cell, {load_entry(host_entry).key, kNowhere, 0});
+      add(cell, __ldcg(&cell->location));
       continue;
     }
     const int64_t key = load_entry(host_entry).key;
-    for (uint32_t which = 0; which < kPlacesPerKey; ++which) {
-      IndexEntry* place = cache.index.place(key, which);
-      const IndexEntry entry = load_entry(place);
+    for (uint32_t which = 0; which < kCellsPerKey; ++which) {
+      IndexEntry* cell = cache.index.cell(key, which);
+      const IndexEntry entry = load_entry(cell);
       const bool seen = which >= kBucketEntries &&
-                        place == cache.index.place(key, which - kBucketEntries);  // Equal buckets.
+                        cell == cache.index.cell(key, which - kBucketEntries);  // Equal buckets.
       if (!holds(entry, key) || seen) continue;
       if (is_cached(cache, entry.location)) {
-        add(place, entry.location);
+        add(cell, entry.location);
       } else {
-        __stcg(&place->location, kNowhere);
+        __stcg(&cell->location, kNowhere);
       }
     }
   }
 }
 
 // Step 2: copy the new values of cached rows to the staging slots, so that they stay hits while
-// their own slots still serve the old generation. Those that find no room are read from the host.
-__global__ void stage(const AdmissionView view, uint32_t least_heat) {
+// their own slots still serve the old generation. Rows that do not fit are read from the host.
+__global__ void stage(const AdmissionView view, uint32_t least_frequency) {
   const CacheView& cache = view.cache;
   const uint32_t room = cache.first_warm - cache.capacity;
   by_warps(
@@ -69,7 +69,7 @@ __global__ void stage(const AdmissionView view, uint32_t least_heat) {
       [&](const Change& change) {
         return is_cached(cache, change.before) && change.after != kNowhere &&
                change.after >= cache.first_host && __ldcg(&view.state->staged_count) < room &&
-               __ldcg(&cache.index.entries[change.entry].heat) >= least_heat;
+               __ldcg(&cache.index.entries[change.entry].frequency) >= least_frequency;
       },
       [&](Change& change) {
         const std::byte* row = cache.row_at(change.after);
@@ -81,7 +81,7 @@ __global__ void stage(const AdmissionView view, uint32_t least_heat) {
       });
 }
 
-// Step 3: from here on, what an entry means depends on the reader's epoch.
+// Step 3: mark the changed entries. From here on, their meaning depends on the reader's epoch.
 __global__ void mark(const AdmissionView view) {
   for (uint64_t i = thread_id(); i < view.state->change_count; i += thread_count()) {
     __stcg(&view.cache.index.entries[view.changes[i].entry].location, view.epoch.mark(i));
@@ -91,15 +91,15 @@ __global__ void mark(const AdmissionView view) {
 // Step 4: switch each gate between two of its launches.
 __global__ void switch_gates(const AdmissionView view) {
   ReaderState& readers = view.state->readers;
-  wait_for_readers(readers, Notice::of(view.epoch) | Notice::kAskGate);
+  wait_for_readers(readers, EpochWord::of(view.epoch) | EpochWord::kAskGate);
   const uint32_t parity = view.epoch.parity;
   while (threadIdx.x < kGates &&
          atomicCAS(&readers.gates[threadIdx.x], parity ^ 1, parity) != (parity ^ 1)) {
     __nanosleep(200);
   }
   __syncthreads();
-  // Every block of the old epoch has signed in by now.
-  wait_for_readers(readers, Notice::of(view.epoch));
+  // Every block of the old epoch has registered by now.
+  wait_for_readers(readers, EpochWord::of(view.epoch));
 }
 
 // Step 5: give the cached rows their new values, and replace the marks.
@@ -127,9 +127,9 @@ __global__ void refill(const AdmissionView view) {
   }
 }
 
-// Step 6: the list of changes and the staging slots are free once nobody can hold a mark.
+// Step 6: wait until no reader can hold a mark, and so free the changes and the staging slots.
 __global__ void finish(const AdmissionView view) {
-  wait_for_readers(view.state->readers, Notice::of(view.epoch));
+  wait_for_readers(view.state->readers, EpochWord::of(view.epoch));
   view.state->change_count = view.state->staged_count = 0;
 }
 
@@ -137,8 +137,8 @@ __global__ void finish(const AdmissionView view) {
 
 void run_update_async(const AdmissionView& view, uint32_t count, Stream stream) {
   translate<<<kBlocks, kThreads, 0, stream>>>(view, count);
-  for (const uint32_t least_heat : {kSampledHeat, 0u}) {
-    stage<<<kBlocks, kThreads, 0, stream>>>(view, least_heat);
+  for (const uint32_t least_frequency : {kSampledFrequency, 0u}) {
+    stage<<<kBlocks, kThreads, 0, stream>>>(view, least_frequency);
   }
   mark<<<kBlocks, kThreads, 0, stream>>>(view);
   switch_gates<<<1, kReaderShards, 0, stream>>>(view);

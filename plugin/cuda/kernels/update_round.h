@@ -1,4 +1,4 @@
-// Brings a cache to the host table's next generation, wholly on the GPU and beside running lookups.
+// Brings a cache to the host table's next generation, wholly on the GPU and while lookups run.
 #pragma once
 
 #include "cuda/kernels/admission_round.h"

@@ -104,6 +104,7 @@ def test_the_library_is_harmless_when_preloaded_and_exports_only_its_own_names()
     listing = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library], text=True)
     assert {name for name in listing.split() if "6hotrow" not in name} == {
         "getCreators",
+        "hotrow_gpu_fault",
         "setLoggerFinder",
     }
 

@@ -1,4 +1,4 @@
-"""Partitioned tables, with four places on one GPU."""
+"""Partitioned tables, with four partitions on one GPU."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ FIXED = {"embedding_cache_type": "uvm"}
 
 
 def open_places(table):
-    return [_native.Cache.open(table.config, table.host, 0, place) for place in range(4)]
+    return [_native.Cache.open(table.config, table.host, 0, part) for part in range(4)]
 
 
 def through(cache, keys, width=16):

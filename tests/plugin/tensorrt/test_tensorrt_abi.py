@@ -75,4 +75,4 @@ def test_without_a_gpu_the_plugin_loads_and_then_fails_with_a_cause(tmp_path, no
 @pytest.mark.gpu
 def test_the_whole_life_of_the_plugins_on_a_gpu(tmp_path):
     (logged,) = drive(tmp_path, "gpu").splitlines()
-    assert logged.endswith("HPS_TRT: found 5 weights, expected 6 as of keys")
+    assert logged.endswith("HPS_TRT: found 5 weights, expected 6, one for each key")

@@ -27,7 +27,7 @@ class HOTROW_API Interaction {
   static constexpr int kMaxVectors = 32, kMaxWidth = 1024;
 
   // FP16 requests run on tensor cores from compute capability 8.0, for widths that are multiples of
-  // 8, unless `portable`. All others run a twin kernel of plain FP32 arithmetic.
+  // 8, unless `portable`. All others run an equivalent kernel in plain FP32 arithmetic.
   Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
               const std::vector<int32_t>& columns, bool portable = false);
 

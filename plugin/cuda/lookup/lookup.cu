@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "cuda/base/runtime.h"
-#include "cuda/kernels/lookup.h"
 #include "cuda/kernels/reader.cuh"
-#include "cuda/kernels/request_keys.cuh"
 #include "cuda/kernels/row_chunk.cuh"
-#include "cuda/kernels/tiered_lookup.h"
+#include "cuda/lookup/lookup.h"
+#include "cuda/lookup/request_keys.cuh"
+#include "cuda/lookup/tiered_lookup.h"
 
 namespace hotrow {
 namespace {
@@ -20,13 +20,13 @@ constexpr int kFewJobs = 4, kManyJobs = 64;
 struct Job {
   CacheView view;
   LookupRequest request;
-  Passage passage;
+  LaunchTicket ticket;
   uint32_t first_block;
-  uint32_t chunks;          // In a row.
+  uint32_t chunks;          // The number of chunks in a row.
   uint32_t chunks_inverse;  // ceil(2^31 / chunks)
   bool vectorised;
 
-  __device__ Reader enter() const { return Reader(view, passage, blockIdx.x - first_block); }
+  __device__ Reader enter() const { return Reader(view, ticket, blockIdx.x - first_block); }
 };
 
 template <int MaxJobs>
@@ -64,8 +64,9 @@ __device__ __forceinline__ void copy_rows(const Job& job, int64_t warp) {
       float values[Values];
 #pragma unroll
       for (int v = 0; v < Values; ++v) values[v] = found[i] ? loaded[i][v] : job.view.default_value;
-      if (item < run)
+      if (item < run) {
         store_chunk(request.out, request.out_is_fp16, first * job.chunks + item, values);
+      }
     }
   }
   reader.leave();
@@ -101,12 +102,12 @@ __device__ __forceinline__ void pool_rows(const Job& job, int64_t bag) {
       }
 #pragma unroll
       for (int quad = 0; quad < kKeysPerWarp; ++quad) {
-        const float weight = __shfl_sync(kWholeWarp, own_weight, quad * kPlacesPerKey);
-        if (!(members >> quad * kPlacesPerKey & 1)) continue;
+        const float weight = __shfl_sync(kWholeWarp, own_weight, quad * kCellsPerKey);
+        if (!(members >> quad * kCellsPerKey & 1)) continue;
         total += pooling.share(weight);
 #pragma unroll
         for (int v = 0; v < Values; ++v) {
-          // Unfused, so that the sum is the host's to the bit.
+          // No fused multiply-add, so that the sum equals the host's bit for bit.
           sums[v] += __fmul_rn(weight, found[quad] ? loaded[quad][v] : job.view.default_value);
         }
       }
@@ -120,11 +121,11 @@ __device__ __forceinline__ void pool_rows(const Job& job, int64_t bag) {
   reader.leave();
 }
 
-// Without Pools the kernel needs fewer registers, so more of its warps fit.
+// Without Pools the kernel needs fewer registers, so its occupancy is higher.
 template <int MaxJobs, bool Pools>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, Pools ? 4 : 8)
     lookup_kernel(const __grid_constant__ Jobs<MaxJobs> jobs) {
-  int which = 0;
+  int which = 0;  // Binary search for the job that this block belongs to.
   for (int step = MaxJobs / 2; step > 0; step /= 2) {
     if (which + step < jobs.count && jobs.items[which + step].first_block <= blockIdx.x) {
       which += step;
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, Pools ? 4 : 8)
   });
 }
 
-// Leaves tiered tables out, unless their rows have been `gathered`.
+// Skips requests for tiered tables, unless their rows have been `gathered`.
 template <int MaxJobs>
 void launch(const LookupRequest* requests, size_t count, Stream stream,
             const CacheView* gathered = nullptr) {
@@ -162,10 +163,10 @@ void launch(const LookupRequest* requests, size_t count, Stream stream,
         view.format.width % 4 == 0 && reinterpret_cast<uintptr_t>(request->out) % 16 == 0;
     const uint32_t chunks = view.format.width / (vectorised ? 4 : 1);
     const uint32_t inverse = ((1u << 31) + chunks - 1) / chunks;
-    const Passage passage = Passage::next(warps, kWarpsPerBlock);
+    const LaunchTicket ticket = LaunchTicket::next(warps, kWarpsPerBlock);
     jobs.items[jobs.count++] =
-        Job{view, *request, passage, static_cast<uint32_t>(blocks), chunks, inverse, vectorised};
-    blocks += passage.blocks;
+        Job{view, *request, ticket, static_cast<uint32_t>(blocks), chunks, inverse, vectorised};
+    blocks += ticket.blocks;
     pools |= pooled;
   }
   if (blocks == 0) return;
@@ -179,8 +180,10 @@ void launch(const LookupRequest* requests, size_t count, Stream stream,
 
 void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
   if (count == 0) return;
+  check_no_gpu_fault();
   const int device = requests->cache->device();
-  for (size_t i = 1; i < count; ++i) {
+  for (size_t i = 0; i < count; ++i) {
+    requests[i].cache->table().check_not_stale();
     if (requests[i].cache->device() != device) {
       fail("found caches on GPUs ", device, " and ", requests[i].cache->device(),
            " in one lookup, expected one GPU");
@@ -189,7 +192,7 @@ void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
   const DeviceScope scope(device);
   for (const LookupRequest* request = requests; request < requests + count; ++request) {
     if (!request->cache->is_tiered()) continue;
-    request->cache->outside().gather(*request, stream, [&](auto& view, auto& by_number) {
+    request->cache->tiered_lookup().gather(*request, stream, [&](auto& view, auto& by_number) {
       launch<1>(&by_number, 1, stream, &view);
     });
   }

@@ -1,8 +1,8 @@
-// A request's keys, as kernels read them.
+// Reading a request's keys in a kernel.
 #pragma once
 
-#include "cuda/kernels/lookup.h"
 #include "cuda/kernels/reader.cuh"
+#include "cuda/lookup/lookup.h"
 
 namespace hotrow {
 

@@ -2,14 +2,14 @@
 #include <numeric>
 
 #include "cuda/kernels/maintenance.cuh"
-#include "cuda/kernels/request_keys.cuh"
-#include "cuda/kernels/tiered_lookup.h"
+#include "cuda/lookup/request_keys.cuh"
+#include "cuda/lookup/tiered_lookup.h"
 
 namespace hotrow {
 namespace {
 
-// Numbers that no gathered row has.
-constexpr int32_t kPadding = -1, kAbsent = -2, kLacking = -3;
+// Special values in place of a gathered row's number.
+constexpr int32_t kPadding = -1, kAbsent = -2, kToFetch = -3;
 constexpr uint32_t kWarpsPerBlock = 4;
 constexpr uint64_t kFewestKeys = 1024, kMostKeys = 1 << 29;
 // The host tier learns of GPU hits from a sample of each call's keys.
@@ -17,7 +17,7 @@ constexpr uint64_t kSampledKeys = 1024;
 
 // Key i's row goes to rows[i]. `keys` and `numbers` are in pinned memory.
 __global__ void gather_held(const CacheView view, const LookupRequest request,
-                            const Passage passage, std::byte* rows, int64_t* keys,
+                            const LaunchTicket ticket, std::byte* rows, int64_t* keys,
                             int32_t* numbers) {
   const int64_t first = thread_id() / kWarpSize * kKeysPerWarp;
   if (first >= request.count) return;
@@ -25,12 +25,12 @@ __global__ void gather_held(const CacheView view, const LookupRequest request,
   const int64_t key = key_of(request, load_key(request, min(position, request.count - 1)));
   const bool is_member = request.pooling.is_member(key);
   const bool wanted = is_member && position < count_live_keys(request);
-  Reader reader(view, passage, blockIdx.x);
+  Reader reader(view, ticket, blockIdx.x);
   const Probe probe = reader.start(key);
   const std::byte* own_row = reader.finish(probe, wanted);
   if (position < request.count && lane_in_quad() == 0) {
     keys[position] = probe.key;
-    numbers[position] = own_row ? position : wanted ? kLacking : is_member ? kAbsent : kPadding;
+    numbers[position] = own_row ? position : wanted ? kToFetch : is_member ? kAbsent : kPadding;
   }
   for (uint32_t quad = 0; quad < kKeysPerWarp; ++quad) {
     const std::byte* row = row_of_quad(own_row, quad);
@@ -47,8 +47,9 @@ std::vector<int64_t> numbers_below(uint64_t count) {
 
 }  // namespace
 
-// Numbers below `room` are rows gathered on the GPU, and as many above are fetched rows.
-class Outside::Scratch {
+// The buffers of one call. Row numbers below `room` are rows that the GPU gathered, and the next
+// `room` numbers are rows that the CPU fetched.
+class TieredLookup::Scratch {
  public:
   Scratch(const Cache& cache, uint64_t keys)
       : room(keys),
@@ -72,7 +73,7 @@ class Outside::Scratch {
     view.index.entries = reinterpret_cast<IndexEntry*>(view.slots + room * view.row_bytes);
     view.host_rows = fetched_rows;
     view.capacity = view.first_warm = view.first_host = room;
-    view.index_is_partial = view.counts_heat = view.keys_are_32_bit = false;
+    view.index_is_partial = view.counts_accesses = view.keys_are_32_bit = false;
     copy_to_gpu(view.readers, std::make_unique<ReaderState>().get(), sizeof(ReaderState));
     copy_to_gpu(view.index.entries, index.view().entries, view.index.size() * sizeof(IndexEntry));
   }
@@ -88,13 +89,14 @@ class Outside::Scratch {
   std::unique_ptr<void, cudaError_t (*)(void*)> on_host_{nullptr, cudaFreeHost};
 };
 
-Outside::Outside(const Cache& cache) : cache_(cache) { load_kernels(gather_held); }
+TieredLookup::TieredLookup(const Cache& cache) : cache_(cache) { load_kernels(gather_held); }
 
-Outside::~Outside() = default;
+TieredLookup::~TieredLookup() = default;
 
-std::unique_ptr<Outside::Scratch> Outside::take_scratch(uint64_t keys) {
-  if (keys > kMostKeys)
+std::unique_ptr<TieredLookup::Scratch> TieredLookup::take_scratch(uint64_t keys) {
+  if (keys > kMostKeys) {
     fail("found ", keys, " keys for a tiered table, expected at most ", kMostKeys);
+  }
   std::unique_ptr<Scratch> scratch;
   if (const std::lock_guard lock(mutex_); !idle_.empty()) {
     scratch = std::move(idle_.back());
@@ -107,7 +109,7 @@ std::unique_ptr<Outside::Scratch> Outside::take_scratch(uint64_t keys) {
   return std::make_unique<Scratch>(cache_, room);
 }
 
-void Outside::gather(const LookupRequest& request, Stream stream, const Launch& launch) {
+void TieredLookup::gather(const LookupRequest& request, Stream stream, const Launch& launch) {
   cudaStreamCaptureStatus capture;
   check(cudaStreamIsCapturing(stream, &capture), "inspecting a stream");
   if (capture != cudaStreamCaptureStatusNone) {
@@ -122,9 +124,9 @@ void Outside::gather(const LookupRequest& request, Stream stream, const Launch& 
   const std::unique_ptr<Scratch, decltype(give_back)> scratch(take_scratch(request.count).release(),
                                                               give_back);
   if (const uint64_t warps = (request.count + kKeysPerWarp - 1) / kKeysPerWarp; warps > 0) {
-    const Passage passage = Passage::next(warps, kWarpsPerBlock);
-    gather_held<<<passage.blocks, kWarpsPerBlock * kWarpSize, 0, stream>>>(
-        cache_.view(), request, passage, scratch->view.slots, scratch->keys, scratch->numbers);
+    const LaunchTicket ticket = LaunchTicket::next(warps, kWarpsPerBlock);
+    gather_held<<<ticket.blocks, kWarpsPerBlock * kWarpSize, 0, stream>>>(
+        cache_.view(), request, ticket, scratch->view.slots, scratch->keys, scratch->numbers);
     check(cudaGetLastError(), "launching a lookup");
     synchronize(stream);
     fetch_the_rest(*scratch, request.count);
@@ -139,24 +141,24 @@ void Outside::gather(const LookupRequest& request, Stream stream, const Launch& 
   synchronize(stream);
 }
 
-void Outside::fetch_the_rest(Scratch& scratch, uint64_t count) {
-  std::vector<int64_t> lacking, sample;
+void TieredLookup::fetch_the_rest(Scratch& scratch, uint64_t count) {
+  std::vector<int64_t> missing, sample;
   const uint64_t stride = count / kSampledKeys + 1;
   for (uint64_t i = 0; i < count; ++i) {
-    if (scratch.numbers[i] == kLacking) lacking.push_back(scratch.keys[i]);
+    if (scratch.numbers[i] == kToFetch) missing.push_back(scratch.keys[i]);
   }
   for (uint64_t i = 0; i < count; i += stride) {
     if (scratch.numbers[i] >= 0) sample.push_back(scratch.keys[i]);
   }
   cache_.table().note_uses(sample);
-  if (lacking.empty()) return;
+  if (missing.empty()) return;
 
-  const OutsideRows outside = cache_.table().fetch(lacking);
+  const FetchedRows from_store = cache_.table().fetch(missing);
   const uint64_t row_bytes = scratch.view.row_bytes;
   uint64_t answered = 0, found = 0;
   for (uint64_t i = 0; i < count; ++i) {
-    if (scratch.numbers[i] != kLacking) continue;
-    const std::byte* row = outside.rows[answered++];
+    if (scratch.numbers[i] != kToFetch) continue;
+    const std::byte* row = from_store.rows[answered++];
     scratch.numbers[i] = row ? static_cast<int32_t>(scratch.room + found) : kAbsent;
     if (row) std::memcpy(scratch.fetched_rows + found++ * row_bytes, row, row_bytes);
   }

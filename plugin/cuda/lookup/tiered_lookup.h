@@ -1,28 +1,28 @@
 // Lookups in a tiered table, whose rows may be in a store that only the CPU can reach.
 //
 // A first kernel gathers the rows that the GPU or the host has, and the CPU fetches the others. The
-// usual kernels then run on the gathered rows as on a small table whose keys are their numbers, so
+// usual kernels then run on the gathered rows as if they were a small table keyed by position, so
 // they need no code for tiers.
 #pragma once
 
 #include <functional>
 #include <mutex>
 
-#include "cuda/kernels/lookup.h"
+#include "cuda/lookup/lookup.h"
 
 namespace hotrow {
 
-class Outside {
+class TieredLookup {
  public:
-  // Takes the gathered rows, and the request with their numbers for its keys.
+  // Receives the gathered rows, and the request with its keys replaced by those rows' numbers.
   using Launch = std::function<void(const CacheView&, const LookupRequest&)>;
 
-  explicit Outside(const Cache& cache);
-  ~Outside();
+  explicit TieredLookup(const Cache& cache);
+  ~TieredLookup();
 
-  // Returns when the launched work is done. Threads may call it at once.
+  // Returns when the launched work is done. Several threads may call it at once.
   void gather(const LookupRequest& request, Stream stream, const Launch& launch);
-  // Keys that a store has answered.
+  // The number of keys that have been fetched from a store.
   uint64_t fetched() const { return fetched_; }
 
  private:

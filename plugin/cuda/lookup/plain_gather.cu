@@ -1,5 +1,5 @@
 #include "cuda/base/runtime.h"
-#include "cuda/kernels/plain_gather.h"
+#include "cuda/lookup/plain_gather.h"
 
 namespace hotrow {
 namespace {

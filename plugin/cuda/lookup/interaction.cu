@@ -1,8 +1,8 @@
 #include "cuda/base/runtime.h"
-#include "cuda/kernels/interaction.h"
 #include "cuda/kernels/reader.cuh"
 #include "cuda/kernels/row_chunk.cuh"
-#include "cuda/kernels/tiered_lookup.h"
+#include "cuda/lookup/interaction.h"
+#include "cuda/lookup/tiered_lookup.h"
 
 namespace hotrow {
 namespace {
@@ -15,20 +15,20 @@ constexpr int kWarpsPerBlock = 2;
 constexpr int kTileStride = kVectors + 4;
 constexpr int kTileSize = kVectors * kTileStride;
 // After its tile, a warp's shared memory holds a zero and then the dense vector, so that every
-// output column is one place in it.
-constexpr int kZeroPlace = kTileSize, kDensePlace = kTileSize + 4;
+// output column is one offset into it.
+constexpr int kZeroOffset = kTileSize, kDenseOffset = kTileSize + 4;
 // Columns that a lane writes at once, where the output's shape allows.
 constexpr int kColumnsPerStore = 4;
 
 __host__ __device__ int shared_floats_per_warp(uint32_t width) {
-  return kDensePlace + ((width + 3) & ~3u);
+  return kDenseOffset + ((width + 3) & ~3u);
 }
 
 struct Job {
   CacheView view;
   InteractionRequest request;
-  Passage passage;
-  const uint16_t* sources;  // For each output column, its place in shared memory.
+  LaunchTicket ticket;
+  const uint16_t* sources;  // For each output column, its offset in shared memory.
   int keys_per_sample;
   int column_count;
   bool vectorised;
@@ -42,7 +42,7 @@ __device__ __forceinline__ float* stage_dense(const Job& job, int64_t sample) {
   const uint32_t width = job.view.format.width;
   float* tile =
       reinterpret_cast<float*>(shared) + threadIdx.x / kWarpSize * shared_floats_per_warp(width);
-  if (lane_id() == 0) tile[kZeroPlace] = 0;
+  if (lane_id() == 0) tile[kZeroOffset] = 0;
   const auto stage = [&](const auto* dense) {
     // All of a pass's loads are issued before any is stored, or each would wait for the last.
     constexpr uint32_t kInFlight = 4;
@@ -55,7 +55,7 @@ __device__ __forceinline__ float* stage_dense(const Job& job, int64_t sample) {
       }
 #pragma unroll
       for (uint32_t i = 0; i < kInFlight; ++i) {
-        if (first + i * kWarpSize < width) tile[kDensePlace + first + i * kWarpSize] = loaded[i];
+        if (first + i * kWarpSize < width) tile[kDenseOffset + first + i * kWarpSize] = loaded[i];
       }
     }
   };
@@ -77,11 +77,11 @@ __device__ __forceinline__ Reader start_sample(const Job& job, int64_t sample, Q
   }
   const uint32_t live_samples =
       job.request.live_samples ? __ldg(job.request.live_samples) : UINT32_MAX;
-  Reader reader(job.view, job.passage, blockIdx.x);
+  Reader reader(job.view, job.ticket, blockIdx.x);
   Probe probes[kVectorsPerQuad];
 #pragma unroll
   for (int i = 0; i < kVectorsPerQuad; ++i) probes[i] = reader.start(own_keys[i].value());
-  tile = stage_dense(job, sample);  // While the probes are under way.
+  tile = stage_dense(job, sample);  // This overlaps the probes' latency.
   __syncwarp();
   const bool live = static_cast<uint32_t>(sample) < live_samples;
 #pragma unroll
@@ -95,15 +95,15 @@ __device__ __forceinline__ Reader start_sample(const Job& job, int64_t sample, Q
 // The tile holds the product of vectors i and j at [i][j], at least for i >= j.
 template <int Columns>
 __device__ __forceinline__ void write_chunks(const Job& job, int64_t sample, const float* tile) {
-  using Places = Word<Columns * sizeof(uint16_t)>;
+  using Offsets = Word<Columns * sizeof(uint16_t)>;
   const uint32_t chunks = job.column_count / Columns;
 #pragma unroll 4
   for (uint32_t chunk = lane_id(); chunk < chunks; chunk += kWarpSize) {
-    const Places places = __ldg(reinterpret_cast<const Places*>(job.sources) + chunk);
+    const Offsets offsets = __ldg(reinterpret_cast<const Offsets*>(job.sources) + chunk);
     float values[Columns];
 #pragma unroll
     for (int i = 0; i < Columns; ++i)
-      values[i] = tile[reinterpret_cast<const uint16_t*>(&places)[i]];
+      values[i] = tile[reinterpret_cast<const uint16_t*>(&offsets)[i]];
     store_chunk(job.request.out, job.request.is_fp16, sample * chunks + chunk, values);
   }
 }
@@ -135,7 +135,7 @@ __device__ inline void multiply(float (&sums)[4], const uint32_t (&upper)[2],
 }
 #endif
 
-// Both operands are the same matrix, and a dot product does not care in what order it meets the
+// Both operands are the same matrix, and a dot product does not depend on the order of its
 // elements. So whatever contiguous piece of a row a lane loads is already a valid mma fragment for
 // both, and rows go from memory to the tensor cores with no staging.
 template <Storage S>
@@ -156,11 +156,11 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
   const uint32_t chunks = format.width / kValues;
   const uint32_t default_pair = pack_halves(job.view.default_value, job.view.default_value);
   float sums[6][4] = {};
-  for (uint32_t base = 0; base < chunks; base += kChunksInFlight * kPlacesPerKey) {
+  for (uint32_t base = 0; base < chunks; base += kChunksInFlight * kCellsPerKey) {
     RowChunk<S, kValues> loaded[kChunksInFlight][kVectorsPerQuad];
 #pragma unroll
     for (int step = 0; step < kChunksInFlight; ++step) {
-      const uint32_t chunk = base + step * kPlacesPerKey + lane_in_quad();
+      const uint32_t chunk = base + step * kCellsPerKey + lane_in_quad();
 #pragma unroll
       for (int i = 0; i < kVectorsPerQuad; ++i) {
         if (chunk < chunks && rows[i]) loaded[step][i].load(rows[i], chunk, format);
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
     }
 #pragma unroll
     for (int step = 0; step < kChunksInFlight; ++step) {
-      const uint32_t chunk = base + step * kPlacesPerKey + lane_in_quad();
+      const uint32_t chunk = base + step * kCellsPerKey + lane_in_quad();
       const bool inside = chunk < chunks;
       const uint32_t filler = inside ? default_pair : 0;
 #pragma unroll
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, 8)
           }
         }
         if (inside && quad_id() == 0) {
-          const float4 dense = *reinterpret_cast<const float4*>(tile + kDensePlace +
+          const float4 dense = *reinterpret_cast<const float4*>(tile + kDenseOffset +
                                                                 chunk * kValues + 2 * first_pair);
           fragments[0][0] = pack_halves(dense.x, dense.y);
           fragments[0][1] = pack_halves(dense.z, dense.w);
@@ -235,11 +235,11 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize)
       if (inside && row) loaded[vector].load(row, element, format);
       found |= uint32_t{row != nullptr} << vector;
     }
-    tile[lane_id()] = inside ? tile[kDensePlace + element] : 0;
+    tile[lane_id()] = inside ? tile[kDenseOffset + element] : 0;
 #pragma unroll
     for (int vector = 1; vector < kVectors; ++vector) {
       float value = found >> vector & 1 ? loaded[vector][0] : job.view.default_value;
-      // As the tensor cores would see it.
+      // Round to FP16, as the tensor-core kernel does.
       if (job.request.is_fp16) value = __half2float(__float2half_rn(value));
       tile[vector * kTileStride + lane_id()] = inside ? value : 0;
     }
@@ -269,17 +269,22 @@ std::vector<uint16_t> tile_sources(const std::vector<int32_t>& columns, int keys
   if (keys_per_sample < 1 || keys_per_sample >= kVectors) {
     fail("found ", keys_per_sample, " keys a sample, expected 1 to ", kVectors - 1);
   }
-  if (width > Interaction::kMaxWidth)
+  if (width > Interaction::kMaxWidth) {
     fail("found width ", width, ", expected at most ", Interaction::kMaxWidth);
+  }
   const int n = keys_per_sample + 1;
   std::vector<uint16_t> sources;
   for (const int32_t v : columns) {
     if (v < -1 || v >= n * n + width) {
       fail("found ", v, " in columns, expected -1 to ", n * n + width - 1);
     }
-    sources.push_back(v == -1      ? kZeroPlace
-                      : v >= n * n ? kDensePlace + v - n * n
-                                   : std::max(v / n, v % n) * kTileStride + std::min(v / n, v % n));
+    if (v == -1) {
+      sources.push_back(kZeroOffset);
+    } else if (v >= n * n) {
+      sources.push_back(kDenseOffset + v - n * n);
+    } else {
+      sources.push_back(std::max(v / n, v % n) * kTileStride + std::min(v / n, v % n));
+    }
   }
   return sources;
 }
@@ -299,7 +304,7 @@ Interaction::Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
   with_storage(format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
     load_kernels(tensor_core_kernel<S>, portable_kernel<S>);
-    // What counts is the code that was built for this GPU, which may be older than the GPU.
+    // Check the architecture that the kernel was compiled for, which may be older than the GPU's.
     cudaFuncAttributes built;
     check(cudaFuncGetAttributes(&built, tensor_core_kernel<S>), "inspecting a kernel");
     uses_tensor_cores_ = !portable && built.ptxVersion >= 80 && format.width % 8 == 0;
@@ -308,6 +313,8 @@ Interaction::Interaction(std::shared_ptr<Cache> cache, int keys_per_sample,
 
 void Interaction::run_async(const InteractionRequest& request, Stream stream) const {
   if (request.samples == 0) return;
+  check_no_gpu_fault();
+  cache_->table().check_not_stale();
   const DeviceScope scope(cache_->device());
   if (!cache_->is_tiered()) return launch(cache_->view(), request, stream);
   const LookupRequest keys{cache_.get(),
@@ -319,22 +326,23 @@ void Interaction::run_async(const InteractionRequest& request, Stream stream) co
                            {},
                            request.live_samples,
                            keys_per_sample_};
-  cache_->outside().gather(keys, stream, [&](const CacheView& view, const LookupRequest& numbers) {
-    InteractionRequest by_number = request;
-    by_number.keys = numbers.keys;
-    by_number.keys_are_int64 = numbers.keys_are_int64;
-    launch(view, by_number, stream);
-  });
+  cache_->tiered_lookup().gather(keys, stream,
+                                 [&](const CacheView& view, const LookupRequest& numbers) {
+                                   InteractionRequest by_number = request;
+                                   by_number.keys = numbers.keys;
+                                   by_number.keys_are_int64 = numbers.keys_are_int64;
+                                   launch(view, by_number, stream);
+                                 });
 }
 
 void Interaction::launch(const CacheView& view, const InteractionRequest& request,
                          Stream stream) const {
-  const Passage passage = Passage::next(request.samples, kWarpsPerBlock);
+  const LaunchTicket ticket = LaunchTicket::next(request.samples, kWarpsPerBlock);
   const bool vectorised =
       column_count_ % kColumnsPerStore == 0 && reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
   const Job job{view,
                 request,
-                passage,
+                ticket,
                 reinterpret_cast<const uint16_t*>(sources_.data()),
                 keys_per_sample_,
                 column_count_,
@@ -345,7 +353,7 @@ void Interaction::launch(const CacheView& view, const InteractionRequest& reques
   with_storage(job.view.format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
     const auto kernel = tensor_cores ? tensor_core_kernel<S> : portable_kernel<S>;
-    kernel<<<passage.blocks, kWarpsPerBlock * kWarpSize, shared_bytes, stream>>>(job);
+    kernel<<<ticket.blocks, kWarpsPerBlock * kWarpSize, shared_bytes, stream>>>(job);
   });
   check(cudaGetLastError(), "launching an interaction");
 }

@@ -1,0 +1,105 @@
+// The parts of Cache that depend on the lookup kernels: opening one, and reading its counters.
+#include <cstdlib>
+
+#include "core/base/log.h"
+#include "core/base/shared_pool.h"
+#include "core/table/hot_keys.h"
+#include "cuda/cache/admission.h"
+#include "cuda/cache/pinned_table.h"
+#include "cuda/lookup/lookup.h"
+#include "cuda/lookup/tiered_lookup.h"
+
+namespace hotrow {
+namespace {
+
+uint64_t free_gpu_bytes() {
+  size_t free_bytes, total_bytes;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring free GPU memory");
+  return free_bytes;
+}
+
+CachePlan plan_for_device(TableConfig config, const TableShape& shape, int device) {
+  const auto fall_back = [&](const std::string& why) {
+    log_warning(concat("table '", config.name, "' is replicated rather than partitioned: ", why));
+    config.cache.placement = Placement::kReplicated;
+  };
+  if (config.cache.placement == Placement::kPartitioned) {
+    if (const std::string why = why_no_peers(config.cache.devices, device); !why.empty()) {
+      fall_back(why);
+    }
+  }
+  const CachePlan plan = plan_cache(config, shape, free_gpu_bytes());
+  if (config.cache.placement == Placement::kPartitioned && plan.warm_rows == 0 &&
+      plan.capacity < shape.table_rows && config.cache.devices.size() > 1) {
+    fall_back(shape.is_tiered ? "it is tiered" : "warm rows and a whole index do not both fit");
+  }
+  return plan;
+}
+
+}  // namespace
+
+std::shared_ptr<Cache> Cache::open(const TableConfig& config, std::shared_ptr<HostTable> table,
+                                   int device, int partition) {
+  static auto& pool = *new SharedPool<Cache>;
+  current_device();  // This fails with the reason if there is no GPU at all.
+  const BackgroundScope scope(device);
+  if (!scope.ok()) {
+    int count = 0;
+    cudaGetDeviceCount(&count);
+    cudaGetLastError();
+    fail("found GPU ", device, ", expected a usable one from 0 to ", count - 1);
+  }
+  const CacheSettings& settings = config.cache;
+  std::string key = concat(table.get(), ' ', device, ' ', partition, ' ', std::hexfloat,
+                           config.default_value, ' ', settings.fraction, ' ',
+                           settings.budget_bytes.value_or(0), ' ', static_cast<int>(settings.index),
+                           settings.adaptive, settings.start_warm, ' ', settings.processes);
+  if (settings.placement == Placement::kPartitioned) {
+    for (const int peer : settings.devices) {
+      key += concat(' ', peer, ' ', settings.replicated_share);
+    }
+  }
+  return pool.get(key, [&] {
+    return std::shared_ptr<Cache>(new Cache(config, std::move(table), device),
+                                  [device](Cache* cache) {
+                                    const BackgroundScope scope(device);
+                                    delete cache;
+                                  });
+  });
+}
+
+Cache::Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int device)
+    : config_(config),
+      device_(device),
+      table_(std::move(table)),
+      plan_(plan_for_device(config, table_->shape(), device)),
+      memory_(
+          device, plan_.total_bytes(),
+          concat("Lower gpucacheper or gpucache_bytes_per_table for table '", config.name, "'")) {
+  pinned_ = std::make_unique<PinnedTable>(table_->segment());
+  if (plan_.warm_rows > 0) warm_ = std::make_unique<WarmRows>(config_, *table_, plan_, device);
+  const AdmissionView admission = lay_out();
+  load_lookup_kernels();
+  if (config_.is_tiered()) tiered_lookup_ = std::make_unique<TieredLookup>(*this);
+  admission_ = std::make_unique<Admission>(device, admission, *table_, warm_.get());
+  if (config_.cache.start_warm) {
+    const std::vector<int64_t> hot = hot_keys_or_none(config_.folder);
+    fill(rank_rows(*table_, table_->epochs().snapshot(), hot, plan_.capacity, true));
+  }
+  const char* variable = std::getenv("HOTROW_SAVE_HOT_KEYS");
+  const bool saves_hot_keys = view_.counts_accesses && variable && variable == std::string("1");
+  admission_->start(saves_hot_keys ? config_.folder : "");
+}
+
+Cache::~Cache() = default;
+
+CacheCounters Cache::counters() {
+  // The kernels count a key that only a store has as absent, before it is fetched.
+  const uint64_t fetched = tiered_lookup_ ? tiered_lookup_->fetched() : 0;
+  CacheCounters counters = admission_->counters();
+  counters.misses += fetched;
+  counters.absent -= fetched;
+  return counters;
+}
+
+}  // namespace hotrow
