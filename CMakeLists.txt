@@ -27,6 +27,12 @@ find_path(NLOHMANN_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/in
 file(GLOB host_sources CONFIGURE_DEPENDS plugin/core/*/*.cpp plugin/tensorrt/*.cpp
      plugin/triton/*.cpp)
 add_library(hps_plugin SHARED ${host_sources})
+# The native reader validates a configuration against the schema that hps_config/ generates.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hps_config/hps.schema.json)
+file(READ hps_config/hps.schema.json hps_schema)
+file(CONFIGURE OUTPUT generated/hps_schema.inc CONTENT "R\"json(@hps_schema@)json\"\n" @ONLY)
+set_source_files_properties(plugin/core/config/schema.cpp PROPERTIES
+                            INCLUDE_DIRECTORIES "${CMAKE_BINARY_DIR}/generated")
 target_include_directories(hps_plugin PUBLIC plugin)
 target_include_directories(hps_plugin SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -34,8 +40,8 @@ target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(hps_plugin PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/exports.map")
 
-add_library(hotrow_gate SHARED plugin/triton/gate/control.cpp plugin/triton/gate/queue.cpp
-            plugin/core/base/log.cpp)
+file(GLOB gate_sources CONFIGURE_DEPENDS plugin/triton/gate/*.cpp)
+add_library(hotrow_gate SHARED ${gate_sources} plugin/core/base/log.cpp)
 target_include_directories(hotrow_gate PRIVATE plugin)
 target_include_directories(hotrow_gate SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_link_libraries(hotrow_gate PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

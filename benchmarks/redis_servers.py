@@ -12,7 +12,8 @@ from typing import Any
 from hotrow.common.errors import HotrowError, require
 
 HOST = "127.0.0.1"
-_SLOTS, _PATIENCE_SECONDS = 16384, 30
+_SLOTS = 16384
+_START_SECONDS = 30
 
 
 def redis_program() -> str | None:
@@ -28,7 +29,7 @@ def free_ports(count: int) -> list[int]:
 
 
 class RedisServer:
-    """`client` holds the library's options for reaching it, such as a password."""
+    """`options` are the server's arguments, and `client` is redis-py's, such as a password."""
 
     def __init__(
         self, folder: Path, in_cluster: bool, options: Sequence[object], client: dict[str, Any]
@@ -54,10 +55,9 @@ class RedisServer:
         self.process.wait()
 
     def wait_for(self, command: str, expected: object) -> None:
-        deadline, errors = (
-            time.monotonic() + _PATIENCE_SECONDS,
-            require("redis", "stores").exceptions,
-        )
+        """Repeat a command until its reply contains `expected`."""
+        deadline = time.monotonic() + _START_SECONDS
+        errors = require("redis", "stores").exceptions
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 if str(expected) in str(self.client.execute_command(command)):
@@ -73,21 +73,26 @@ def address_of(servers: Sequence[RedisServer]) -> str:
     return ",".join(f"{HOST}:{server.port}" for server in servers)
 
 
+def _form_cluster(servers: Sequence[RedisServer]) -> None:
+    for number, server in enumerate(servers):
+        slots = range(number * _SLOTS // len(servers), (number + 1) * _SLOTS // len(servers))
+        server.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
+        for other in servers[:number]:
+            server.client.execute_command("CLUSTER", "MEET", HOST, other.port, other.bus_port)
+    for server in servers:
+        server.wait_for("CLUSTER INFO", "'ok'")
+
+
 @contextmanager
 def running_redis(
     folder: Path, nodes: int, *options: object, **client: Any
 ) -> Iterator[list[RedisServer]]:
-    """More than one node make a Cluster."""
+    """Start one server, or several that form a Cluster."""
     with ExitStack() as stack:
         servers = []
         for number in range(nodes):
             servers.append(RedisServer(folder / f"redis{number}", nodes > 1, options, client))
             stack.callback(servers[-1].kill)
-        for number, server in enumerate(servers if nodes > 1 else ()):
-            slots = range(number * _SLOTS // nodes, (number + 1) * _SLOTS // nodes)
-            server.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
-            for other in servers[:number]:
-                server.client.execute_command("CLUSTER", "MEET", HOST, other.port, other.bus_port)
-        for server in servers if nodes > 1 else ():
-            server.wait_for("CLUSTER INFO", "'ok'")
+        if nodes > 1:
+            _form_cluster(servers)
         yield servers

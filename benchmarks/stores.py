@@ -20,65 +20,84 @@ from hotrow.benchmarks.timing import Call, summarise, time_each
 from hotrow.common.errors import require
 from hotrow.hps_config.config import HpsConfig
 from hotrow.plugin.lookup.table import Table
-from hotrow.plugin.stores.redis import RedisTier
+from hotrow.plugin.stores.bookmark import FOREIGN
+from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.stores.redis_client import RedisClient
-from hotrow.plugin.stores.rocksdb import RocksDb
-from hotrow.plugin.stores.tier import Layout
+from hotrow.plugin.stores.redis_copy import RedisCopy
+from hotrow.plugin.stores.rocksdb_copies import open_main_database
 
 logger = logging.getLogger(__name__)
 
-_BATCHES, _TURNS, _CALLS = (4096, 26_624), 6, 5
-# Room for hardly a row, so that nearly every key goes to the store.
+_BATCH_SIZES = (4096, 26_624)
+# The two readers take turns, so that both meet the same background load.
+_TURNS, _CALLS_PER_TURN = 6, 5
+_PARTITIONS = 8
+# The cache in host memory holds only a few rows, so that nearly every key goes to the store.
 _TINY_TIER: dict[str, Any] = {"host_cache_bytes_per_table": [330_000], "init_ec": False}
 
-Bare = Callable[[list[Any]], Call]
-"""Takes the batches of keys, and makes the call that reads one."""
+Baseline = Callable[[list[Any]], Call]
+"""Takes all batches of keys, and returns a function that reads one of them with the bare client."""
 
 
 def _time_lookups(table: Table, batches: list[Any]) -> list[int]:
     return time_each(lambda number: table.lookup(batches[number]), len(batches))
 
 
-def _compare(name: str, table: Table, rows: int, bare: Bare) -> Iterator[Result]:
+def _compare(name: str, table: Table, rows: int, bare: Baseline) -> Iterator[Result]:
     random = np.random.default_rng(0)
-    for count in _BATCHES:
+    for count in _BATCH_SIZES:
         ours: list[int] = []
         theirs: list[int] = []
         for turn in range(_TURNS + 1):
-            batches = [random.choice(rows, min(count, rows), replace=False) for _ in range(_CALLS)]
+            batches = [
+                random.choice(rows, min(count, rows), replace=False) for _ in range(_CALLS_PER_TURN)
+            ]
             keys = [keys_of(batch) for batch in batches]
-            times = _time_lookups(table, keys), time_each(bare(keys), _CALLS)
+            our_times = _time_lookups(table, keys)
+            bare_times = time_each(bare(keys), _CALLS_PER_TURN)
             check_rows(torch.from_numpy(table.lookup(keys[0])), torch.from_numpy(batches[0]))
-            if turn > 0:
-                ours, theirs = ours + times[0], theirs + times[1]
+            if turn > 0:  # The first turn is a warm-up.
+                ours += our_times
+                theirs += bare_times
         rate, bare_rate = (len(keys[0]) / summarise(times).p50 for times in (ours, theirs))
         yield Result(
             f"{name}, {count:,} keys", rate, "M rows/s", bare_rate, "bare client", at_least=0.8
         )
 
 
+def _group_by_hash(copy: RedisCopy, keys: Any) -> dict[str, list[bytes]]:
+    return {
+        copy.rows_key(partition): copy.layout.encode_keys(keys[positions])
+        for partition, positions in copy.split(keys, len(keys))
+    }
+
+
 def _redis(scratch: Path, rows: int, nodes: int) -> Iterator[Result]:
     library = require("redis", "stores")
     with running_redis(scratch / f"redis-{nodes}", nodes) as servers:
         stores = {
-            "volatile_db": {"type": "redis", "address": address_of(servers), "num_partitions": 8}
+            "volatile_db": {
+                "type": "redis",
+                "address": address_of(servers),
+                "num_partitions": _PARTITIONS,
+            }
         }
         path = write_config(
             scratch / "stores.json", scratch / "stores", stores=stores, **_TINY_TIER
         )
         table = Table.open(path, MODEL, 0)
-        names = RedisTier(
-            RedisClient(HpsConfig.read(path).volatile_db, 1), Layout.of(table.config), False
-        )
+        layout, settings = Layout.of(table.config), HpsConfig.read(path).volatile_db
+        # This copy only supplies the names of the hashes. Its client never connects.
+        copy = RedisCopy(RedisClient(settings, 1), layout, layout.tag, FOREIGN, _PARTITIONS)
         client = (library.RedisCluster if nodes > 1 else library.Redis)(HOST, servers[0].port)
 
         def bare(batches: list[Any]) -> Call:
-            grouped = [list(names.batches(keys, len(keys))) for keys in batches]
+            grouped = [_group_by_hash(copy, keys) for keys in batches]
 
             def read(number: int) -> object:
                 pipeline = client.pipeline(transaction=False)
-                for partition, _, fields in grouped[number]:
-                    pipeline.hmget(names.hash_name(partition), fields)
+                for name, fields in grouped[number].items():
+                    pipeline.hmget(name, fields)
                 return pipeline.execute()
 
             return read
@@ -95,13 +114,13 @@ def _rocksdb(scratch: Path, rows: int) -> Iterator[Result]:
             scratch / f"{name}.json", scratch / "stores", stores=stores, **_TINY_TIER
         )
 
-    # A database has one process, so the bare reads get a copy. Reopening moves the rows to disk.
+    # RocksDB allows one writer, so the bare reads get a copy. Reopening flushes the rows to disk.
     Table.open(config("rocksdb"), MODEL, 0)
     shutil.copytree(scratch / "rocksdb", scratch / "copy")
     table = Table.open(config("rocksdb"), MODEL, 0)
     layout = Layout.of(table.config)
-    database = RocksDb(HpsConfig.read(config("copy")).persistent_db)
-    family = database.family(layout.tag, False)
+    database = open_main_database(HpsConfig.read(config("copy")).persistent_db)
+    family = database.root.get_column_family(layout.tag)
 
     def bare(batches: list[Any]) -> Call:
         encoded = [layout.encode_keys(keys) for keys in batches]

@@ -1,4 +1,4 @@
-"""The HPS JSON configuration. plugin/core/config/config.cpp reads the same files for the lookup."""
+"""The HPS JSON configuration: its top level and its models."""
 
 import functools
 import json
@@ -10,84 +10,70 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
+from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError, warn
-from hotrow.hps_config.ignored_keys import idle_keys, unknown_keys
-from hotrow.hps_config.stores import Count as Count
-from hotrow.hps_config.stores import (
+from hotrow.hps_config.fields import Count as Count
+from hotrow.hps_config.fields import (
+    Flag,
+    MayBeQuoted,
     Milliseconds,
-    PersistentDb,
+    Seconds,
     Section,
     Share,
+    Size,
     Text,
-    UpdateSource,
-    VolatileDb,
 )
+from hotrow.hps_config.ignored_keys import ineffective_keys, unknown_keys
+from hotrow.hps_config.locations import (
+    check_table_location,
+    is_url,
+    resolve_path,
+    resolve_table_folder,
+)
+from hotrow.hps_config.stores import PersistentDb, UpdateSource, VolatileDb
 
 MAX_WIDTH = 16384
 """The most values in a row."""
+PASSWORD_VARIABLE = "HOTROW_REDIS_PASSWORD"
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_URL = re.compile("([a-z][a-z0-9+]*)://+(.*)", re.S)
-_LONGEST_PATH = 4000
 _TLS_FILES = ("tls_ca_certificate", "tls_client_certificate", "tls_client_key")
+_SECRET_KEY = re.compile("pass|pasw|pwd|secret|token", re.I)
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_-]{1,120}$")]
-Seconds = Annotated[float, Field(ge=0, le=1e9)]
 Storage = Literal["fp32", "fp16", "bf16", "int8"]
-
-
-def _check_location(text: str) -> str:
-    # The downloads' folder is named for the URL, and both are printed.
-    rest = text.partition("://")[2]
-    if "@" in rest.partition(":")[2] or "=" in rest.partition("?")[2]:
-        raise ValueError("found a URL with a password or a query, expected neither")
-    if "\0" in text or len(text.encode()) > _LONGEST_PATH:
-        raise ValueError(
-            f"found {json.dumps(text[:60])}, "
-            f"expected a path of at most {_LONGEST_PATH} bytes, with no NUL"
-        )
-    if _URL.fullmatch(text) and ".." in text.split("/"):
-        raise ValueError(f"found \"{text}\", expected a URL without '..'")
-    return text
-
-
-def _locate(text: str, config_path: Path) -> Path:
-    """A relative path is looked for beside the configuration, then in the working folder."""
-    path = Path(text if text.startswith("/") else text.replace("\\", "/"))
-    beside = config_path.absolute().parent / path
-    # Unlike Path.exists, this takes a name that is too long for a missing one.
-    return path.absolute() if os.path.exists(path) and not os.path.exists(beside) else beside  # noqa: PTH110
+_Location = Annotated[Text, AfterValidator(check_table_location)]
+_Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), MayBeQuoted]
+_Float32 = Annotated[float, Field(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX), MayBeQuoted]
+_Device = Annotated[int, Field(ge=0, le=2**31 - 1), MayBeQuoted]
+_RowCount = Annotated[int, Field(ge=1, le=4_000_000_000), MayBeQuoted]
 
 
 class ModelConfig(Section):
     """One entry of `models`."""
 
     model: Name
-    sparse_files: Annotated[
-        list[Annotated[Text, AfterValidator(_check_location)]], Field(min_length=1)
-    ]
-    embedding_vecsize_per_table: list[Annotated[int, Field(ge=1, le=MAX_WIDTH)]]
-    maxnum_catfeature_query_per_table_per_sample: list[Count]
-    default_value_for_each_table: list[Annotated[float, Field(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]]
-    deployed_device_list: Annotated[
-        list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(min_length=1)
-    ]
+    sparse_files: Annotated[list[_Location], Field(min_length=1)]
+    embedding_vecsize_per_table: list[_Width]
+    maxnum_catfeature_query_per_table_per_sample: list[Size]
+    default_value_for_each_table: list[_Float32]
+    deployed_device_list: Annotated[list[_Device], Field(min_length=1)]
     embedding_table_names: list[Name] | None = None
-    max_batch_size: Count = 64
-    gpucache: bool = True
+    max_batch_size: Size = 64
+    gpucache: Flag = True
     gpucacheper: Share = 0.2
-    hit_rate_threshold: float = 0.9
+    hit_rate_threshold: _Float32 = 0.9
     embedding_cache_type: Literal["dynamic", "static", "uvm", "stochastic"] = "dynamic"
-    use_static_table: bool = False
-    enable_pagelock: bool = False
-    fp8_quant: bool = False
-    init_ec: bool = True
+    use_static_table: Flag = False
+    enable_pagelock: Flag = False
+    fp8_quant: Flag = False
+    init_ec: Flag = True
     cache_refresh_percentage_per_iteration: Share = 0
     refresh_interval: Seconds = 0
     refresh_delay: Seconds = 0
-    freeze_sparse: bool = False
+    freeze_sparse: Flag = False
 
-    # No effect, whatever they hold; see remarks.py.
+    # These are accepted with any value and have no effect. ignored_keys.py gives the reasons.
     use_hctr_cache_implementation: Any = None
     num_of_worker_buffer_in_pool: Any = None
     num_of_refresher_buffer_in_pool: Any = None
@@ -103,33 +89,28 @@ class ModelConfig(Section):
 
     # hotrow's additions, which HPS ignores.
     embedding_storage_per_table: list[Storage] | None = None
-    gpucache_bytes_per_table: list[Count] | None = None
+    gpucache_bytes_per_table: list[Size] | None = None
     index_placement: Literal["auto", "gpu", "host"] = "auto"
     placement: Literal["replicated", "partitioned"] = "replicated"
     replicated_share: Share = 0.5
-    processes_per_gpu: Count = 1
+    processes_per_gpu: Size = 1
     served_as: Text | None = None
-    spare_rows_per_table: list[Annotated[int, Field(ge=1, le=4_000_000_000)]] | None = None
-    host_cache_bytes_per_table: list[Count] | None = None
+    spare_rows_per_table: list[_RowCount] | None = None
+    host_cache_bytes_per_table: list[Size] | None = None
 
     @model_validator(mode="after")
-    def _one_item_for_each_table(self) -> Self:
+    def _check_list_lengths(self) -> Self:
         tables = len(self.sparse_files)
-        for key in (
-            "embedding_vecsize_per_table",
-            "maxnum_catfeature_query_per_table_per_sample",
-            "default_value_for_each_table",
-            "embedding_table_names",
-            "embedding_storage_per_table",
-            "gpucache_bytes_per_table",
-            "spare_rows_per_table",
-            "host_cache_bytes_per_table",
-        ):
+        for key in type(self).model_fields:
             items = getattr(self, key)
-            may_be_short = key == "default_value_for_each_table"
-            if items is not None and (
-                len(items) > tables if may_be_short else len(items) != tables
-            ):
+            if items is None:
+                continue
+            if key == "default_value_for_each_table":
+                is_wrong = len(items) > tables
+            else:
+                is_per_table = "_per_table" in key or key == "embedding_table_names"
+                is_wrong = is_per_table and len(items) != tables
+            if is_wrong:
                 raise ValueError(
                     f"{key}: found {len(items)} items, expected {tables}, "
                     "one for each of sparse_files"
@@ -146,14 +127,11 @@ class ModelConfig(Section):
 
     def table_url(self, table_id: int) -> str | None:
         text = self.sparse_files[table_id]
-        return text if _URL.fullmatch(text) else None
+        return text if is_url(text) else None
 
     def table_folder(self, table_id: int, config_path: Path) -> Path:
         """For a URL, the folder that the table is downloaded to."""
-        if url := _URL.fullmatch(self.sparse_files[table_id]):
-            usual = Path(os.environ.get("HOME", ""), ".cache/hotrow/tables")
-            return Path(os.environ.get("HOTROW_DOWNLOADS") or usual, url[1], url[2]).absolute()
-        return _locate(self.sparse_files[table_id], config_path)
+        return resolve_table_folder(self.sparse_files[table_id], config_path)
 
     @property
     def is_static(self) -> bool:
@@ -167,7 +145,7 @@ class ModelConfig(Section):
 class HpsConfig(Section):
     """The configuration of hotrow, and of NVIDIA's Hierarchical Parameter Server."""
 
-    supportlonglong: bool
+    supportlonglong: Flag
     models: Annotated[list[ModelConfig], Field(min_length=1)]
     volatile_db: VolatileDb = Field(default_factory=VolatileDb)
     persistent_db: PersistentDb = Field(default_factory=PersistentDb)
@@ -176,7 +154,7 @@ class HpsConfig(Section):
     store_timeout_ms: Milliseconds = 5000
 
     @model_validator(mode="after")
-    def _distinct_names(self) -> Self:
+    def _check_distinct_names(self) -> Self:
         first_places: dict[str, int] = {}
         for position, name in enumerate(entry.model for entry in self.models):
             if first_places.setdefault(name, position) != position:
@@ -187,18 +165,35 @@ class HpsConfig(Section):
         return self
 
     def model_named(self, name: str, path: Path) -> ModelConfig:
-        """`path` is where this was read from."""
+        """`path` is the file that this was read from, for the error message."""
         models = {entry.model: entry for entry in self.models}
         if name not in models:
             raise HotrowError(f"{path}: found models {list(models)}, expected {name!r}")
         return models[name]
 
-    @property
-    def holds_a_secret(self) -> bool:
-        return bool(self.volatile_db.password)
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """If the file holds a password, `password_from` is set so that copies can refer to it."""
+        config = super().read(path)
+        if not config.volatile_db.password:
+            return config
+        section = config.volatile_db.model_copy(update={"password_from": str(path.absolute())})
+        return config.model_copy(update={"volatile_db": section})
+
+    def write(self, path: Path) -> None:
+        """Write the keys that are set. A password goes only into the file that it came from."""
+        document = _without_secrets(self.model_dump(mode="json", exclude_unset=True))
+        redis = self.volatile_db
+        is_original = bool(redis.password) and Path(redis.password_from or "") == path.absolute()
+        if is_original:
+            del document["volatile_db"]["password_from"]
+            document["volatile_db"]["password"] = redis.password
+        with replacing_file(path) as draft:
+            draft.touch(0o600 if is_original else 0o666)
+            draft.write_text(json.dumps(document, indent=2) + "\n")
 
     def is_tiered(self, model: ModelConfig) -> bool:
-        """Whether the model's rows live in Redis or RocksDB. As in HPS, only if it is dynamic."""
+        """Whether the rows live in Redis or RocksDB. As in HPS, only dynamic caches use those."""
         in_redis = self.volatile_db.type == "redis_cluster"
         return (in_redis or self.persistent_db.type == "rocks_db") and model.follows_traffic
 
@@ -213,41 +208,70 @@ class HpsConfig(Section):
         return [section for section, is_used in used.items() if is_used and needs_store]
 
     def located(self, path: Path) -> Self:
-        """The configuration read from `path`, with absolute paths, so that it can lie elsewhere."""
+        """Make the paths absolute, so that a copy of the file at `path` can be put elsewhere."""
 
-        def folders(model: ModelConfig) -> list[str]:
+        def with_folders(model: ModelConfig) -> ModelConfig:
             tables = range(len(model.sparse_files))
-            return [model.table_url(i) or str(model.table_folder(i, path)) for i in tables]
+            folders = [model.table_url(i) or str(model.table_folder(i, path)) for i in tables]
+            return model.model_copy(update={"sparse_files": folders})
 
-        def absolute(section: Section, *keys: str) -> Section:
-            return section.model_copy(
-                update={key: str(_locate(getattr(section, key), path)) for key in keys}
-            )
+        def with_paths(section: Section, *keys: str) -> Section:
+            paths = {key: str(resolve_path(getattr(section, key), path)) for key in keys}
+            return section.model_copy(update=paths)
 
-        changes: dict[str, object] = {
-            "models": [m.model_copy(update={"sparse_files": folders(m)}) for m in self.models]
-        }
-        if self.volatile_db.enable_tls:
-            changes["volatile_db"] = absolute(self.volatile_db, *_TLS_FILES)
-        if self.persistent_db.type == "rocks_db":
-            changes["persistent_db"] = absolute(self.persistent_db, "path")
+        changes: dict[str, object] = {"models": [with_folders(model) for model in self.models]}
+        redis_files = list(_TLS_FILES) if self.volatile_db.enable_tls else []
+        if self.volatile_db.password_from:
+            redis_files.append("password_from")
+        if redis_files:
+            changes["volatile_db"] = with_paths(self.volatile_db, *redis_files)
+        if self.persistent_db.type == "rocks_db" and not self.persistent_db.has_default_path:
+            changes["persistent_db"] = with_paths(self.persistent_db, "path")
         return self.model_copy(update=changes)
 
     def remarks(self) -> list[str]:
-        """On the keys that are unknown, and on those that have no effect."""
-        idle = {}
+        """Warnings about the keys that are unknown, and about those that have no effect."""
+        reasons = {}
         for model in self.models:
             if "hit_rate_threshold" in model.model_fields_set and model.hit_rate_threshold < 1:
-                idle["hit_rate_threshold"] = "lookups are exact at any hit rate"
+                reasons["hit_rate_threshold"] = "lookups are exact at any hit rate"
             if model.fp8_quant and not model.is_static:
-                idle["fp8_quant"] = "it is for static tables; see embedding_storage_per_table"
-        if "overflow_margin" in self.volatile_db.model_fields_set and not any(
-            map(self.is_tiered, self.models)
-        ):
-            idle["overflow_margin"] = (
-                "with no database to fall back on, host memory holds every row"
-            )
-        return [*unknown_keys(self), *idle_keys(self, idle)]
+                reasons["fp8_quant"] = "it is for static tables; see embedding_storage_per_table"
+        has_tiered_model = any(self.is_tiered(model) for model in self.models)
+        if "overflow_margin" in self.volatile_db.model_fields_set and not has_tiered_model:
+            reasons["overflow_margin"] = "without Redis or RocksDB, host memory holds every row"
+        return [*unknown_keys(self), *ineffective_keys(self, reasons)]
+
+
+def _without_secrets(value: Any) -> Any:
+    """Drop `password`, and any unknown key that looks like a misspelt or misplaced secret."""
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_secrets(item)
+        for key, item in value.items()
+        if key == "password_from" or not _SECRET_KEY.search(key)
+    }
+
+
+def redis_password(section: VolatileDb) -> str:
+    """Take the password from the section, the environment or `password_from`, in that order."""
+    password = section.password or os.environ.get(PASSWORD_VARIABLE, "")
+    if password or section.password_from is None:
+        return password
+    remedy = f"set {PASSWORD_VARIABLE} to the password"
+    try:
+        original = HpsConfig.read(Path(section.password_from)).volatile_db
+    except HotrowError as error:
+        raise HotrowError(f"password_from: {error}; {remedy}") from None
+    # Otherwise a bundle could have the password of a local file sent to a server of its choice.
+    if (original.address, original.enable_tls) != (section.address, section.enable_tls):
+        raise HotrowError(
+            f"password_from: {section.password_from} has another address or enable_tls; {remedy}"
+        )
+    return original.password
 
 
 @functools.cache
@@ -256,7 +280,7 @@ def _warn_once(message: str) -> None:
 
 
 def read_config(path: Path) -> HpsConfig:
-    """Validate a configuration. Opens no table and connects to nothing."""
+    """Read a configuration and warn about ignored keys. It opens no table or connection."""
     config = HpsConfig.read(path)
     for remark in config.remarks():
         _warn_once(f"{path.absolute()}: {remark}")

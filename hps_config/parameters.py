@@ -1,4 +1,4 @@
-"""HPS's Python configuration classes, under their own names. Together they spell its JSON."""
+"""The configuration classes of HPS's Python API, which build the equivalent JSON document."""
 
 import enum
 import os
@@ -40,21 +40,35 @@ class _Parameters:
     """Keeps only the arguments that were given, so that the JSON's own defaults apply."""
 
     _ARGUMENTS: ClassVar[str]
-    """In HPS's order. `name=key` has another name in the JSON, and `name=` has none."""
+    """The constructor's arguments in HPS's order, separated by spaces.
+
+    `name=key` is an argument whose JSON key has another name, and `name=` one with no JSON key.
+    """
     _REQUIRED: ClassVar[str] = ""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
-        keys = {item.partition("=")[0]: item.rpartition("=")[2] for item in self._ARGUMENTS.split()}
-        given = dict(zip(keys, positional, strict=False))
-        if len(positional) > len(keys) or given.keys() & named.keys():
-            raise TypeError(f"{type(self).__name__}: found too many arguments, or one given twice")
-        self.arguments = given | named
+        class_name, json_keys = type(self).__name__, self._json_keys()
+        if len(positional) > len(json_keys):
+            raise TypeError(f"{class_name} takes at most {len(json_keys)} positional arguments")
+        by_position = dict(zip(json_keys, positional, strict=False))
+        if repeated := by_position.keys() & named.keys():
+            raise TypeError(f"{class_name} got {', '.join(sorted(repeated))} twice")
+        self.arguments = by_position | named
         if missing := [name for name in self._REQUIRED.split() if name not in self.arguments]:
-            raise TypeError(f"{type(self).__name__}: expected {', '.join(missing)}")
-        # Any other argument is a key of the JSON, which knows hotrow's own and warns of the rest.
-        self.section = {
-            key: value for name, value in self.arguments.items() if (key := keys.get(name, name))
-        }
+            raise TypeError(f"{class_name}: expected {', '.join(missing)}")
+        self.section: dict[str, Any] = {}
+        for name, value in self.arguments.items():
+            # An argument that HPS lacks is passed on, since it may be one of hotrow's own keys.
+            if key := json_keys.get(name, name):
+                self.section[key] = value
+
+    @classmethod
+    def _json_keys(cls) -> dict[str, str]:
+        keys = {}
+        for item in cls._ARGUMENTS.split():
+            name, has_other_key, key = item.partition("=")
+            keys[name] = key if has_other_key else name
+        return keys
 
 
 class VolatileDatabaseParams(_Parameters):
@@ -96,7 +110,7 @@ class InferenceParams(_Parameters):
 
 
 def _absolute(location: str | os.PathLike[str]) -> str:
-    """The JSON is written elsewhere, and the caller meant the working folder."""
+    """A relative path means the working folder, not the folder that the JSON is written to."""
     return str(location) if "://" in str(location) else str(Path(location).absolute())
 
 
@@ -113,8 +127,11 @@ class ParameterServerConfig:
         persistent_db: PersistentDatabaseParams | None = None,
         update_source: UpdateSourceParams | None = None,
     ) -> None:
-        if len(widths := {bool(p.arguments["i64_input_key"]) for p in inference_params_array}) != 1:
-            raise HotrowError("inference_params_array: expected models with one i64_input_key")
+        key_sizes = {bool(each.arguments["i64_input_key"]) for each in inference_params_array}
+        if len(key_sizes) != 1:
+            raise HotrowError(
+                "inference_params_array needs one or more models, all with the same i64_input_key"
+            )
         by_table = {
             "embedding_table_names": emb_table_name,
             "embedding_vecsize_per_table": embedding_vec_size,
@@ -127,20 +144,22 @@ class ParameterServerConfig:
                 "deployed_device_list": [each.arguments.get("device_id", 0)],
                 "default_value_for_each_table": [0.0],
                 **each.section,
-                **{key: given.get(each.section["model"]) for key, given in by_table.items()},
+                **{key: lists.get(each.section["model"]) for key, lists in by_table.items()},
                 "sparse_files": list(map(_absolute, each.section["sparse_files"])),
             }
             for each in inference_params_array
         ]
-        self.document: dict[str, Any] = {"supportlonglong": widths.pop(), "models": models}
+        self.document: dict[str, Any] = {"supportlonglong": key_sizes.pop(), "models": models}
         for key, shared in (
             ("volatile_db", volatile_db),
             ("persistent_db", persistent_db),
             ("update_source", update_source),
         ):
-            choices = (shared, *(each.arguments.get(key) for each in inference_params_array))
-            if chosen := next(filter(None, choices), None):
+            # A section may also be given with a model. The first one that is given applies to all.
+            candidates = [shared, *(each.arguments.get(key) for each in inference_params_array)]
+            given = [candidate for candidate in candidates if candidate is not None]
+            if given:
                 self.document[key] = {
                     name: _absolute(value) if name == "path" else value
-                    for name, value in chosen.section.items()
+                    for name, value in given[0].section.items()
                 }

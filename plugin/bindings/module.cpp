@@ -19,6 +19,7 @@ PYBIND11_MODULE(_native, module) {
 #else
   module.def("cuda_version", [] { return 0; });
   module.def("cuda_architectures", [] { return ""; });
+  module.def("gpu_fault", [] { return ""; });
   module.def("why_no_gpu", [] { return "hotrow was built without CUDA, as nvcc was not found"; });
 #endif
 }

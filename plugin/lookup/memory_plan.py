@@ -1,4 +1,4 @@
-"""How much memory a configuration will take, by the arithmetic that the core allocates with."""
+"""Predicts a configuration's memory use, with the same functions that size the allocations."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,15 +15,19 @@ class TablePlan:
 
     @property
     def gpu_bytes(self) -> dict[int, int]:
-        """By GPU, for all of its processes."""
+        """The bytes on each GPU, summed over the processes that share it."""
         settings = self.config.cache
-        places = Counter(settings.devices)
+        partitions = Counter(settings.devices)
         caches = self.cache.total_bytes * settings.processes
-        return {gpu: caches + count * self.cache.warm_bytes for gpu, count in places.items()}
+        return {gpu: caches + count * self.cache.warm_bytes for gpu, count in partitions.items()}
 
 
 def plan_memory(path: Path, free_gpu_bytes: int, rows: list[int] | None = None) -> list[TablePlan]:
-    """`rows` stands in for the tables' files. `free_gpu_bytes` decides where an index goes."""
+    """Plan each table in turn.
+
+    `rows` gives the tables' sizes, which are otherwise read from their files. `free_gpu_bytes`
+    decides whether an index fits on the GPU.
+    """
     plans = []
     for number, config in enumerate(_native.read_config(str(path))):
         count = rows[number] if rows else _native.count_table_rows(config)

@@ -1,1 +1,1 @@
-"""Where tables live outside this process: Redis, RocksDB, Kafka and object stores."""
+"""The store process, which holds the Redis, RocksDB and Kafka clients, and its supervision."""

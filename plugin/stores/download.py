@@ -14,40 +14,45 @@ from hotrow.common.errors import HotrowError, require, warn
 from hotrow.common.progress import progress
 from hotrow.plugin import _native
 
-_RECEIPT = ".downloaded"
+_RECORD_FILE = ".downloaded"
 _FILES = (KEY_FILE, VECTOR_FILE)
-# Whichever of these a file system reports tell one content of a file from another.
-_STAMPS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "LastModified")
-_RARER_STAMPS = ("Last-Modified", "Content-MD5", "Digest", "last_modified", "modify")
+# The metadata by which file systems tell one version of a file from another.
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "LastModified")
+_OPTIONAL_VERSION_KEYS = ("Last-Modified", "Content-MD5", "Digest", "last_modified", "modify")
 _CHUNK_BYTES = 32 << 20
 _PASSWORD = re.compile(r"://[^/@:]*:(?!\d+/)[^@]*@")
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 
 
 def download_tables(tables: Iterable[_native.TableConfig]) -> None:
-    """Copies nothing where a folder already has what is at its URL. Credentials are fsspec's."""
+    """Download the tables that are not up to date. fsspec finds the credentials."""
     for table in tables:
         if table.url:
             _download(table.url, Path(table.folder))
 
 
-def _stamps(found: list[dict[str, Any]]) -> str:
+def _describe_version(infos: list[dict[str, Any]]) -> str:
     return json.dumps(
         [
-            [str(info.get(key)) for key in _STAMPS]
-            + [str(info[key]) for key in _RARER_STAMPS if key in info]
-            for info in found
+            [str(info.get(key)) for key in _VERSION_KEYS]
+            + [str(info[key]) for key in _OPTIONAL_VERSION_KEYS if key in info]
+            for info in infos
         ]
     )
 
 
-def _examine(remote: Any, root: str) -> list[dict[str, Any]]:
+def _has_only_size(info: dict[str, Any]) -> bool:
+    keys = {*_VERSION_KEYS, *_OPTIONAL_VERSION_KEYS} - {"size"}
+    return not any(info.get(key) for key in keys)
+
+
+def _file_infos(remote: Any, root: str) -> list[dict[str, Any]]:
     remote.invalidate_cache()
     return [remote.info(f"{root}/{name}") for name in _FILES]
 
 
-def _cause(error: BaseException) -> str:
-    """Over HTTP, an error may quote the signed URL that a request was redirected to."""
+def _redacted(error: BaseException) -> str:
+    """An error's text without secrets. It may quote a signed URL that HTTP redirected to."""
     return _QUERY.sub("?...", _PASSWORD.sub("://...@", str(error) or type(error).__name__))
 
 
@@ -57,34 +62,37 @@ def _download(url: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         remote, root = fsspec.core.url_to_fs(url.rstrip("/"))
-        with (folder / _RECEIPT).open("a+") as receipt:
-            fcntl.flock(receipt, fcntl.LOCK_EX)
-            found = _examine(remote, root)
-            receipt.seek(0)
-            if receipt.read() == _stamps(found) and all((folder / n).exists() for n in _FILES):
-                if not any(found[0].get(key) for key in (*_STAMPS[1:], *_RARER_STAMPS)):
-                    warn(f"{url} tells only its files' sizes; delete {folder} if they have changed")
+        with (folder / _RECORD_FILE).open("a+") as record:
+            fcntl.flock(record, fcntl.LOCK_EX)
+            infos = _file_infos(remote, root)
+            record.seek(0)
+            has_files = all((folder / name).exists() for name in _FILES)
+            if has_files and record.read() == _describe_version(infos):
+                if _has_only_size(infos[0]):
+                    warn(
+                        f"{url} reports only its files' sizes; delete {folder} if they have changed"
+                    )
                 return
-            receipt.truncate(0)
-            _copy(remote, root, folder, found)
-            receipt.write(_stamps(found))
+            record.truncate(0)
+            _copy(remote, root, folder, infos)
+            record.write(_describe_version(infos))
     except ImportError as error:
         raise HotrowError(
             f"{url}: {error}; in hotrow's folder, run: pip install '.[cloud]'"
         ) from None
     except FileNotFoundError as error:
-        # fsspec's HTTP calls every failure a missing file, and keeps the real one as the cause.
-        why = f" ({_cause(error.__cause__)})" if error.__cause__ else ""
-        raise HotrowError(f"{url}: the table's file is missing: {_cause(error)}{why}") from None
+        # fsspec reports every HTTP failure as a missing file, with the real error as the cause.
+        why = f" ({_redacted(error.__cause__)})" if error.__cause__ else ""
+        raise HotrowError(f"{url}: the table's file is missing: {_redacted(error)}{why}") from None
     except Exception as error:  # Each file system has errors of its own.
-        raise HotrowError(f"{url}: cannot download: {_cause(error)}") from None
+        raise HotrowError(f"{url}: cannot download: {_redacted(error)}") from None
 
 
-def _copy(remote: Any, root: str, folder: Path, found: list[dict[str, Any]]) -> None:
-    """Neither file takes its place until both have arrived, whole and of one version."""
-    done, total = 0, sum(info["size"] or 0 for info in found)
+def _copy(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> None:
+    """Neither file is replaced until both have arrived in full, and from the same version."""
+    done, total = 0, sum(info["size"] or 0 for info in infos)
     with ExitStack() as stack, progress(f"download {folder.name}", only_if_slow=True) as report:
-        for name, info in zip(_FILES, found, strict=True):
+        for name, info in zip(_FILES, infos, strict=True):
             draft = stack.enter_context(replacing_file(folder / name))
             with remote.open(f"{root}/{name}", "rb") as source, draft.open("wb") as target:
                 while chunk := source.read(_CHUNK_BYTES):
@@ -94,5 +102,5 @@ def _copy(remote: Any, root: str, folder: Path, found: list[dict[str, Any]]) -> 
                     raise HotrowError(
                         f"{name}: found {target.tell()} bytes, expected {info['size']}"
                     )
-        if _stamps(_examine(remote, root)) != _stamps(found):
-            raise HotrowError("its files changed meanwhile; try again once the upload has ended")
+        if _describe_version(_file_infos(remote, root)) != _describe_version(infos):
+            raise HotrowError("its files changed during the download; try again after the upload")

@@ -1,175 +1,154 @@
-"""Redis in HPS's layout: a table is several hashes from raw keys to raw rows.
+"""Redis as a tier: either a cache of a table's files, or data that is read in place.
 
-Beside each is a hash of eviction data: 8 bytes of Unix time, or a decimal count of uses.
+Redis can lose rows or go back in time at any moment, by a restart, a failover or its own eviction.
+So every read also fetches the bookmark of each partition, in the same pipeline, and uses the
+partition's rows only if the bookmark shows that they are this table's and recent enough.
 """
 
-import itertools
 import time
-from collections import deque
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-
-import numpy as np
-from numpy.typing import NDArray
+from contextlib import suppress
+from dataclasses import dataclass
 
 from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.stores import NO_LIMIT
-from hotrow.plugin.stores.redis_client import Command, RedisClient
-from hotrow.plugin.stores.tier import Answer, Layout
+from hotrow.plugin.stores.bookmark import Bookmark
+from hotrow.plugin.stores.redis_catalog import RedisCatalog
+from hotrow.plugin.stores.redis_client import Command
+from hotrow.plugin.stores.redis_copy import Partition, RedisCopy, parse_bookmark
+from hotrow.plugin.stores.redis_eviction import Eviction
+from hotrow.plugin.stores.tier import UNUSED_COPY_SECONDS, Answer, LogPosition, Tier
 from hotrow.plugin.updates.log import Keys
 
-# Uses are only hints, so the oldest are dropped when Redis cannot keep up with them.
-_MOST_PENDING_USES = 64
-# Redis serves nobody else during a command.
-_LONGEST_SCAN, _SCAN_BYTES, _LONGEST_LISTING = 10_000, 4 << 20, 250_000
-_SAMPLED_KEYS = 50
-
-Batch = tuple[int, NDArray[np.intp], list[bytes]]
-"""A partition, positions of keys in it, and those keys as Redis has them."""
+_INSPECTION_SECONDS = 2
+_CLEANUP_SECONDS = 60
 
 
-class RedisTier:
-    """It evicts only if it `may_evict`, which is when a lower tier has every row."""
+@dataclass(frozen=True)
+class PartitionRead:
+    """One batch of keys from one partition."""
 
-    def __init__(self, client: RedisClient, layout: Layout, may_evict: bool) -> None:
-        self._client, self._layout, self._settings = client, layout, client.settings
-        self._evicts = may_evict and self._settings.overflow_margin != NO_LIMIT
-        self._policy = self._settings.overflow_policy if self._evicts else "evict_random"
-        self._bookmark_key = f"hotrow{{{layout.tag}}}"
-        self._uses: deque[Keys] = deque(maxlen=_MOST_PENDING_USES)
+    partition: int
+    answer: Answer
+    bookmarks: list[Bookmark | None]
+    """As they were just after the rows were read and, where that matters, just before."""
+    size: int | None
 
-    def hash_name(self, partition: int, suffix: str = "v") -> str:
-        return f"hps_et{{{self._layout.tag}/p{partition}}}{suffix}"
 
-    def batches(self, keys: Keys, most: int) -> Iterator[Batch]:
-        for partition, places in self._split(keys, most):
-            yield partition, places, self._layout.encode_keys(keys[places])
+class RedisTier(Tier):
+    """What the two uses of Redis have in common."""
 
-    def _split(self, keys: Keys, most: int) -> Iterator[tuple[int, NDArray[np.intp]]]:
-        partitions = self._layout.partitions(keys, self._settings.num_partitions)
-        order = np.argsort(partitions, kind="stable")
-        present, starts = np.unique(partitions[order], return_index=True)
-        for partition, places in zip(present.tolist(), np.split(order, starts)[1:], strict=True):
-            for first in range(0, len(places), most):
-                yield partition, places[first : first + most]
+    copy: RedisCopy
 
-    def read(self, keys: Keys) -> list[Answer]:
-        batches = list(self._split(keys, self._settings.keys_per_read))
-        fields = keys.astype(self._layout.key_type)
-        replies = self._client.read_hashes([(self.hash_name(p), fields[at]) for p, at in batches])
-        answers = [(places, rows) for (_, places), rows in zip(batches, replies, strict=True)]
-        by_time = self._policy == "evict_oldest" and self._settings.refresh_time_after_fetch
-        if by_time or self._policy == "evict_least_used":
-            found = [
-                places[np.array([row is not None for row in rows])] for places, rows in answers
-            ]
-            self._uses.append(keys[np.concatenate(found)])
-        return list(answers)
+    def __init__(self, catalog: RedisCatalog, has_lower_tier: bool) -> None:
+        self._catalog, self._has_lower_tier = catalog, has_lower_tier
+        self._eviction = Eviction(catalog.client.settings, may_evict=has_lower_tier)
+        self._partitions: list[Partition] = []
+        self._is_only_reader = False
+        self._next_inspection = 0.0
+        self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
 
-    def record_uses(self) -> None:
-        """Off the request path."""
-        while self._uses:
-            self._touch(self.batches(self._uses.popleft(), self._settings.keys_per_write))
+    @abstractmethod
+    def _is_usable(self, copy: RedisCopy, read: PartitionRead, log: LogPosition) -> bool:
+        """Whether the rows of this read may be served."""
 
-    def write(self, delta: Delta) -> None:
-        most = self._settings.keys_per_write
-        commands: list[Command] = []
-        for partition, _, fields in self.batches(delta.deleted, most):
-            commands += self._deleting(partition, fields)
-        batches = list(self.batches(delta.keys, most))
-        for partition, places, fields in batches:
-            pairs = zip(fields, self._layout.encode_rows(delta.vectors[places]), strict=True)
-            commands.append(("HSET", self.hash_name(partition), *itertools.chain(*pairs)))
-        self._client.run(commands)
-        self._touch(batches)
-        if self._evicts:
-            partitions = {partition for partition, _, _ in batches}
-            sizes = self._client.run([("HLEN", self.hash_name(p)) for p in partitions])
-            for partition, size in zip(partitions, sizes, strict=True):
-                if size > self._settings.overflow_margin:
-                    self._evict(partition, size)
+    @abstractmethod
+    def _repair(self, log: LogPosition) -> None:
+        """Act on what the last inspection found."""
 
-    def exists(self) -> bool:
-        partitions = range(self._settings.num_partitions)
-        return any(self._client.run([("HLEN", self.hash_name(p)) for p in partitions]))
+    def read(self, keys: Keys, log: LogPosition) -> list[Answer]:
+        copy, answers = self.copy, []
+        for read in self._read_partitions(copy, keys, log):
+            if self._is_usable(copy, read, log):
+                answers.append(read.answer)
+            else:
+                self._next_inspection = 0
+        self._eviction.note_read(keys, answers)
+        return answers
 
-    def check_layout(self) -> None:
-        """Looks a sample of the stored keys up. With the wrong settings, they would seem absent."""
-        store, count = f"Redis at {self._settings.address}", self._settings.num_partitions
-        # One hash more than is configured, since those below it may all be right.
-        for partition in range(count + 1):
-            scan = self._scan(self.hash_name(partition), _SAMPLED_KEYS)
-            fields = [field for field, _ in itertools.islice(scan, _SAMPLED_KEYS)]
-            for field in fields:
-                self._layout.check_stored_key(field, store)
-            keys = np.frombuffer(b"".join(fields), self._layout.key_type).astype(np.int64)
-            strays = keys[self._layout.partitions(keys, count) != partition]
-            lacking = sum(rows.count(None) for _, rows in self.read(strays)) if strays.size else 0
-            # A wrong count misplaces half of some hash or more. A few may be an older table's.
-            if lacking > len(keys) / 4:
-                raise HotrowError(
-                    f"{store}: found keys in {self.hash_name(partition)} that num_partitions "
-                    f"{count} looks for elsewhere, expected the number that they were written with"
-                )
+    def promote(self, rows: Delta, log: LogPosition) -> None:
+        """Copy rows in from a lower tier, unless a partition is not at the position `log`."""
+        copy, bookmarks = self.copy, self._own_bookmarks()
+        if bookmarks and all(self._is_recent(b, log) and b.follows(log) for b in bookmarks):
+            copy.write_promoted_rows(rows, bookmarks[0])
+            self._eviction.after_write(copy, rows.keys)
 
-    def read_bookmark(self) -> bytes | None:
-        bookmark: bytes | None = self._client.run([("GET", self._bookmark_key)])[0]
-        return bookmark
+    def write_updates(self, deltas: Iterable[Delta], log: LogPosition) -> None:
+        def evicting_after_each() -> Iterator[Delta]:
+            for delta in deltas:
+                yield delta
+                self._eviction.after_write(self.copy, delta.keys)
 
-    def write_bookmark(self, bookmark: bytes) -> None:
-        self._client.run([("SET", self._bookmark_key, bookmark)])
+        # `deltas` start at `self.version`, which was taken from these same bookmarks.
+        if bookmarks := self._own_bookmarks():
+            try:
+                self.copy.write_updates(evicting_after_each(), log, bookmarks)
+            finally:
+                self._next_inspection = 0
+        self._inspect(log)
 
-    def _deleting(self, partition: int, fields: list[bytes]) -> list[Command]:
-        return [("HDEL", self.hash_name(partition, suffix), *fields) for suffix in "vt"]
+    def maintain(self, log: LogPosition) -> None:
+        if time.monotonic() >= self._next_inspection:
+            self._inspect(log)
+            self._repair(log)
+        self._eviction.record_reads(self.copy)
+        if time.monotonic() >= self._next_cleanup:
+            self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+            self._catalog.delete_unused(UNUSED_COPY_SECONDS, keep=self.copy)
 
-    def _touch(self, batches: Iterable[Batch]) -> None:
-        if self._policy == "evict_random":
-            return
-        named = [(self.hash_name(partition, "t"), fields) for partition, _, fields in batches]
-        if self._policy == "evict_oldest":
-            now = int(time.time()).to_bytes(8, "little")
-            self._client.run(
-                [("HSET", name, *itertools.chain(*((f, now) for f in fs))) for name, fs in named]
-            )
-            return
-        uses = [(name, field) for name, fields in named for field in fields]
-        counts = self._client.run([("HINCRBY", *use, 1) for use in uses], keeps_refusals=True)
-        # Redis cannot add to a time, which evict_oldest may have left there.
-        refused = [use for use, n in zip(uses, counts, strict=True) if not isinstance(n, int)]
-        self._client.run([("HSET", *use, 1) for use in refused])
+    def renew_lease(self) -> None:
+        self._is_only_reader = self._catalog.renew(self.copy)
 
-    def _scan(self, name: str, step: int) -> Iterator[tuple[bytes, bytes]]:
-        """A field may come twice."""
-        cursor = None
-        while cursor != 0:
-            cursor, found = self._client.run([("HSCAN", name, cursor or 0, "COUNT", step)])[0]
-            yield from found.items()
+    def close(self) -> None:
+        with suppress(HotrowError):  # The lease then ends by itself.
+            self._catalog.release(self.copy)
 
-    def _fields(self, partition: int, size: int) -> list[bytes]:
-        """HKEYS sends no rows, but on a long hash it outlasts the time-out at every try."""
-        if size <= _LONGEST_LISTING:
-            return list(self._client.run([("HKEYS", self.hash_name(partition))])[0])
-        step = min(_LONGEST_SCAN, _SCAN_BYTES // (4 * self._layout.width))
-        return list({field for field, _ in self._scan(self.hash_name(partition), step)})
+    def _confirm_only_reader(self) -> bool:
+        """Another reader may have arrived since the lease was last renewed."""
+        if self._is_only_reader:
+            self.renew_lease()
+        return self._is_only_reader
 
-    def _worths(self, partition: int) -> dict[bytes, int]:
-        """What the other policy left counts for nothing. A time's bytes are never all digits."""
-        found = self._scan(self.hash_name(partition, "t"), _LONGEST_SCAN)
-        if self._policy == "evict_least_used":
-            return {field: int(data) for field, data in found if data.isdigit()}
-        if self._policy == "evict_oldest":
-            return {f: int.from_bytes(data, "little") for f, data in found if not data.isdigit()}
-        return {}
+    def _inspect(self, log: LogPosition) -> None:
+        self._next_inspection = time.monotonic() + _INSPECTION_SECONDS
+        self._partitions = self.copy.inspect()
+        self.version = min((each.version_of(log) for each in self._own_bookmarks()), default=0)
 
-    def _evict(self, partition: int, size: int) -> None:
-        settings, most = self._settings, self._settings.keys_per_write
-        fields, worths = self._fields(partition, size), self._worths(partition)
-        shuffled = [fields[i] for i in np.random.default_rng().permutation(len(fields))]
-        shuffled.sort(key=lambda field: worths.get(field, 0), reverse=True)
-        kept = int(settings.overflow_margin * settings.overflow_resolution_target)
-        for first in range(kept, len(shuffled), most):
-            self._client.run(self._deleting(partition, shuffled[first : first + most]))
-        # Halved, so that what was popular long ago can leave.
-        for first in range(0, kept if self._policy == "evict_least_used" else 0, most):
-            halved = ((f, worths.get(f, 0) // 2) for f in shuffled[first : min(kept, first + most)])
-            self._client.run([("HSET", self.hash_name(partition, "t"), *itertools.chain(*halved))])
+    def _own_bookmarks(self) -> list[Bookmark]:
+        """The bookmarks at the last inspection, or none unless all partitions have this copy's."""
+        partitions = self._partitions
+        own = [p.bookmark for p in partitions if p.bookmark and self.copy.owns(p.bookmark)]
+        return own if len(own) == len(partitions) else []
+
+    @staticmethod
+    def _is_recent(bookmark: Bookmark | None, log: LogPosition) -> bool:
+        if log.required_version == 0:
+            return True
+        if bookmark is None or bookmark.log_id != log.log_id:
+            return False
+        return bookmark.version >= log.required_version
+
+    def _read_partitions(
+        self, copy: RedisCopy, keys: Keys, log: LogPosition
+    ) -> Iterator[PartitionRead]:
+        # A bookmark after the rows shows that the copy was not replaced before they were read. One
+        # before them shows that the updates which it claims had already been written.
+        needs_size = not self._has_lower_tier
+        reads_bookmark_first = needs_size or log.required_version > 0
+        batches = list(copy.split(keys, copy.client.settings.keys_per_read))
+        fields, groups = keys.astype(copy.layout.key_type), []
+        for partition, positions in batches:
+            bookmark: Command = ("HGETALL", copy.bookmark_key(partition))
+            group = [bookmark] if reads_bookmark_first else []
+            group.append(("HMGET", copy.rows_key(partition), fields[positions]))
+            if needs_size:
+                group.append(("HLEN", copy.rows_key(partition)))
+            groups.append([*group, bookmark])
+        for (partition, positions), replies in zip(batches, copy.client.read(groups), strict=True):
+            bookmarks = [parse_bookmark(replies.pop())]
+            size = replies.pop() if needs_size else None
+            rows = replies.pop()
+            if reads_bookmark_first:
+                bookmarks.append(parse_bookmark(replies.pop()))
+            yield PartitionRead(partition, (positions, rows), bookmarks, size)

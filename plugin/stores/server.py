@@ -1,102 +1,157 @@
-"""The store's end of the socket. plugin/core/tiers/store_client.cpp describes the protocol."""
+"""The store's end of the socket, which answers lookups and health checks."""
 
 import mmap
 import os
 import socket
 import socketserver
-import struct
+import threading
+import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
 from hotrow.common.errors import HotrowError
+from hotrow.plugin.stores.log_index import LogView
+from hotrow.plugin.stores.protocol import HEALTH_CHECK, REPLY, REQUEST, STUCK
 from hotrow.plugin.stores.tiered_table import TieredTable
 
-_REQUEST = struct.Struct("<QII")
-_LONGEST_REQUEST = 1024
+_MAX_REQUEST_BYTES = 1024
 # Rows are numbered in int32.
-_MOST_KEYS = 2**31 - 1
-# Bounds what the store itself allocates for a request.
-_KEYS_AT_ONCE = 1 << 20
+_MAX_KEYS = 2**31 - 1
+# This bounds the memory that the store itself allocates for a request.
+_KEYS_PER_STEP = 1 << 20
+_MIN_STUCK_SECONDS = 30
+_WRITE_WAIT_SECONDS = 0.25
 
 
 class RowServer(socketserver.ThreadingUnixStreamServer):
+    """`database_problem` must not block. It returns an empty string while all is well."""
+
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, path: str, tables: Mapping[str, TieredTable]) -> None:
-        self.tables = tables
+    def __init__(
+        self,
+        path: str,
+        tables: Mapping[str, TieredTable],
+        timeout_ms: int,
+        database_problem: Callable[[], str],
+    ) -> None:
+        self.tables, self._database_problem = tables, database_problem
+        self._stuck_seconds = max(_MIN_STUCK_SECONDS, 3 * timeout_ms / 1000)
+        self._read_start_times: dict[int, float] = {}
         super().__init__(path, _Connection)
 
+    @contextmanager
+    def timing_read(self) -> Iterator[None]:
+        """A read can hang, say on a failed disk, while the rest of the process still answers."""
+        self._read_start_times[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._read_start_times[threading.get_ident()]
 
-def _parse(message: bytes) -> tuple[int, int, str]:
-    """The number of keys, the width and the tag."""
-    if len(message) < _REQUEST.size:
+    def problem(self) -> str:
+        now = time.monotonic()
+        oldest = min(self._read_start_times.copy().values(), default=now)
+        return STUCK if now - oldest > self._stuck_seconds else self._database_problem()
+
+
+@dataclass(frozen=True)
+class _Request:
+    key_count: int
+    min_version: int
+    width: int
+    tag: str
+
+
+def _parse(message: bytes) -> _Request:
+    if len(message) < REQUEST.size:
         raise HotrowError(
-            f"found a request of {len(message)} bytes, expected at least {_REQUEST.size}"
+            f"found a request of {len(message)} bytes, expected at least {REQUEST.size}"
         )
-    (count, width, tag_bytes), tag = _REQUEST.unpack_from(message), message[_REQUEST.size :]
+    key_count, min_version, width, tag_bytes = REQUEST.unpack_from(message)
+    tag = message[REQUEST.size :]
     if len(tag) != tag_bytes:
         raise HotrowError(f"found a request with a tag of {len(tag)} bytes, expected {tag_bytes}")
-    if count > _MOST_KEYS:
-        raise HotrowError(f"found a request for {count} keys, expected at most {_MOST_KEYS}")
-    return count, width, tag.decode(errors="replace")
+    if key_count > _MAX_KEYS:
+        raise HotrowError(f"found a request for {key_count} keys, expected at most {_MAX_KEYS}")
+    return _Request(key_count, min_version, width, tag.decode(errors="replace"))
 
 
 class _Connection(socketserver.BaseRequestHandler):
     server: RowServer
     _buffer: mmap.mmap | None = None
-    _mapped: tuple[int, int, int] | None = None
+    _buffer_identity: tuple[int, int, int] | None = None
 
     def handle(self) -> None:
         try:
-            while (received := socket.recv_fds(self.request, _LONGEST_REQUEST, 1))[0]:
-                message, descriptors, *_ = received
-                problem = b""
-                try:
-                    self._answer(message, descriptors)
-                except (HotrowError, OSError, MemoryError) as error:
-                    # Never empty, which would mean success.
-                    problem = (str(error) or repr(error)).encode(errors="replace")
-                finally:
-                    for descriptor in descriptors:
-                        os.close(descriptor)
-                self.request.sendall(struct.pack("<I", len(problem)) + problem)
+            while True:
+                message, descriptors, *_ = socket.recv_fds(self.request, _MAX_REQUEST_BYTES, 1)
+                if not message:
+                    return
+                lineage, problem = self._handle_message(message, descriptors)
+                text = problem.encode(errors="replace")
+                self.request.sendall(REPLY.pack(lineage, len(text)) + text)
         except ConnectionError:
-            pass  # The lookup has given up.
+            pass  # The client has timed out and closed the connection.
 
-    def _map(self, descriptors: list[int], needed: int) -> mmap.mmap:
+    def _handle_message(self, message: bytes, descriptors: list[int]) -> tuple[int, str]:
+        try:
+            if message == HEALTH_CHECK:
+                return 0, self.server.problem()
+            return self._answer(_parse(message), descriptors), ""
+        except (HotrowError, OSError, MemoryError) as error:
+            return 0, str(error) or repr(error)  # An empty message would mean success.
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _answer(self, request: _Request, descriptors: list[int]) -> int:
+        """Returns the lineage of the log that the answer comes from."""
+        table = self.server.tables.get(request.tag)
+        if table is None or table.layout.width != request.width:
+            raise HotrowError(
+                f"the store has no table {request.tag} of width {request.width}; reload the model"
+            )
+        view = table.view_at(request.min_version)
+        if request.key_count == 0:
+            table.write_updates_unless_busy(_WRITE_WAIT_SECONDS)
+        else:
+            buffer = self._map(descriptors, request.key_count * (8 + 4 + 4 * request.width))
+            self._write_rows(table, view, buffer, request.key_count)
+        return view.position.lineage
+
+    def _write_rows(self, table: TieredTable, view: LogView, buffer: mmap.mmap, count: int) -> None:
+        keys = np.frombuffer(buffer, "<i8", count)
+        row_numbers = np.frombuffer(buffer, "<i4", count, keys.nbytes)
+        buffer.seek(keys.nbytes + row_numbers.nbytes)
+        written = 0
+        for first in range(0, count, _KEYS_PER_STEP):
+            step = slice(first, first + _KEYS_PER_STEP)
+            row_numbers[step] = -1
+            with self.server.timing_read():
+                for positions, rows in table.read(keys[step], view):
+                    row_numbers[step][positions] = np.arange(written, written + len(rows))
+                    written += len(rows)
+                    # This is itertools' recipe for running a loop in C.
+                    deque(map(buffer.write, rows), maxlen=0)
+
+    def _map(self, descriptors: list[int], needed_bytes: int) -> mmap.mmap:
         if not descriptors:
             raise HotrowError(
                 "found a request with no buffer, expected its descriptor; "
                 "the store may be at its limit of open files"
             )
         status = os.fstat(descriptors[0])
-        if status.st_size < needed:
-            raise HotrowError(f"found a buffer of {status.st_size} bytes, expected {needed}")
-        # Mapped once, because fresh pages cost more than the copy into them.
+        if status.st_size < needed_bytes:
+            raise HotrowError(f"found a buffer of {status.st_size} bytes, expected {needed_bytes}")
+        # The mapping is reused, because faulting its pages in costs more than copying the rows.
         identity = (status.st_dev, status.st_ino, status.st_size)
-        if self._buffer is None or identity != self._mapped:
-            self._buffer, self._mapped = mmap.mmap(descriptors[0], status.st_size), identity
+        if self._buffer is None or identity != self._buffer_identity:
+            self._buffer = mmap.mmap(descriptors[0], status.st_size)
+            self._buffer_identity = identity
         return self._buffer
-
-    def _answer(self, message: bytes, descriptors: list[int]) -> None:
-        count, width, tag = _parse(message)
-        table = self.server.tables.get(tag)
-        if table is None or table.layout.width != width:
-            raise HotrowError(f"the store has no table {tag} of width {width}; reload the model")
-        if count == 0:
-            return
-        buffer = self._map(descriptors, count * (8 + 4 + 4 * width))
-        keys = np.frombuffer(buffer, "<i8", count)
-        numbers = np.frombuffer(buffer, "<i4", count, keys.nbytes)
-        buffer.seek(keys.nbytes + numbers.nbytes)
-        written = 0
-        for first in range(0, count, _KEYS_AT_ONCE):
-            part = slice(first, first + _KEYS_AT_ONCE)
-            numbers[part] = -1
-            for places, rows in table.read(keys[part]):
-                numbers[part][places] = np.arange(written, written + len(rows))
-                written += len(rows)
-                deque(map(buffer.write, rows), maxlen=0)

@@ -1,122 +1,190 @@
-"""`hotrow store`: the one process that talks to a configuration's Redis, RocksDB and Kafka."""
+"""The store process: the one that talks to a configuration's Redis, RocksDB and Kafka."""
 
+import logging
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-from hotrow.bundle.table_files import KEY_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.hps_config.stores import Database
 from hotrow.plugin import _native
-from hotrow.plugin.stores.files import FileRows, Overlaid
-from hotrow.plugin.stores.kafka import Consumer
+from hotrow.plugin.stores.kafka_consumer import Consumer
+from hotrow.plugin.stores.layout import Layout
+from hotrow.plugin.stores.log_index import LogReplacedError
+from hotrow.plugin.stores.opening import open_tiered_table
 from hotrow.plugin.stores.redis import RedisTier
 from hotrow.plugin.stores.redis_client import RedisClient
-from hotrow.plugin.stores.rocksdb import RocksDb, RocksTier
+from hotrow.plugin.stores.rocksdb_copies import open_main_database
 from hotrow.plugin.stores.server import RowServer
-from hotrow.plugin.stores.tier import Layout
-from hotrow.plugin.stores.tiered_table import Level, TieredTable
+from hotrow.plugin.stores.tiered_table import TieredTable
 
-_UPKEEP_SECONDS = 0.1
+logger = logging.getLogger("hotrow.plugin.stores.store")
+
+_POLL_SECONDS = 0.1
+_HEALTH_SECONDS = 0.25
+_LEASE_RENEWAL_SECONDS = 2
+_STOP_SECONDS = 3
 
 
 class Store:
-    """Making one fills the databases, which may take long."""
+    """Creating one fills the databases, which may take long."""
 
     def __init__(self, path: Path) -> None:
         self._config = config = HpsConfig.read(path).located(path)
         tables = _native.read_config(str(path))
         tiered = [table for table in tables if table.is_tiered]
-        self._redis, self._rocks = None, None
+        self._redis, rocks = None, None
         if tiered and config.volatile_db.type == "redis_cluster":
             self._redis = RedisClient(config.volatile_db, config.store_timeout_ms)
         if tiered and config.persistent_db.type == "rocks_db":
-            self._rocks = RocksDb(config.persistent_db)
-        self._upkeep: list[Callable[[], object]] = []
-        self._tables = {Layout.of(table).tag: self._open(table) for table in tiered}
+            rocks = open_main_database(config.persistent_db)
+        self.tables = {
+            Layout.of(table).tag: open_tiered_table(config, table, self._redis, rocks)
+            for table in tiered
+        }
+        self._tiers = [tier for table in self.tables.values() for tier in table.tiers]
         self._consumer = None
         if config.update_source.type == "kafka_message_queue":
-            self._consumer = Consumer(config.update_source, list(filter(self._subscribes, tables)))
+            subscribed = [table for table in tables if self._takes_updates(table)]
+            self._consumer = Consumer(config.update_source, subscribed)
+        self._stopping = threading.Event()
+        self._failure: BaseException | None = None
+        self._redis_problem = ""
+        self._last_warnings: dict[tuple[str, object], str] = {}
 
-    def _open(self, config: _native.TableConfig) -> TieredTable:
-        layout, folder = Layout.of(config), Path(config.folder)
-        volatile, persistent = self._config.volatile_db, self._config.persistent_db
-        has_files = (folder / KEY_FILE).exists()
-        fills_redis = has_files and volatile.initialize_after_startup
-        levels = []
-        if self._rocks:
-            fills = has_files and persistent.initialize_after_startup and not persistent.read_only
-            rocks = RocksTier(self._rocks, layout, fills)
-            last = Overlaid(layout, rocks.read) if persistent.read_only else rocks
-            levels.append(Level(last, 1 if fills else None))
-        elif fills_redis:
-            levels.append(Level(Overlaid(layout, FileRows(layout, folder).read), None))
-        if self._redis:
-            redis = RedisTier(self._redis, layout, may_evict=bool(levels))
-            # A mistyped path must not make a table of defaults.
-            if not levels and not redis.exists():
-                raise HotrowError(
-                    f"Redis at {volatile.address}: found no hash {redis.hash_name(0)} or its "
-                    f"like, expected the table there, or files in {folder} to fill it from"
-                )
-            if not levels:
-                redis.check_layout()
-            share = volatile.initial_cache_rate if fills_redis else None
-            levels.insert(0, Level(redis, share, volatile.cache_missed_embeddings))
-            self._upkeep.append(redis.record_uses)
-        table = TieredTable(config, levels)
-        self._upkeep.append(table.catch_up)
-        return table
-
-    def _subscribes(self, table: _native.TableConfig) -> bool:
-        """All of a table's tiers change together, if the filters of any database let them."""
+    def _takes_updates(self, table: _native.TableConfig) -> bool:
+        """A table's tiers change together, so it is enough that one database's filters match."""
         volatile, persistent = self._config.volatile_db, self._config.persistent_db
         databases: list[Database] = [db for db in (volatile, persistent) if db.type != "disabled"]
         tag = Layout.of(table).tag
         return any(db.takes_updates(table.model, tag) for db in databases or [volatile])
 
-    def run(self, socket_path: str) -> None:
-        """Until SIGTERM. The caller holds the socket's lock."""
-        stopping = threading.Event()
+    def run(self, socket_path: str, on_listening: Callable[[], None] = lambda: None) -> None:
+        """Serve until SIGTERM. The caller holds the socket's lock."""
+        stopping = self._stopping
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         Path(socket_path).unlink(missing_ok=True)
-        with RowServer(socket_path, self._tables) as server, ThreadPoolExecutor() as pool:
-            tasks = [pool.submit(server.serve_forever, _UPKEEP_SECONDS)]
-            if self._consumer:
-                tasks.append(pool.submit(self._consumer.run, stopping))
+        timeout_ms = self._config.store_timeout_ms
+        with RowServer(socket_path, self.tables, timeout_ms, self._problem) as server:
+            self._start(lambda: server.serve_forever(_POLL_SECONDS))
+            # Each job has its own thread, so that a long repair delays none of the others.
+            threads = [
+                self._repeat(_POLL_SECONDS, self._index_logs),
+                self._repeat(_POLL_SECONDS, self._maintain_tables),
+                self._repeat(_HEALTH_SECONDS, self._check_redis),
+                self._repeat(_LEASE_RENEWAL_SECONDS, self._renew_leases),
+            ]
+            if consumer := self._consumer:
+                threads.append(self._start(lambda: consumer.run(stopping)))
             try:
-                while not stopping.wait(_UPKEEP_SECONDS) and not any(t.done() for t in tasks):
-                    for chore in self._upkeep:
-                        with suppress(HotrowError, OSError):  # Lookups meet it too, and report it.
-                            chore()
+                on_listening()
+                while not stopping.is_set():
+                    time.sleep(_POLL_SECONDS / 4)
             finally:
                 stopping.set()
                 Path(socket_path).unlink(missing_ok=True)
                 server.shutdown()
-            for task in tasks:
-                task.result()
+                self._finish(threads)
+        if self._failure:
+            raise self._failure
+
+    def _finish(self, threads: list[threading.Thread]) -> None:
+        """A repair that is still running is abandoned. The bookmarks make that safe."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        if not self._redis_problem:
+            self.close()
+
+    def close(self) -> None:
+        """Give up the leases, so that the next version can reuse the copies' space at once."""
+        for tier in self._tiers:
+            tier.close()
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        """The store stops if one of its threads fails, so that it is replaced as a whole."""
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._failure = self._failure or error
+                self._stopping.set()
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread
+
+    def _repeat(self, interval_seconds: float, job: Callable[[], None]) -> threading.Thread:
+        def loop() -> None:
+            while not self._stopping.wait(interval_seconds):
+                job()
+
+        return self._start(loop)
+
+    def _for_each_table(self, doing: str, job: Callable[[TieredTable], object]) -> None:
+        """A job that fails is retried at its next turn, and its error is logged only once."""
+        for tag, table in self.tables.items():
+            try:
+                job(table)
+            except LogReplacedError:
+                raise
+            except (HotrowError, OSError) as error:
+                is_new = self._last_warnings.get((doing, tag)) != str(error)
+                self._last_warnings[doing, tag] = str(error)
+                if is_new and not self._redis_problem:
+                    logger.warning("%s: cannot %s: %s", tag, doing, error)
+
+    def _index_logs(self) -> None:
+        self._for_each_table("read the update log", lambda table: table.log.refresh())
+
+    def _maintain_tables(self) -> None:
+        self._for_each_table("write to the database", TieredTable.maintain)
+
+    def _renew_leases(self) -> None:
+        def renew(table: TieredTable) -> None:
+            for tier in table.tiers:
+                tier.renew_lease()
+
+        self._for_each_table("renew its lease", renew)
+
+    def _check_redis(self) -> None:
+        if self._redis is None:
+            return
+        copies = [tier.copy for tier in self._tiers if isinstance(tier, RedisTier)]
+        keys = [copy.rows_key(n) for copy in copies for n in range(copy.partitions)]
+        try:
+            self._redis.check_health(keys)
+        except HotrowError as error:
+            self._redis_problem = str(error)
+        else:
+            self._redis_problem = ""
+
+    def _problem(self) -> str:
+        problems = [self._redis_problem, *(tier.problem() for tier in self._tiers)]
+        return next((problem for problem in problems if problem), "")
 
 
 def _run_as_child(path: str, socket_path: str) -> None:
-    """For watch.py: ends when its standard input does, and prints why if it cannot start."""
+    """The entry point for watch.py. It prints why it cannot go on, for its parent to report."""
 
-    def outlive_nobody() -> None:
-        os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGTERM)  # Which also cuts a long fill short.
+    def stop_with_parent() -> None:
+        os.read(0, 1)  # The parent holds the other end, so this returns when the parent ends.
+        os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=outlive_nobody, daemon=True).start()
+    threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
-        store = Store(Path(path))
+        # The socket is named after the files. Its clients must never get rows of other ones.
+        if _native.store_socket(_native.read_config(path)[0]) != socket_path:
+            raise HotrowError(f"{path} or its tables' files have changed; reload the model")
+        Store(Path(path)).run(socket_path)
     except (HotrowError, OSError) as error:
         print(error)
-    else:
-        store.run(socket_path)
 
 
 if __name__ == "__main__":

@@ -1,73 +1,72 @@
-"""What the stores have in common, and HPS's names for what they hold."""
+"""The interface of a tier: one table in Redis, in RocksDB or in its own files."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.delta import Delta
-from hotrow.common.errors import HotrowError
-from hotrow.plugin import _native
-from hotrow.plugin.updates.log import Keys, Rows
+from hotrow.plugin.updates.log import Keys
 
-Answer = tuple[NDArray[np.intp], Sequence[bytes | None]]
-"""Positions among the keys asked for, and for each its row, or None if the tier lacks it."""
+Positions = NDArray[np.intp]
+Answer = tuple[Positions, Sequence[bytes | None]]
+"""Positions among the requested keys, and for each its row, or None if the tier lacks it."""
 
-
-def _mix(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Pelle Evensen's rrxmrrxmsx_0, by which HPS chooses a key's partition."""
-
-    def rotated(values: NDArray[np.uint64], bits: int) -> NDArray[np.uint64]:
-        return values >> np.uint64(bits) | values << np.uint64(64 - bits)
-
-    keys = (keys ^ rotated(keys, 25) ^ rotated(keys, 50)) * np.uint64(0xA24BAED4963EE407)
-    keys = (keys ^ rotated(keys, 24) ^ rotated(keys, 49)) * np.uint64(0x9FB21C651E98DF25)
-    return keys ^ keys >> np.uint64(28)
+UNUSED_COPY_SECONDS = 600
+"""How long a copy of a table that nobody reads is kept, so that a rollback need not fill it."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How HPS spells one table in Redis, RocksDB and Kafka."""
+class LogPosition:
+    """How much of the update log a read expects from a tier."""
 
-    tag: str
-    key_type: np.dtype[np.integer]
-    width: int
-
-    @classmethod
-    def of(cls, config: _native.TableConfig) -> "Layout":
-        key_type = np.dtype("<u4" if config.keys_are_32_bit else "<i8")
-        return cls(f"hps_et.{config.model}.{config.name}", key_type, config.width)
-
-    def partitions(self, keys: Keys, count: int) -> NDArray[np.unsignedinteger]:
-        """Each key's hash in Redis, or its group in Kafka, out of `count`."""
-        mixed = _mix(keys.astype(self.key_type).astype(np.uint64))
-        return (mixed % np.uint64(count)).astype(np.min_scalar_type(count))
-
-    def check_stored_key(self, key: bytes, store: str) -> None:
-        """Keys of the other size would never be found, and every row would be the default."""
-        if len(key) != self.key_type.itemsize:
-            raise HotrowError(
-                f"{store}: found a key of {len(key)} bytes in {self.tag}, expected "
-                f"{self.key_type.itemsize}; set supportlonglong as it was when they were written"
-            )
-
-    def encode_keys(self, keys: Keys) -> list[bytes]:
-        return list(keys.astype(self.key_type).view(f"V{self.key_type.itemsize}").tolist())
-
-    def encode_rows(self, rows: Rows) -> list[bytes]:
-        return list(np.ascontiguousarray(rows, "<f4").view(f"V{4 * self.width}").ravel().tolist())
+    log_id: str
+    """Tells this log from every other one, including copies of it. Empty if there is no log."""
+    lineage: int
+    version: int
+    """The latest version of the log."""
+    required_version: int
+    """The tier must hold the changes up to this version. Later ones are read from the log."""
 
 
-class Tier(Protocol):
-    """One table in one store. Methods raise HotrowError when the store cannot answer."""
+class Tier(ABC):
+    """Methods raise HotrowError when the store cannot answer.
 
-    def read(self, keys: Keys) -> list[Answer]: ...
+    `read`, `problem` and `renew_lease` may be called at any time. The caller serialises the rest.
+    """
 
-    def write(self, delta: Delta) -> None: ...
+    version = 0
+    """The tier holds all changes up to this version of the log."""
 
-    def read_bookmark(self) -> bytes | None:
-        """What hotrow noted of the files and the log that it last wrote here."""
+    @abstractmethod
+    def read(self, keys: Keys, log: LogPosition) -> list[Answer]:
+        """A key that is in no answer counts as absent from this tier."""
 
-    def write_bookmark(self, bookmark: bytes) -> None: ...
+    def accepts_updates(self, log: LogPosition) -> bool:
+        """Whether updates can be written here without changing what another reader gets."""
+        return False
+
+    def write_updates(self, deltas: Iterable[Delta], log: LogPosition) -> None:
+        """Write the changes between `self.version` and `log.version`."""
+        raise NotImplementedError
+
+    def maintain(self, log: LogPosition) -> None:  # noqa: B027
+        """Do background work, such as repairing lost rows. This may take long."""
+
+    def problem(self) -> str:
+        """Why lookups may fail although the database answers, or an empty string."""
+        return ""
+
+    def renew_lease(self) -> None:  # noqa: B027
+        """Tell other processes that this copy of the table is in use."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up the lease."""
+
+
+def rows_per_chunk(width: int) -> int:
+    """Bulk work goes in small chunks, because lookups wait for each, in Redis or on the GIL."""
+    python_overhead_per_row = 512
+    return (4 << 20) // (4 * width + python_overhead_per_row)

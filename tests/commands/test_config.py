@@ -10,7 +10,7 @@ from importlib import resources
 import jsonschema
 import pytest
 
-from hotrow.hps_config.config import HpsConfig, read_config
+from hotrow.hps_config.config import HpsConfig, read_config, redis_password
 from support.cli import hotrow, hotrow_error
 from support.tables import make_case, model_entry, write_config
 from support.updates import Mirror
@@ -75,7 +75,8 @@ def test_a_located_config_means_the_same_from_elsewhere(tmp_path):
     HpsConfig.read(path).located(path).write(tmp_path / "other" / "c.json")
     moved = HpsConfig.read(tmp_path / "other" / "c.json")
     assert [model.sparse_files for model in moved.models] == [[f"{tmp_path}/t"], ["gs://b/t"]]
-    assert (moved.persistent_db.path, moved.volatile_db.password) == (f"{tmp_path}/db", "p")
+    assert moved.persistent_db.path == f"{tmp_path}/db"
+    assert redis_password(moved.volatile_db) == "p"
     assert moved.volatile_db.tls_client_key == f"{tmp_path}/client_key.pem"
 
 

@@ -132,6 +132,26 @@ def test_every_spelling_of_a_store(read, tmp_path, section, names, tiered_and_ne
         read(path)
 
 
+def test_numbers_and_booleans_may_be_quoted_as_in_hps(read, tmp_path):
+    quoted = {
+        "embedding_vecsize_per_table": ["16"],
+        "default_value_for_each_table": ["-0.5"],
+        "deployed_device_list": ["0"],
+        "use_static_table": "True",
+        "fp8_quant": "1",
+        "embedding_table_names": ["7"],
+    }
+    path = write_config(tmp_path / "c.json", model_entry("t", 4, **quoted), supportlonglong="false")
+    assert read(path) == [("m", "7", tmp_path / "t", 16, -0.5, "int8", True, False, False)]
+
+
+def test_the_default_number_of_partitions_is_the_same_on_every_machine(tmp_path):
+    stores = {"volatile_db": {"overflow_margin": 10}, "persistent_db": {"type": "rocks"}}
+    path = write_config(tmp_path / "c.json", model_entry("t", 4), **stores)
+    assert read_config(path).volatile_db.num_partitions == 16
+    assert _native.shape_table(_native.find_table(str(path), "m", 0), 1000).rows == 160
+
+
 def test_fp8_gives_a_static_table_eight_bit_rows(read, tmp_path):
     for kind, storage in (("static", "int8"), ("dynamic", "fp32")):
         entry = model_entry("t", 4, fp8_quant=True, embedding_cache_type=kind)
@@ -145,12 +165,12 @@ def test_fp8_gives_a_static_table_eight_bit_rows(read, tmp_path):
         ("model", None, "required"),
         ("sparse_files", "t", '"t"'),
         ("embedding_vecsize_per_table", [0], "found 0"),
-        ("embedding_vecsize_per_table", ["4"], '"4"'),
+        ("embedding_vecsize_per_table", ["four"], '"four"'),
         ("embedding_vecsize_per_table", [4, 4], "2"),
         ("default_value_for_each_table", [1e39], "found 1e+39"),
         ("deployed_device_list", [-1], "found -1"),
         ("gpucacheper", 20, "found 20"),
-        ("gpucache", "true", '"true"'),
+        ("gpucache", "yes", '"yes"'),
         ("embedding_cache_type", "dinamic", "dynamic"),
         ("embedding_storage_per_table", ["fp8"], "bf16"),
         ("gpucache_bytes_per_table", [0], "found 0"),
@@ -201,6 +221,12 @@ SCALARS = st.sampled_from(
         2**70,
         "",
         "x",
+        "3",
+        " 0.5",
+        "1e999",
+        "NaN",
+        "True",
+        "0",
         "a b",
         "uvm",
         "host",

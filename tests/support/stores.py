@@ -1,10 +1,14 @@
+"""Helpers for tests of tables in Redis, RocksDB and Kafka."""
+
 import os
 from pathlib import Path
 
 import numpy as np
 
+from hotrow import HotrowError
 from hotrow.plugin import _native
-from support.tables import make_case, merge_json
+from hotrow.plugin.stores.tiered_table import LATEST
+from support.tables import DEFAULT, make_case, merge_json
 
 TAG = "hps_et.m.sparse_embedding0"
 # Host memory for a few hundred narrow rows.
@@ -32,6 +36,26 @@ def table_config(case):
     return _native.find_table(str(case.config), "m", 0)
 
 
+def try_lookup(table, keys):
+    """The rows, or None if the lookup fails."""
+    try:
+        return table.lookup(keys)
+    except HotrowError:
+        return None
+
+
+def read_directly(store, keys):
+    """Look keys up in a `Store` of this process, with no cache in front of it."""
+    return read_rows(store.tables[TAG], keys)
+
+
+def read_rows(table, keys):
+    out = np.full((len(keys), table.layout.width), DEFAULT, np.float32)
+    for positions, rows in table.read(np.asarray(keys), table.view_at(LATEST)):
+        out[positions] = np.frombuffer(b"".join(rows), "<f4").reshape(-1, table.layout.width)
+    return out
+
+
 def store_processes(config):
     """The ids of this process's children that are the store of `config`."""
     found = []
@@ -46,7 +70,7 @@ def store_processes(config):
 
 
 def hps_partition(key, partitions):
-    """HPS's rule, in plain integers."""
+    """HPS's choice of a key's partition, written with plain integers as a reference."""
 
     def rotated(value, bits):
         return (value >> bits | value << 64 - bits) % 2**64

@@ -16,7 +16,7 @@ bool is_bundle(const fs::path& folder, const std::string& id) {
     const Field root(manifest, "manifest.json:");
     return root.required("id").text() == id;
   } catch (const Error&) {
-    return false;  // Some other folder; its state must not block this load.
+    return false;  // An unrelated or damaged folder must not fail this load.
   }
 }
 
@@ -34,7 +34,7 @@ std::string locate_config(const std::string& bundle_id, const std::string& ps_co
       if (is_bundle(child, bundle_id)) return child.path() / "hps.json";
     }
   }
-  // A bundle's own "hps.json" is relative, and another bundle's could lie in the working folder.
+  // A relative path could lead to another bundle's hps.json in the working folder.
   const fs::path literal(ps_config_file);
   if (literal.is_absolute() || is_bundle(fs::absolute(literal).parent_path(), bundle_id)) {
     return ps_config_file;

@@ -1,5 +1,4 @@
-// The part of an HPS configuration that a lookup needs. hps_config/config.py reads the same files,
-// and tests/hps_config/test_config.py holds the two readers to the same answers.
+// The settings that a lookup takes from an HPS configuration. hps_config/ defines the keys.
 #pragma once
 
 #include <cstdint>
@@ -23,29 +22,30 @@ enum class OverflowPolicy : uint8_t { kRandom, kLeastUsed, kOldest };
 constexpr const char* kOverflowPolicyNames[] = {"evict_random", "evict_least_used", "evict_oldest"};
 
 struct CacheSettings {
-  double fraction;                       // Of the rows. Ignored when there is a byte budget.
-  std::optional<uint64_t> budget_bytes;  // For each GPU: rows, index and bookkeeping.
+  double fraction;                       // The share of the rows, unless there is a budget.
+  std::optional<uint64_t> budget_bytes;  // The memory on each GPU, with the index.
   IndexPlacement index;
-  bool adaptive;
+  bool adaptive;  // Whether the cached rows follow the traffic.
   bool start_warm;
-  uint64_t processes;  // That divide each GPU's budget.
+  uint64_t processes;  // The number of processes that divide each GPU's budget.
   Placement placement;
-  double replicated_share;   // Of a partitioned cache's rows.
-  std::vector<int> devices;  // One for each place. A GPU may hold several places.
+  double replicated_share;   // The share of a partitioned cache that every GPU holds.
+  std::vector<int> devices;  // The GPU of each partition. A GPU may appear repeatedly.
 };
 
+// Reading cached rows again from the store. It is off if the interval or the share is zero.
 struct RefreshSettings {
   double delay_seconds, interval_seconds;
-  double share_per_step;  // Of the rows in host memory. Zero here or in the interval is "never".
+  double share_per_step;  // The share of the rows in host memory that one step reads.
 };
 
 // How host memory caches a table that lives in Redis or RocksDB.
 struct TierSettings {
   std::optional<uint64_t> budget_bytes;
-  std::optional<uint64_t> row_limit;  // From a volatile_db that is a hash map.
-  OverflowPolicy policy = OverflowPolicy::kRandom;
-  double kept_share = 0.8;  // After an overflow.
-  double initial_share = 1;
+  std::optional<uint64_t> row_limit;  // Set if volatile_db is a hash map.
+  OverflowPolicy policy;
+  double kept_share;     // The share of the rows that an eviction keeps.
+  double initial_share;  // The share of the capacity that is filled at the start.
   RefreshSettings refresh;
 };
 
@@ -59,17 +59,17 @@ struct StoreSettings {
 };
 
 struct TableConfig {
-  std::string path;  // Of the JSON.
+  std::string path;  // The JSON file.
   std::string model;
   std::string name;
   int table_id;
-  std::string url;  // If there is one, `folder` is where the files are downloaded to.
+  std::string url;  // If this is set, `folder` is where the files are downloaded to.
   std::string folder;
   RowFormat format;
   float default_value;
   bool keys_are_32_bit;
-  std::string served_as;  // Names the model in a server, whose versions share equal tables.
-  bool frozen;  // A loaded table of the same model and name is used, whatever the files hold.
+  std::string served_as;  // The model's name in a server. Its versions share equal tables.
+  bool frozen;            // Use a loaded table of the same model and name, whatever the files hold.
   std::optional<uint64_t> spare_rows;
   CacheSettings cache;
   TierSettings tier;
@@ -81,12 +81,12 @@ struct TableConfig {
   bool needs_store() const { return is_tiered() || (store && store->has_update_source); }
 };
 
-// Every table of every model, in the file's order.
+// Returns every table of every model, in the file's order.
 HOTROW_API std::vector<TableConfig> read_config(const std::string& path);
 HOTROW_API TableConfig find_table(const std::string& path, const std::string& model, int table_id);
 
-// The configuration of the bundle with this id, looked for in the folders that HOTROW_BUNDLES lists
-// and in their immediate subfolders. Otherwise `ps_config_file`, as HPS would take it.
+// Returns the path of the configuration of the bundle with this id. It searches the folders that
+// HOTROW_BUNDLES lists and their immediate subfolders, and then falls back to `ps_config_file`.
 std::string locate_config(const std::string& bundle_id, const std::string& ps_config_file);
 
 }  // namespace hotrow

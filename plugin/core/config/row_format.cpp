@@ -17,12 +17,14 @@ To reinterpret(From from) {
   return to;
 }
 
-// The conversions select rather than branch, so that the loops around them vectorise.
+// The conversions use masks instead of branches, so that the loops around them vectorise.
 uint16_t to_fp16(uint32_t bits) {
   const uint32_t magnitude = bits & ~kSign;
-  // Adding 0.5 leaves units of 2^-24, the subnormal step, in the low bits, rounded by the FPU.
+  // Adding 0.5 makes the FPU round to a multiple of 2^-24, the step between subnormal halves, and
+  // leaves that multiple in the low bits.
   const uint32_t subnormal =
       reinterpret<uint32_t>(reinterpret<float>(magnitude) + 0.5f) - 0x3F000000;
+  // Change the exponent's bias from 127 to 15, and round away 13 bits with ties to even.
   const uint32_t normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
   const uint32_t is_small = -static_cast<uint32_t>(magnitude < (113u << 23));
   const uint32_t number = (subnormal & is_small) | (std::min(normal, 0x7C00u) & ~is_small);

@@ -11,8 +11,8 @@ enum class Storage : uint8_t { kFp32, kFp16, kBf16, kInt8 };
 constexpr const char* kStorageNames[] = {"fp32", "fp16", "bf16", "int8"};
 constexpr uint32_t kMaxWidth = 16384;
 
-// How a row lies in memory. The host table and the GPU cache hold the same bytes, so a row reads
-// the same from either. An int8 row is its values, padded to four bytes, then a float scale.
+// The layout of a row in memory. The host table and the GPU cache hold the same bytes, so a row
+// reads the same from either. An int8 row is its values, padded to four bytes, then a float scale.
 struct RowFormat {
   Storage storage;
   uint32_t width;

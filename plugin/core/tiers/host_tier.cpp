@@ -14,12 +14,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
-// Keeps a lookup from queueing long behind the tier's own reads.
-constexpr uint64_t kLongestStep = 16384;
+// Background reads are kept short, because lookups may have to wait behind them in the store.
+constexpr uint64_t kMaxKeysPerFetch = 16384;
 constexpr auto kPauseAfterFailure = 500ms, kClockTick = 100ms;
 
 template <typename Visit>
-void for_steps(const std::vector<int64_t>& keys, uint64_t step, Visit visit) {
+void for_each_batch(const std::vector<int64_t>& keys, uint64_t step, Visit visit) {
   for (uint64_t first = 0; first < keys.size(); first += step) {
     visit(std::vector(keys.begin() + first, keys.begin() + std::min(first + step, keys.size())));
   }
@@ -29,10 +29,10 @@ std::chrono::steady_clock::duration seconds(double count) {
   return std::chrono::microseconds(static_cast<int64_t>(count * 1e6));
 }
 
-// The saved hot keys, and then the leading keys of the files.
+// Returns the saved hot keys followed by the files' first keys, in reverse order.
 std::vector<int64_t> choose_warm_keys(const TableConfig& config, uint64_t count) {
   std::vector<int64_t> keys = hot_keys_or_none(config.folder);
-  if (config.keys_are_32_bit) {  // `reload` takes keys as the index spells them.
+  if (config.keys_are_32_bit) {  // The index holds 32-bit keys in signed form.
     keys.erase(std::remove_if(keys.begin(), keys.end(), std::not_fn(fits_32_bits)), keys.end());
     std::transform(keys.begin(), keys.end(), keys.begin(), signed_key32);
   }
@@ -50,12 +50,15 @@ std::vector<int64_t> choose_warm_keys(const TableConfig& config, uint64_t count)
 void note_use(const TableMemory& memory, OverflowPolicy policy, const IndexEntry* entry) {
   if (policy == OverflowPolicy::kRandom) return;
   std::atomic<uint32_t>& uses = memory.uses()[entry - memory.index().entries];
-  const uint32_t once_more = std::min(uses.load(kRelaxed), UINT32_MAX - 1) + 1;
-  uses.store(policy == OverflowPolicy::kOldest ? memory.header().clock.load(kRelaxed) : once_more,
-             kRelaxed);
+  if (policy == OverflowPolicy::kOldest) {
+    uses.store(memory.header().clock.load(kRelaxed), kRelaxed);
+  } else if (const uint32_t count = uses.load(kRelaxed); count < UINT32_MAX) {
+    uses.store(count + 1, kRelaxed);  // A racing increment may be lost, which does no harm.
+  }
 }
 
-// A key that has missed twice keeps its slot until the tier has seen it.
+// Misses are counted in a direct-mapped table. A new key replaces the one in its slot, unless that
+// one has missed twice and is waiting to be admitted.
 void note_miss(const TableMemory& memory, int64_t key) {
   const uint64_t hash = key * 0x9E3779B97F4A7C15 >> 32;
   Miss& miss = memory.misses()[hash * memory.shape().miss_slots() >> 32];
@@ -74,16 +77,16 @@ HostTier::HostTier(const TableConfig& config, TableMemory memory, const Epochs& 
       epochs_(epochs),
       writer_(writer),
       store_(store),
-      step_(std::min(kLongestStep, memory.shape().max_changes())),
+      step_(std::min(kMaxKeysPerFetch, memory.shape().max_changes())),
       next_refresh_(Clock::now() + seconds(config.tier.refresh.delay_seconds +
                                            config.tier.refresh.interval_seconds)) {
   const uint64_t rows = memory.shape().rows;
-  if (config.cache.start_warm && vacancies() == rows) {
+  if (config.cache.start_warm && free_rows() == rows) {
     warm_keys_ = choose_warm_keys(config, rows * config.tier.initial_share);
   }
 }
 
-uint64_t HostTier::vacancies() const { return writer_.spare_rows() - memory_.shape().spare_rows; }
+uint64_t HostTier::free_rows() const { return writer_.spare_rows() - memory_.shape().spare_rows; }
 
 const IndexEntry* HostTier::find(int64_t key) const {
   return index_.find(key, memory_.header().epochs.depth);
@@ -103,30 +106,30 @@ bool HostTier::maintain() {
   }
 }
 
-// Once the tier has been full, a key must miss twice, so a one-off scan displaces nothing.
+// Once the cache has been full, a key must miss twice to be admitted. So a scan evicts nothing.
 void HostTier::admit_misses() {
   if (!memory_.header().has_misses.exchange(false)) return;
   std::vector<int64_t> keys;
   Miss* const misses = memory_.misses();
-  const uint32_t enough = has_overflowed_ || vacancies() == 0 ? 2 : 1;
+  const uint32_t required_misses = has_overflowed_ || free_rows() == 0 ? 2 : 1;
   for (Miss *miss = misses, *end = misses + memory_.shape().miss_slots(); miss < end; ++miss) {
-    if (miss->sightings.load(kRelaxed) < enough) continue;
+    if (miss->sightings.load(kRelaxed) < required_misses) continue;
     miss->sightings.store(0, kRelaxed);
     if (const int64_t key = miss->key.load(kRelaxed); !find(key)) keys.push_back(key);
   }
   if (keys.empty()) return;
-  if (vacancies() == 0) make_room();
-  keys.resize(std::min(keys.size(), vacancies()));
-  reload(keys);
+  if (free_rows() == 0) evict();
+  keys.resize(std::min(keys.size(), free_rows()));
+  reload(keys, memory_.version());
 }
 
 bool HostTier::warm() {
-  const uint64_t count = std::min({step_, vacancies(), warm_keys_.size()});
+  const uint64_t count = std::min({step_, free_rows(), warm_keys_.size()});
   if (count == 0) {
     warm_keys_ = std::vector<int64_t>();
     return false;
   }
-  reload({warm_keys_.rbegin(), warm_keys_.rbegin() + count});
+  reload({warm_keys_.rbegin(), warm_keys_.rbegin() + count}, memory_.version());
   warm_keys_.resize(warm_keys_.size() - count);
   return true;
 }
@@ -141,24 +144,25 @@ bool HostTier::refresh() {
   for (uint64_t i = refreshed_entries_; i < end; ++i) {
     if (index_.entries[i].location != kNowhere) keys.push_back(index_.entries[i].key);
   }
-  reload(keys);
+  reload(keys, memory_.version());
   refreshed_entries_ = end % index_.size();
   if (refreshed_entries_ == 0) next_refresh_ = Clock::now() + seconds(settings.interval_seconds);
   return true;
 }
 
-void HostTier::make_room() {
+void HostTier::evict() {
   has_overflowed_ = true;
   const OverflowPolicy policy = config_.tier.policy;
   std::atomic<uint32_t>* const uses = memory_.uses();
   std::minstd_rand random(epochs_.generation());
+  // Keys are ranked by their priority in the high bits, with random low bits to break ties.
   std::vector<std::pair<uint64_t, int64_t>> ranked;
   index_.for_each(epochs_.snapshot().epoch(), [&](const IndexEntry& entry, uint32_t) {
     std::atomic<uint32_t>& used = uses[&entry - index_.entries];
-    const uint64_t worth = used.load(kRelaxed);
-    ranked.emplace_back(worth << 32 | random(), entry.key);
-    // Halved, so that what was popular long ago can leave.
-    if (policy == OverflowPolicy::kLeastUsed) used.store(worth / 2, kRelaxed);
+    const uint64_t priority = used.load(kRelaxed);
+    ranked.emplace_back(priority << 32 | random(), entry.key);
+    // The counts decay, so that keys that were popular long ago can be evicted.
+    if (policy == OverflowPolicy::kLeastUsed) used.store(priority / 2, kRelaxed);
   });
   const uint64_t kept =
       std::min<uint64_t>(ranked.size() * config_.tier.kept_share, ranked.size() - 1);
@@ -168,11 +172,11 @@ void HostTier::make_room() {
   drop(victims);
 }
 
-void HostTier::reload(const std::vector<int64_t>& all_keys) {
+void HostTier::reload(const std::vector<int64_t>& all_keys, uint64_t min_version) {
   const RowFormat format = config_.format;
   std::vector<std::byte> encoded(format.bytes());
-  for_steps(all_keys, step_, [&](const std::vector<int64_t>& keys) {
-    const StoreClient::Answer answer = store_.fetch(keys);
+  for_each_batch(all_keys, step_, [&](const std::vector<int64_t>& keys) {
+    const StoreClient::Answer answer = store_.fetch(keys, min_version);
     Delta delta;
     std::vector<const float*> rows;
     std::vector<int64_t> admitted;
@@ -201,7 +205,7 @@ void HostTier::reload(const std::vector<int64_t>& all_keys) {
 }
 
 void HostTier::drop(const std::vector<int64_t>& all_keys) {
-  for_steps(all_keys, step_, [&](std::vector<int64_t> keys) {
+  for_each_batch(all_keys, step_, [&](std::vector<int64_t> keys) {
     writer_.apply({{}, std::move(keys), {}}, memory_.version());
   });
 }
@@ -215,9 +219,11 @@ void HostTier::apply(const Delta& delta, uint64_t version) {
     }
   }
   try {
-    reload(held);
+    // Lookups ask for this version once it is published, and must not have to wait for it.
+    store_.wait_for_version(version);
+    reload(held, version);
   } catch (const Error&) {
-    drop(held);  // Then lookups of these keys fail too, rather than give stale rows.
+    drop(held);  // Lookups of these keys then go to the store, and never get stale rows.
   }
   writer_.apply({}, version);
 }

@@ -1,5 +1,5 @@
-// Host memory as a cache of a table that lives in Redis or RocksDB. Rows enter and leave it as
-// updates do, so the GPU caches above it follow by themselves.
+// Host memory as a cache of a table that lives in Redis or RocksDB. Rows are admitted and evicted
+// through the same TableWriter as updates, so the GPU caches above it follow without further work.
 #pragma once
 
 #include <chrono>
@@ -9,20 +9,19 @@
 
 namespace hotrow {
 
-// What lookups tell the tier. Any thread of any process may call these.
+// Lookups report their hits and misses through these. Any thread of any process may call them.
 void note_use(const TableMemory& memory, OverflowPolicy policy, const IndexEntry* entry);
 void note_miss(const TableMemory& memory, int64_t key);
 
-// Runs on the writer's thread.
+// Only the thread that writes the table may use this class.
 class HostTier {
  public:
   HostTier(const TableConfig& config, TableMemory memory, const Epochs& epochs, TableWriter& writer,
            StoreClient& store);
 
-  // One step of admitting missed keys, of warming up and of refreshing. Returns whether more is
-  // due.
+  // Does one step of admission, warm-up and refresh. Returns whether more work is due.
   bool maintain();
-  // Brings the keys that are held up to date. The store reads the same log before it answers.
+  // Moves to a new version of the log, by fetching the cached keys that it changes again.
   void apply(const Delta& delta, uint64_t version);
 
  private:
@@ -31,11 +30,11 @@ class HostTier {
   void admit_misses();
   bool warm();
   bool refresh();
-  void make_room();
-  // Holds what the store now has for these keys.
-  void reload(const std::vector<int64_t>& keys);
+  void evict();
+  // Caches the rows that the store has for these keys, at `min_version` or later.
+  void reload(const std::vector<int64_t>& keys, uint64_t min_version);
   void drop(const std::vector<int64_t>& keys);
-  uint64_t vacancies() const;
+  uint64_t free_rows() const;
   const IndexEntry* find(int64_t key) const;
 
   const TableConfig& config_;
@@ -46,7 +45,7 @@ class HostTier {
   StoreClient& store_;
   const uint64_t step_;  // The most keys in one delta.
   bool has_overflowed_ = false;
-  std::vector<int64_t> warm_keys_;  // The last comes first.
+  std::vector<int64_t> warm_keys_;  // In reverse order, so that the next ones are at the end.
   Clock::time_point next_refresh_, next_attempt_;
   uint64_t refreshed_entries_ = 0;
 };

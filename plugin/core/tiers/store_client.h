@@ -1,6 +1,7 @@
-// Reads rows from `hotrow store` over its Unix socket. plugin/stores/server.py is the other end.
+// Reads a tiered table's rows from the store process, `hotrow store`.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -9,42 +10,55 @@
 
 namespace hotrow {
 
-// Where the configuration's store listens: in a folder that only this user can enter.
+class StoreConnection;
+
+// The path of the socket of this configuration's store, in a folder that only this user can enter.
+// It depends on the stores' settings and on the tables' files, so each version has its own store.
 HOTROW_API std::string store_socket(const TableConfig& config);
 
+// Any number of threads may use a client at once.
 class StoreClient {
-  class Connection;
-
  public:
-  // Holds the rows, and the connection that they came by.
+  static constexpr uint64_t kLatestVersion = UINT64_MAX;
+
+  // The rows lie in a connection's buffer, so the answer holds that connection while it lives.
   class Answer {
    public:
-    Answer(StoreClient& client, std::unique_ptr<Connection> connection);
+    Answer(StoreClient& client, std::unique_ptr<StoreConnection> connection);
     Answer(Answer&&);
     ~Answer();
 
-    // For each key, its float32 row, or null if no store has it.
+    // For each key, its float32 row, or null if the table does not have the key.
     std::vector<const float*> rows;
 
    private:
     StoreClient& client_;
-    std::unique_ptr<Connection> connection_;
+    std::unique_ptr<StoreConnection> connection_;
   };
 
   explicit StoreClient(const TableConfig& config);
   ~StoreClient();
 
-  // Fails, within store_timeout_ms, unless every tier that it needed has answered. Threads may call
-  // it at once.
-  Answer fetch(const std::vector<int64_t>& keys);
+  // Returns rows from version `min_version` of the update log or a later one. Throws StoreError
+  // within store_timeout_ms unless every tier that it needs answers.
+  Answer fetch(const std::vector<int64_t>& keys, uint64_t min_version = kLatestVersion);
+  // Returns when a fetch of this version would not have to wait for the store to read its log.
+  void wait_for_version(uint64_t version);
 
  private:
-  std::unique_ptr<Connection> take_idle();
+  class CircuitBreaker;
+
+  Answer request(const std::vector<int64_t>& keys, uint64_t min_version);
+  std::unique_ptr<StoreConnection> take_connection();
+  void check_lineage(uint64_t lineage, uint64_t known_before);
 
   const TableConfig& config_;
-  const std::string socket_;
+  const std::string socket_, tag_;
+  const std::shared_ptr<CircuitBreaker> breaker_;
+  std::atomic<bool> has_seen_latest_{false};
+  std::atomic<uint64_t> lineage_{0};
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Connection>> idle_;
+  std::vector<std::unique_ptr<StoreConnection>> idle_;
 };
 
 }  // namespace hotrow

@@ -2,14 +2,19 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotrow.common.errors import HotrowError
+if TYPE_CHECKING:
+    from hotrow.plugin._native import TableConfig
 
 app = typer.Typer(help="Work with HPS configurations.", no_args_is_help=True, rich_markup_mode=None)
 ConfigArgument = Annotated[Path, typer.Argument(metavar="HPS.json")]
+
+
+def _title(table: "TableConfig") -> str:
+    return f"{table.model}, table {table.table_id} ({table.name})"
 
 
 @app.command()
@@ -18,29 +23,17 @@ def check(
     tables: Annotated[bool, typer.Option(help="Check the tables' files too.")] = True,
 ) -> None:
     """Validate a configuration, without connecting to anything."""
-    from hotrow.bundle.table_files import KEY_FILE, count_rows
-    from hotrow.hps_config.config import read_config
-    from hotrow.plugin.updates.log import TableLog
+    from hotrow.pipelines.config import check_config
 
-    config = read_config(path)
-    for model in config.models:
-        for table_id, width in enumerate(model.embedding_vecsize_per_table):
-            size, folder = f"width {width}", model.table_folder(table_id, path)
-            is_elsewhere = not (folder / KEY_FILE).exists()
-            if is_elsewhere and (url := model.table_url(table_id)):
-                size += f", to be downloaded from {url}"
-            elif tables and is_elsewhere and config.is_tiered(model):
-                size += f", to be read in place from the database, as {folder} has no files"
-            elif tables:
-                size = f"{count_rows(folder, width):,} rows x {width}"
-                if version := TableLog(folder, width).version:
-                    size += f", updated to version {version}"
-            print(f"{model.model}, table {table_id} ({model.table_name(table_id)}): {size}")
+    for table, size in check_config(path, check_files=tables):
+        print(f"{_title(table)}: {size}")
     print(f"{path} is valid")
 
 
-def _describe(size: int) -> str:
-    return f"{size:,} bytes" + (f" ({size / 1e9:,.1f} GB)" if size >= 1e8 else "")
+def _format_bytes(size: int) -> str:
+    if size < 1e8:
+        return f"{size:,} bytes"
+    return f"{size:,} bytes ({size / 1e9:,.1f} GB)"
 
 
 @app.command()
@@ -48,20 +41,20 @@ def plan(
     path: ConfigArgument,
     rows: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=2**62, help="Once for each table, in place of its files."),
+        typer.Option(
+            min=1, max=2**62, help="A table's size, instead of its files'. Repeat for each table."
+        ),
     ] = None,
     gpu_gb: Annotated[
-        float, typer.Option(min=0, max=1e6, help="A GPU's free memory, for index_placement auto.")
+        float,
+        typer.Option(min=0, max=1e6, help="A GPU's free memory, which decides where indexes go."),
     ] = 80,
 ) -> None:
     """Predict the memory that the tables take, on the host and on each GPU."""
-    from hotrow.hps_config.config import read_config
-    from hotrow.plugin.lookup.memory_plan import plan_memory
+    from hotrow.pipelines.config import plan_config
 
-    tables = sum(len(model.sparse_files) for model in read_config(path).models)
-    if rows and len(rows) != tables:
-        raise HotrowError(f"found --rows {len(rows)} times, expected {tables}, once for each table")
-    plans, on_gpus = plan_memory(path, int(gpu_gb * 1e9), rows), Counter[int]()
+    plans = plan_config(path, int(gpu_gb * 1e9), rows)
+    on_gpus = Counter[int]()
     for table in plans:
         config, host, cache = table.config, table.host, table.cache
         on_gpus.update(table.gpu_bytes)
@@ -70,27 +63,24 @@ def plan(
             held += f" in each of {config.cache.processes} processes"
         if cache.warm_rows:
             held += f", and {cache.warm_rows:,} warm rows for its peers too"
-        print(f"{config.model}, table {config.table_id} ({config.name})")
-        print(f"  host: {_describe(host.bytes)}; {host.rows:,} rows, {host.spare_rows:,} spare")
+        print(_title(config))
+        print(f"  host: {_format_bytes(host.bytes)}; {host.rows:,} rows, {host.spare_rows:,} spare")
         print(
-            f"  a GPU: {_describe(max(table.gpu_bytes.values()))}; {held}; "
+            f"  a GPU: {_format_bytes(max(table.gpu_bytes.values()))}; {held}; "
             f"index on the {'host' if cache.index_on_host else 'GPU'}"
         )
-    print(f"host in all: {_describe(sum(table.host.bytes for table in plans))}")
+    print(f"host in all: {_format_bytes(sum(table.host.bytes for table in plans))}")
     for gpu, size in sorted(on_gpus.items()):
-        print(f"GPU {gpu} in all: {_describe(size)}")
+        print(f"GPU {gpu} in all: {_format_bytes(size)}")
 
 
 @app.command()
 def fetch(path: ConfigArgument) -> None:
     """Download the tables that are at URLs, for a program that has only the plugin."""
-    from hotrow.plugin import _native
-    from hotrow.plugin.stores.download import download_tables
+    from hotrow.pipelines.config import fetch_tables
 
-    tables = _native.read_config(str(path))
-    download_tables(tables)
-    for table in tables:
-        print(f"{table.model}, table {table.table_id} ({table.name}): {table.folder}")
+    for table in fetch_tables(path):
+        print(f"{_title(table)}: {table.folder}")
 
 
 @app.command()

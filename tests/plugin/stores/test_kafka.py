@@ -19,8 +19,10 @@ from hypothesis import strategies as st
 from hotrow import HotrowError
 from hotrow.bundle.delta import Delta, write_delta
 from hotrow.hps_config.stores import UpdateSource
-from hotrow.plugin.stores.kafka import Consumer, decode_message, encode_messages, publish
-from hotrow.plugin.stores.tier import Layout
+from hotrow.plugin.stores.kafka import decode_message, encode_messages, publish
+from hotrow.plugin.stores.kafka_consumer import Consumer
+from hotrow.plugin.stores.kafka_topic import Topic, Update
+from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.updates.log import TableLog
 from hotrow.plugin.updates.writer import writing
 from support.cli import hotrow, hotrow_error
@@ -320,3 +322,49 @@ def test_an_outage_is_reported_once_and_updates_go_on_after_it(tmp_path, faulty,
         eventually(lambda: logged_offset(config) == 2)
     (line,) = [line for line in capfd.readouterr().err.splitlines() if "refused" in line]
     assert line.startswith(f"warning: updates from Kafka at {faulty.source.brokers}")
+
+
+def logged_keys(config):
+    log = TableLog(config.folder, config.width)
+    return [key for record in log.records for key in log.delta(record).keys.tolist()]
+
+
+def one_row(key):
+    return Delta.of([key], np.full((1, 16), key))
+
+
+def test_retrained_files_get_none_of_the_old_models_updates(tmp_path, faulty):
+    old, new, replica = (
+        table_config(make_case(tmp_path / name, seed=seed))
+        for name, seed in (("old", 0), ("new", 1), ("replica", 1))
+    )
+    faulty.send(hps_message(one_row(1)))
+    with consuming(faulty.source, old):
+        publish(faulty.source, new, one_row(2), 30)  # Before the new files are first opened.
+        faulty.send(hps_message(one_row(3)))
+        with consuming(faulty.source, new):
+            publish(faulty.source, old, one_row(4), 30)
+            faulty.send(hps_message(one_row(5)))
+            eventually(lambda: logged_offset(old) == logged_offset(new) == 5)
+    with consuming(faulty.source, replica):  # It starts later, on a volume of its own.
+        eventually(lambda: logged_offset(replica) == 5)
+    assert logged_keys(old) == [1, 3, 4, 5]
+    assert logged_keys(new) == logged_keys(replica) == [2, 5]
+
+
+def test_a_consumer_leaves_the_log_of_files_that_replaced_its_own_alone(tmp_path, faulty):
+    config = table_config(make_case(tmp_path))
+    topic = Topic(config, kafka, admin=None)
+    make_case(tmp_path, seed=1)
+    topic.append([Update(0, 0, one_row(1))])
+    assert logged_keys(config) == []
+
+
+def test_replicas_on_one_volume_log_each_message_once(tmp_path, faulty):
+    config = table_config(make_case(tmp_path))
+    small_batches = faulty.source.model_copy(update={"max_commit_interval": 3})
+    with consuming(faulty.source, config), consuming(small_batches, config):
+        for first in range(0, 40, 10):
+            faulty.send(*(hps_message(one_row(key)) for key in range(first, first + 10)))
+        eventually(lambda: logged_offset(config) == 40)
+    assert logged_keys(config) == list(range(40))

@@ -1,4 +1,4 @@
-"""A configuration's password stays out of its errors and reprs, wherever it was put."""
+"""A password stays out of errors, reprs and copies of the configuration, wherever it was put."""
 
 import json
 import traceback
@@ -6,9 +6,9 @@ import traceback
 import pytest
 
 from hotrow import HotrowError
-from hotrow.hps_config.config import HpsConfig
+from hotrow.hps_config.config import PASSWORD_VARIABLE, HpsConfig, redis_password
 from hotrow.hps_config.stores import split_addresses
-from support.tables import model_entry
+from support.tables import model_entry, write_config
 
 SECRET = "20240229"
 LOGIN = {"password": SECRET}
@@ -51,13 +51,51 @@ def test_no_repr_or_remark_shows_it():
     assert SECRET not in shown
 
 
-def test_only_its_owner_can_read_a_copy_that_holds_it(tmp_path):
-    (tmp_path / "usual").touch()
-    parse().write(tmp_path / "hps.json")
-    assert (tmp_path / "hps.json").stat().st_mode == (tmp_path / "usual").stat().st_mode
-    parse(volatile_db=LOGIN).write(tmp_path / "hps.json")
-    assert (tmp_path / "hps.json").stat().st_mode & 0o777 == 0o600
-    assert HpsConfig.read(tmp_path / "hps.json").volatile_db.password == SECRET
+@pytest.fixture
+def original(tmp_path, monkeypatch):
+    monkeypatch.delenv(PASSWORD_VARIABLE, raising=False)
+    sections = {
+        "volatile_db": LOGIN | {"pasword": SECRET},
+        "update_source": {"sasl.password": SECRET},
+    }
+    return write_config(tmp_path / "hps.json", model_entry("t", 4, **LOGIN), **sections, **LOGIN)
+
+
+def password_of(path):
+    return redis_password(HpsConfig.read(path).located(path).volatile_db)
+
+
+def test_a_copy_refers_to_the_file_that_has_the_password(original, tmp_path):
+    bundle, view = tmp_path / "bundle" / "hps.json", tmp_path / "view" / "hps.json"
+    HpsConfig.model_validate(HpsConfig.read(original).model_dump(exclude_unset=True)).write(bundle)
+    HpsConfig.read(bundle).located(bundle).write(view)
+    for copy in (bundle, view):
+        assert SECRET not in copy.read_text()
+        assert password_of(copy) == SECRET
+
+
+def test_a_copy_on_another_machine_takes_the_password_from_the_environment(
+    original, tmp_path, monkeypatch
+):
+    HpsConfig.read(original).write(tmp_path / "copy.json")
+    original.unlink()
+    with pytest.raises(HotrowError, match=f"cannot open.*set {PASSWORD_VARIABLE}"):
+        password_of(tmp_path / "copy.json")
+    monkeypatch.setenv(PASSWORD_VARIABLE, "other")
+    assert password_of(tmp_path / "copy.json") == "other"
+
+
+def test_a_password_is_not_lent_to_another_address(original, tmp_path):
+    section = {"address": "127.0.0.1:1", "password_from": original.name}
+    path = write_config(tmp_path / "other.json", model_entry("t", 4), volatile_db=section)
+    with pytest.raises(HotrowError, match="has another address"):
+        password_of(path)
+
+
+def test_rewriting_the_original_keeps_its_password_private(original):
+    HpsConfig.read(original).write(original)
+    assert original.stat().st_mode & 0o777 == 0o600
+    assert password_of(original) == SECRET
 
 
 def test_an_address_is_only_hosts_and_ports():

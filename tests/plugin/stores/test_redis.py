@@ -11,15 +11,25 @@ from hotrow import HotrowError
 from hotrow.benchmarks.redis_servers import address_of, redis_program, running_redis
 from hotrow.bundle.delta import Delta
 from hotrow.hps_config.stores import VolatileDb
-from hotrow.plugin.stores import redis as redis_module
-from hotrow.plugin.stores.redis import RedisTier
+from hotrow.plugin.stores import redis_eviction
+from hotrow.plugin.stores.bookmark import Bookmark
+from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.stores.redis_client import RedisClient
+from hotrow.plugin.stores.redis_copy import RedisCopy
 from hotrow.plugin.stores.store import Store
-from hotrow.plugin.stores.tier import Layout
-from support.stores import SMALL_TIER, TAG, hps_pairs, hps_partition, with_stores
+from hotrow.plugin.stores.watch import store_problem
+from support.stores import (
+    SMALL_TIER,
+    TAG,
+    hps_pairs,
+    hps_partition,
+    read_directly,
+    try_lookup,
+    with_stores,
+)
 from support.tables import assert_same_bits, make_case
 from support.updates import Mirror
-from support.waiting import eventually
+from support.waiting import eventually, frozen
 
 redis = pytest.importorskip("redis")
 pytestmark = pytest.mark.skipif(not redis_program(), reason="needs redis-server on the PATH")
@@ -68,7 +78,8 @@ def move_a_hash(nodes):
     source_id, target_id = (node.execute_command("CLUSTER", "MYID") for node in (source, target))
     target.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
     source.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
-    source.migrate("127.0.0.1", nodes[-1].port, [name], 0, 10_000, auth="pw")
+    names = source.keys(b"*{" + name.partition(b"{")[2].partition(b"}")[0] + b"}*")
+    source.migrate("127.0.0.1", nodes[-1].port, names, 0, 10_000, auth="pw")
     for node in reversed(nodes):
         node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
@@ -113,9 +124,12 @@ def test_the_files_fill_redis_in_hps_layout_once(tmp_path, server):
 
     mirror.churn(100)
     mirror.check(table)
-    assert fields_held(server.client) == {np.int64(key).tobytes() for key in mirror.rows}
+    expected = {np.int64(key).tobytes() for key in mirror.rows}
+    eventually(lambda: fields_held(server.client) == expected)
     server.kill()
     server.start()  # Empty. The files and the log still have every row.
+    mirror.check(table)
+    eventually(lambda: fields_held(server.client) == expected)
     mirror.check(table)
 
 
@@ -181,12 +195,14 @@ def test_hps_data_under_other_settings_is_an_error_and_not_defaults(tmp_path, se
 
 
 def test_counts_replace_old_times_and_a_long_hash_is_scanned(server, monkeypatch):
-    monkeypatch.setattr(redis_module, "_LONGEST_LISTING", 10)
+    monkeypatch.setattr(redis_eviction, "_MAX_LISTED_KEYS", 10)
 
     def write(policy, keys):
         client = client_of([server], num_partitions=1, overflow_margin=100, overflow_policy=policy)
-        tier = RedisTier(client, Layout(TAG, np.dtype("<i8"), 1), may_evict=True)
-        tier.write(Delta.of(keys, np.ones((len(keys), 1))))
+        copy = RedisCopy(client, Layout(TAG, np.dtype("<i8"), 1), TAG, "files", 1)
+        copy.create_bookmarks({0: Bookmark(content="files", partitions=1)})
+        copy.write_file_rows(Delta.of(keys, np.ones((len(keys), 1))))
+        redis_eviction.Eviction(client.settings, may_evict=True).after_write(copy, keys)
 
     write("evict_oldest", np.arange(90))
     write("evict_least_used", np.arange(70, 150))
@@ -204,19 +220,46 @@ def test_a_user_needs_no_password_and_a_password_is_never_quoted(tmp_path):
             assert "hunter" not in str(caught.value)
 
 
+def make_certificate(stem, name):
+    certificate, key = f"{stem}.crt", f"{stem}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    names = ["-subj", "/CN=test", "-addext", f"subjectAltName={name}"]
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
+    return certificate, key
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make certificates")
+@pytest.mark.parametrize("name", ["IP:127.0.0.1", "DNS:other.localhost"])
+def test_by_default_the_certificate_must_name_the_server(tmp_path, name):
+    certificate, key = make_certificate(tmp_path / "server", name)
+    options = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with running_redis(tmp_path, 1, *options, ssl=True, ssl_cert_reqs="none") as servers:
+        client = client_of(servers, enable_tls=True, tls_ca_certificate=certificate)
+        if name.startswith("IP"):
+            assert client.run([("PING",)]) == [True]
+        else:
+            with pytest.raises(HotrowError, match=r"not for redis\.localhost or 127\.0\.0\.1"):
+                client.run([("PING",)])
+
+
 def check_the_authority(servers, folder, monkeypatch):
-    def ping(authority, key="own.key"):
+    def ping(authority, key="own.key", **settings):
         files = {
             "tls_ca_certificate": str(folder / authority),
             "tls_client_certificate": str(folder / "own.crt"),
             "tls_client_key": str(folder / key),
         }
-        return client_of(servers, enable_tls=True, **files).run([("PING",)])
+        return client_of(servers, enable_tls=True, **files, **settings).run([("PING",)])
 
     (folder / "authorities").mkdir()
     shutil.copy(folder / "own.crt", folder / "authorities")
     subprocess.run(["openssl", "rehash", folder / "authorities"], check=True)
     assert ping("authorities") == [True]
+    other_name = {"tls_server_name_identification": "other.localhost"}
+    with pytest.raises(HotrowError, match=r"certificate is not for other\.localhost"):
+        ping("own.crt", **other_name)
+    assert ping("own.crt", **other_name, tls_verify_server_name=False) == [True]
     with pytest.raises(HotrowError, match=r"tls_client_key: cannot load .*other\.key"):
         ping("own.crt", "other.key")
     with pytest.raises(HotrowError, match=r"tls_ca_certificate: cannot load .*lost\.crt"):
@@ -229,15 +272,8 @@ def check_the_authority(servers, folder, monkeypatch):
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make certificates")
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_tls_with_a_client_certificate_and_a_password(tmp_path, nodes, monkeypatch):
-    for name in ("own", "other"):
-        subprocess.run(
-            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes "
-            f"-subj /CN=redis.localhost -keyout {name}.key -out {name}.crt".split(),
-            cwd=tmp_path,
-            check=True,
-            capture_output=True,
-        )
-    certificate, key = str(tmp_path / "own.crt"), str(tmp_path / "own.key")
+    make_certificate(tmp_path / "other", "DNS:redis.localhost")
+    certificate, key = make_certificate(tmp_path / "own", "DNS:redis.localhost")
     options = [
         "--tls-cert-file",
         certificate,
@@ -270,3 +306,88 @@ def test_tls_with_a_client_certificate_and_a_password(tmp_path, nodes, monkeypat
         for name, (value, cause) in mistakes.items() if nodes == 1 else ():
             with pytest.raises(HotrowError, match=f"Redis at .*{cause}"):
                 redis_case(tmp_path, servers, **section | {name: value}).open()
+
+
+def restart(server):
+    server.kill()
+    server.start()
+
+
+def check_until_served(mirror, table):
+    """Lookups may fail for a while, but must never give a wrong row."""
+    keys, expected = mirror.expected()
+    (rows,) = eventually(lambda: (found := try_lookup(table, keys)) is not None and [found])
+    assert_same_bits(rows, expected)
+
+
+@pytest.mark.parametrize("lower_tier", ["files", "rocksdb", "none"])
+def test_a_restart_from_a_snapshot_brings_no_old_row_back(tmp_path, server, lower_tier):
+    top = {"persistent_db": {"type": "rocks_db", "path": "db"}} if lower_tier == "rocksdb" else {}
+    case = redis_case(tmp_path, [server], 600, {"init_ec": False}, top)
+    if lower_tier == "none":
+        shutil.rmtree(tmp_path / "table")
+        put(server.client, case.keys, case.rows)
+    table, mirror = case.open(), Mirror(case)
+
+    def redis_is_up_to_date():
+        hashes = [server.client.hgetall(hash_of(p)) for p in range(PARTITIONS)]
+        stored = {key: row for each in hashes for key, row in each.items()}
+        return stored == dict(hps_pairs(mirror.rows, mirror.rows.values()))
+
+    mirror.churn(50)
+    eventually(redis_is_up_to_date)
+    server.client.save()
+    mirror.churn(100)
+    eventually(redis_is_up_to_date)
+    restart(server)
+    check_until_served(mirror, table)
+    eventually(redis_is_up_to_date)
+    check_until_served(mirror, table)
+
+
+def test_a_table_that_is_only_in_redis_fails_when_rows_are_lost(tmp_path, server):
+    case = redis_case(tmp_path, [server], 600)
+    shutil.rmtree(tmp_path / "table")
+    put(server.client, case.keys, case.rows)
+    table, mirror = case.open(), Mirror(case)
+    for lose_rows in (lambda: server.client.delete(hash_of(2)), lambda: restart(server)):
+        lose_rows()
+        with pytest.raises(HotrowError, match="has lost rows"):
+            table.lookup(case.keys)
+        eventually(lambda: "has lost rows" in store_problem(table.config))
+        put(server.client, case.keys[:300], case.rows[:300])
+        with pytest.raises(HotrowError, match="has lost rows"):
+            table.lookup(case.keys)
+        put(server.client, case.keys, case.rows)
+        eventually(lambda: store_problem(table.config) == "")
+    mirror.update([], case.keys[:10])  # Rows that an update deletes are not lost.
+    check_until_served(mirror, table)
+
+
+def test_a_redis_that_hangs_is_reported_and_lookups_resume(tmp_path, server):
+    case = redis_case(tmp_path, [server], 600, {"init_ec": False}, {"store_timeout_ms": 1000})
+    table = case.open()
+    with frozen(server.process.pid):
+        eventually(lambda: "Timeout" in store_problem(table.config))
+        with pytest.raises(HotrowError, match=r"Redis at .*Timeout"):
+            table.lookup(case.keys)
+    eventually(lambda: store_problem(table.config) == "")
+    assert_same_bits(table.lookup(case.keys), case.rows)
+
+
+def test_without_num_partitions_the_stored_data_gives_the_number(tmp_path, server):
+    case = redis_case(tmp_path, [server], 600, num_partitions=None)
+    shutil.rmtree(tmp_path / "table")
+    put(server.client, case.keys, case.rows)
+    for _ in range(2):  # The second time, the bookmarks give it.
+        assert_same_bits(read_directly(Store(case.config), case.keys), case.rows)
+
+
+def test_a_user_who_may_only_read_can_read_in_place(tmp_path):
+    rights = ["--user", "reader", "on", "nopass", "~*", "+@read", "+@connection"]
+    with running_redis(tmp_path, 1, *rights) as servers:
+        case = redis_case(tmp_path, servers, 100, user_name="reader")
+        shutil.rmtree(tmp_path / "table")
+        put(servers[0].client, case.keys, case.rows)
+        keys = case.queries(300)
+        assert_same_bits(read_directly(Store(case.config), keys), case.expected(keys))

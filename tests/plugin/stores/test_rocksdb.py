@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,17 +17,38 @@ from hotrow.bundle.delta import Delta
 from hotrow.hps_config.stores import PersistentDb
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.bags import Bags
-from hotrow.plugin.stores.rocksdb import RocksDb, RocksTier
-from hotrow.plugin.stores.tier import Layout
-from hotrow.plugin.stores.tiered_table import Bookmark
+from hotrow.plugin.stores.bookmark import FOREIGN, Bookmark, BookmarkV1
+from hotrow.plugin.stores.layout import Layout
+from hotrow.plugin.stores.rocksdb import RocksTier
+from hotrow.plugin.stores.rocksdb_copies import open_main_database
+from hotrow.plugin.stores.tier import LogPosition
+from hotrow.plugin.stores.watch import store_problem
 from support.cli import COMMAND, hotrow_error
-from support.stores import TAG, hps_pairs, rocks_case, store_processes, table_config, with_stores
+from support.stores import (
+    TAG,
+    hps_pairs,
+    rocks_case,
+    store_processes,
+    table_config,
+    try_lookup,
+    with_stores,
+)
 from support.tables import assert_same_bits, make_case
 from support.updates import Mirror
 from support.waiting import eventually, freeze, frozen
 
 rocksdict = pytest.importorskip("rocksdict")
 LAYOUT = Layout(TAG, np.dtype("<i8"), 1)
+ABSENT_KEY = 123_456_789
+NO_LOG = LogPosition("", 0, 0, 0)
+
+
+def open_database(path, read_only=False):
+    return open_main_database(PersistentDb(path=str(path), read_only=read_only))
+
+
+def open_tier(database, layout=LAYOUT):
+    return RocksTier(database, layout, Bookmark(content=FOREIGN), NO_LOG)
 
 
 @pytest.mark.parametrize("storage", ["fp32", "int8"])
@@ -64,7 +86,16 @@ def test_a_store_that_hangs_or_dies_fails_lookups_and_comes_back(tmp_path, devic
     ):
         table.lookup(case.keys, device)
     assert_same_bits(table.lookup(held, device), case.rows[:100])
-    os.kill(store, signal.SIGKILL)
+    # Requests that were queued behind that one do not each wait for the timeout again.
+    with pytest.raises(_native.StoreError, match="an earlier request got no answer"):
+        table.lookup(case.keys, device)
+    eventually(lambda: store_problem(table.config) == "the store does not answer")
+    eventually(lambda: store not in store_processes(case.config))
+    eventually(lambda: store_problem(table.config) == "")
+    assert_same_bits(table.lookup(case.keys, device), case.rows)
+
+    os.kill(*store_processes(case.config), signal.SIGKILL)
+    eventually(lambda: store_problem(table.config))
 
     def answers():
         try:
@@ -83,6 +114,7 @@ def is_held(table, case, keys):
         with frozen(store):
             assert_same_bits(table.lookup(keys), case.expected(keys))
     except HotrowError:
+        eventually(lambda: try_lookup(table, np.array([ABSENT_KEY])) is not None)
         return False
     return True
 
@@ -151,8 +183,9 @@ def test_data_in_hps_layout_is_read_in_place(tmp_path, read_only, key_type):
 
 def written_database(path, files=1):
     """Each file holds one key, and they do not overlap, so compaction leaves them apart."""
-    database = RocksDb(PersistentDb(path=str(path)))
-    tier = RocksTier(database, LAYOUT, will_be_filled=True)
+    database = open_database(path)
+    database.create_empty_family(TAG)
+    tier = open_tier(database)
     for key in range(files):
         tier.write(Delta.of([key], [[key]]))
         database.root.get_column_family(TAG).flush()
@@ -170,15 +203,15 @@ def test_our_files_are_in_a_format_that_hps_reads(tmp_path):
 
 def test_a_read_only_database_is_never_written_to(tmp_path):
     with pytest.raises(HotrowError, match="found no database"):
-        RocksDb(PersistentDb(path=str(tmp_path / "db"), read_only=True))
+        open_database(tmp_path / "db", read_only=True)
     assert not (tmp_path / "db").exists()
     written_database(tmp_path, 3)
     before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
-    database = RocksDb(PersistentDb(path=str(tmp_path), read_only=True))
-    ((_, rows),) = RocksTier(database, LAYOUT, False).read(np.arange(4))
+    database = open_database(tmp_path, read_only=True)
+    ((_, rows),) = open_tier(database).read(np.arange(4), NO_LOG)
     assert rows == [*(np.float32(key).tobytes() for key in range(3)), None]
     with pytest.raises(HotrowError, match=r"key of 8 bytes .* expected 4; set supportlonglong"):
-        RocksTier(database, Layout(TAG, np.dtype("<u4"), 1), False)
+        open_tier(database, Layout(TAG, np.dtype("<u4"), 1))
     del database
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == before
 
@@ -188,8 +221,8 @@ def test_a_database_may_have_more_files_than_the_usual_limit(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 10, limits[1]))  # noqa: PTH208
     try:
-        tier = RocksTier(RocksDb(PersistentDb(path=str(tmp_path))), LAYOUT, False)
-        assert None not in tier.read(np.arange(20))[0][1]
+        tier = open_tier(open_database(tmp_path))
+        assert None not in tier.read(np.arange(20), NO_LOG)[0][1]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
@@ -221,6 +254,7 @@ def test_a_static_table_pays_nothing_for_the_databases(tmp_path):
     case = rocks_case(tmp_path, embedding_cache_type="static")
     table = case.open()
     assert (table.config.needs_store, store_processes(case.config)) == (False, [])
+    assert store_problem(table.config) == ""
     assert_same_bits(table.lookup(case.keys), case.rows)
 
 
@@ -260,5 +294,22 @@ def test_the_fused_kernel_works_and_capture_is_refused(tmp_path):
 
 
 def test_version_1_of_a_bookmark(fixtures):
-    bookmark = Bookmark.read(fixtures / "bookmark_v1.json")
+    bookmark = BookmarkV1.read(fixtures / "bookmark_v1.json")
     assert (bookmark.lineage, bookmark.version) == (9, 3)
+
+
+def test_version_2_of_a_bookmark(fixtures):
+    bookmark = Bookmark.read(fixtures / "bookmark_v2.json")
+    assert bookmark.version_of(LogPosition("9-2a", 9, 5, 0)) == 3
+    assert not bookmark.follows(LogPosition("9-2b", 9, 5, 0))
+
+
+def test_the_default_folder_is_private(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "rocksdb").mkdir(0o755)
+    open_main_database(PersistentDb())
+    assert (tmp_path / "rocksdb").stat().st_mode & 0o777 == 0o700
+    (tmp_path / "rocksdb").rename(tmp_path / "elsewhere")
+    (tmp_path / "rocksdb").symlink_to("elsewhere")
+    with pytest.raises(HotrowError, match=r"set persistent_db\.path"):
+        open_main_database(PersistentDb())

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 import threading
 from contextlib import ExitStack, contextmanager
 
@@ -12,12 +11,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hotrow.plugin.stores import server as server_module
-from hotrow.plugin.stores.files import FileRows, Overlaid
+from hotrow.plugin.stores.files import FileTier
+from hotrow.plugin.stores.protocol import HEALTH_CHECK, REPLY, REQUEST, STUCK
 from hotrow.plugin.stores.server import RowServer
-from hotrow.plugin.stores.tier import Layout
-from hotrow.plugin.stores.tiered_table import Level, TieredTable
+from hotrow.plugin.stores.source import TableSource
+from hotrow.plugin.stores.tiered_table import TieredTable
 from support.stores import TAG, table_config
 from support.tables import DEFAULT, assert_same_bits, make_case
+from support.waiting import eventually
 
 WIDTH = 2
 KEY_BYTES = 8 + 4 + 4 * WIDTH
@@ -27,12 +28,20 @@ KEY_BYTES = 8 + 4 + 4 * WIDTH
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     case = make_case(folder, 100, WIDTH)
-    layout = Layout.of(config := table_config(case))
-    level = Level(Overlaid(layout, FileRows(layout, folder / "table").read), None)
-    with RowServer(str(folder / "s"), {TAG: TieredTable(config, [level])}) as server:
+    with serving(case, FileTier) as path:
+        yield case, path
+
+
+@contextmanager
+def serving(case, tier_type):
+    source, path = TableSource.open(table_config(case)), str(case.config.with_name("s"))
+    tables = {TAG: TieredTable(source, [tier_type(source.files)])}
+    with RowServer(path, tables, timeout_ms=1, database_problem=lambda: "") as server:
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        yield case, server.server_address
-        server.shutdown()
+        try:
+            yield path
+        finally:
+            server.shutdown()
 
 
 @contextmanager
@@ -52,13 +61,13 @@ def memory(size):
 
 def request(count, width=WIDTH, tag=None, extra=0):
     tag = TAG.encode() if tag is None else tag
-    return struct.pack("<QII", count, width, len(tag) + extra) + tag
+    return REQUEST.pack(count, 0, width, len(tag) + extra) + tag
 
 
 def ask(connection, message, *files):
     socket.send_fds(connection, [message], [file.fileno() for file in files])
     with connection.makefile("rb") as reply:
-        return reply.read(struct.unpack("<I", reply.read(4))[0]).decode()
+        return reply.read(REPLY.unpack(reply.read(REPLY.size))[1]).decode()
 
 
 def check_a_lookup(connection, case):
@@ -95,7 +104,7 @@ def test_any_request_is_answered_and_leaves_the_connection_usable(served, messag
         problem = ask(connection, message, *(stack.enter_context(memory(n)) for n in sizes))
         count = int.from_bytes(message[:8], "little")
         is_valid = message == request(count) and count * KEY_BYTES <= (sizes or [0])[0]
-        if is_valid and count < 2**31:
+        if message == HEALTH_CHECK or (is_valid and count < 2**31):
             assert problem == ""
         else:
             assert "expected" in problem or "no table" in problem
@@ -109,6 +118,28 @@ def test_a_buffer_that_cannot_be_written_is_refused(served):
 
 
 def test_a_long_request_is_answered_in_parts(served, monkeypatch):
-    monkeypatch.setattr(server_module, "_KEYS_AT_ONCE", 7)
+    monkeypatch.setattr(server_module, "_KEYS_PER_STEP", 7)
     with connected(served[1]) as connection:
         check_a_lookup(connection, served[0])
+
+
+def test_the_health_check_reports_a_read_that_never_ends(tmp_path, monkeypatch):
+    released = threading.Event()
+
+    class HangingTier(FileTier):
+        def read(self, keys, log):
+            released.wait()
+            return []
+
+    monkeypatch.setattr(server_module, "_MIN_STUCK_SECONDS", 0)
+    with (
+        serving(make_case(tmp_path, 10, WIDTH), HangingTier) as path,
+        connected(path) as lookups,
+        connected(path) as checks,
+        memory(KEY_BYTES) as buffer,
+    ):
+        assert ask(checks, HEALTH_CHECK) == ""
+        socket.send_fds(lookups, [request(1)], [buffer.fileno()])
+        eventually(lambda: ask(checks, HEALTH_CHECK) == STUCK)
+        released.set()
+        eventually(lambda: ask(checks, HEALTH_CHECK) == "")
