@@ -11,62 +11,85 @@ URL ?= localhost:8000
 OUT ?= build/scores.csv
 
 BIN := .venv/bin
+# Most installed modules are never imported, so their bytecode is left to the first import.
+PIP_INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 SYNTHETIC := build/synthetic.tsv
 LOG := $(or $(DATA),$(SYNTHETIC))
 NATIVE := $(shell find plugin client tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+# Compile for the GPUs that are present, or for one architecture if there is none. Wheels, which
+# `pip install .` builds, are compiled for all.
+GPU_ARCHITECTURES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -u | paste -sd ';')
+CUDAARCHS ?= $(or $(GPU_ARCHITECTURES),80)
 # With a GPU, the demo also needs PyTorch to run on it.
 comma := ,
-DEMO_EXTRAS := demo$(if $(shell command -v nvidia-smi),$(comma)torch)
+DEMO_EXTRAS := demo$(if $(GPU_ARCHITECTURES),$(comma)torch)
 
-.PHONY: demo train engine serve score test test-long test-tensorrt lint bench
+.PHONY: demo train engine serve score test test-long test-tensorrt lint bench native demo-setup dev-setup
 
-demo: .venv/demo.installed
+demo: demo-setup
 	$(BIN)/hotrow demo $(if $(DATA),"$(DATA)")
 
-train: .venv/demo.installed $(if $(DATA),,$(SYNTHETIC))
+train: demo-setup $(if $(DATA),,$(SYNTHETIC))
 	$(BIN)/hotrow train "$(LOG)" --out "$(BUNDLE)"
 
-engine: .venv/demo.installed
+engine: demo-setup
 	$(BIN)/hotrow engine "$(BUNDLE)"
 
-serve: .venv/demo.installed
+serve: demo-setup
 	$(BIN)/hotrow serve "$(BUNDLE)"
 
-score: .venv/demo.installed $(if $(DATA),,$(SYNTHETIC))
+score: demo-setup $(if $(DATA),,$(SYNTHETIC))
 	$(BIN)/hotrow score "$(LOG)" --url "$(URL)" --out "$(OUT)"
 
-test: .venv/dev.installed
+test: dev-setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-long: .venv/dev.installed
-	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 $(BIN)/pytest \
-		tests/faults tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py
+test-long: dev-setup
+	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 HOTROW_TEST_ZOO=1 \
+		$(BIN)/pytest tests/faults tests/graph_surgery/analysis \
+		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py
 
-test-tensorrt: .venv/dev.installed
+test-tensorrt: dev-setup
 	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt
 
-lint: .venv/dev.installed
+lint: dev-setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-bench: .venv/dev.installed
+bench: dev-setup
 	$(BIN)/hotrow bench
 
 include tests/faults/sanitizers.mk
 
-$(SYNTHETIC): | .venv/demo.installed
+$(SYNTHETIC): | demo-setup
 	$(BIN)/python -m hotrow.features.synthetic $@
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# The libraries compile while pip installs the packages.
+demo-setup dev-setup: %-setup: .venv/tools.installed
+	@$(MAKE) --no-print-directory --jobs 2 native .venv/$*.installed
 
-# Python sources are used in place; a change to the native ones reinstalls.
-.venv/%.installed: pyproject.toml constraints.txt CMakeLists.txt $(filter-out tests/%,$(NATIVE)) | $(BIN)/pip
-	@echo "Installing into .venv and compiling the plugin; the first time takes several minutes."
-	$(BIN)/pip install --constraint constraints.txt --config-settings=build-dir=build/native \
+.venv/tools.installed: constraints.txt
+	@echo "Installing into .venv and compiling the plugin. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) cmake ninja nlohmann-json pybind11 scikit-build-core
+	touch $@
+
+# The libraries are installed beside their sources, where the editable package finds them.
+native: build/cmake/build.ninja
+	@$(BIN)/cmake --build build/cmake --target install -- --quiet
+
+build/cmake/build.ninja: | .venv/tools.installed
+	$(BIN)/cmake -S . -B build/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_MAKE_PROGRAM="$(abspath $(BIN)/ninja)" -DPython_EXECUTABLE="$(abspath $(BIN)/python)" \
+		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)" -DCMAKE_INSTALL_MESSAGE=NEVER \
+		-DCMAKE_INSTALL_PREFIX="$(CURDIR)/src" -DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)" $(CMAKE_ARGS)
+
+.venv/%.installed: pyproject.toml .venv/tools.installed
+	$(PIP_INSTALL) --no-build-isolation --config-settings=wheel.cmake=false \
 		--editable ".[$(if $(filter dev,$*),dev,$(DEMO_EXTRAS))]"
 	$(BIN)/python -m hotrow.serving.triton.installation
 	$(if $(filter dev,$*),$(BIN)/python -m hotrow.serving.triton.strings_environment)

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.benchmarks.report import Result
-from hotrow.bundle.bundle import FEATURES
+from hotrow.bundle.bundle import FEATURES, Bundle
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.metrics import auc, log_loss
 from hotrow.features.encoding.bags import PADDING_KEY
 from hotrow.features.encoding.encoder import Encoding, compress
 from hotrow.features.readers.log import Log
-from hotrow.serving.runtimes.choice import load
+from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.training.dataset import OUTPUT, Dataset, encode_log, model_inputs
 
 logger = logging.getLogger(__name__)
@@ -109,5 +109,6 @@ def quality(scratch: Path, data: Path) -> Iterator[Result]:
         dataset = encode_log(Log.open(path, joins=joins), encoding, scratch, time)
         test = dataset.test.read_all()
         inputs = model_inputs(encoding, test)
-        ours = [load(bundle, "onnxruntime").predict(inputs)[OUTPUT][:, 0] for bundle in bundles]
+        models = (open_runtime(Bundle.open(each), "onnxruntime", None, None) for each in bundles)
+        ours = [model.predict(inputs)[OUTPUT][:, 0] for model in models]
         yield _compare(name, test["label"], ours, _logistic_regression(dataset))

@@ -22,7 +22,7 @@ from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.triton.repository.deployment import Wishes
+from hotrow.serving.triton.repository.planning import ServeOverrides
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from hotrow.serving.tuning.perf_analyzer import (
@@ -160,7 +160,7 @@ def scoring_rate(address: Address, data: Path, rows: _Rows, scratch: Path) -> Re
 def tuning_gain(bundle: Bundle, scratch: Path, data: Path | None = None) -> Result:
     p99_ms, target = (50, 4.2) if (bundle.folder / TEXT).exists() else (10, 10)
     goal = Goal(Budget(p99_ms, seconds=0.5), rows=1, tolerance=0.005)
-    outcome = tune(bundle, Wishes(), workload(bundle, data), goal, scratch / "rows.json")
+    outcome = tune(bundle, ServeOverrides(), workload(bundle, data), goal, scratch / "rows.json")
     best, settings = outcome.winner.best, outcome.winner.settings
     assert best is not None
     details = {"p99 ms": best.p99_ms, "callers": best.concurrency, "instances": settings.instances}
@@ -175,7 +175,10 @@ def tuning_gain(bundle: Bundle, scratch: Path, data: Path | None = None) -> Resu
 
 
 def _rates(bundle: Bundle, data: Path, scratch: Path) -> Iterator[Result]:
-    rows, options = _Rows(bundle, data), ServeOptions(Address.unused(), Wishes(settings=_SETTINGS))
+    rows, options = (
+        _Rows(bundle, data),
+        ServeOptions(Address.unused(), ServeOverrides(settings=_SETTINGS)),
+    )
     with serving([bundle], options) as server:
         if has_perf_analyzer():
             (model,) = server.models.deployments

@@ -17,7 +17,7 @@ from hotrow.bundle.bundle import MANIFEST, Bundle
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.client import Client
 from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
@@ -75,13 +75,15 @@ class _Checker:
 
 def instance_memory(bundle: Bundle, rows: int, scratch: Path) -> Result:
     large, check = _enlarged(bundle, rows, scratch / "large"), _Checker(bundle)
-    wishes = Wishes(settings={"instances": 1, "cache_fraction": 0.1, "precision": "fp32"})
+    overrides = ServeOverrides(
+        settings={"instances": 1, "cache_fraction": 0.1, "precision": "fp32"}
+    )
     host, details = {}, {}
-    with serving([large], ServeOptions(Address.unused(), wishes, drain_seconds=0)) as server:
+    with serving([large], ServeOptions(Address.unused(), overrides, drain_seconds=0)) as server:
         for count in (1, 4):
             if count > 1:
-                more = wishes.with_settings(instances=count)
-                server.models.load(deploy_bundle(large, more, server.machine))
+                more = overrides.with_settings(instances=count)
+                server.models.load(deploy_bundle(large, more, server.capabilities))
             with Client(server.address.url) as client, ThreadPoolExecutor(8) as pool:
                 list(pool.map(check, [client] * 64))
             host[count] = host_bytes(server)

@@ -74,9 +74,11 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
 
             yield from training(scratch)
         if "soak" in suites:
-            from hotrow.benchmarks.soak import soak
+            from hotrow.benchmarks.soak.recovery import recovery
+            from hotrow.benchmarks.soak.steady import steady
 
-            yield from soak(scratch, soak_seconds)
+            yield from steady(scratch, soak_seconds / 2)
+            yield from recovery(scratch, soak_seconds / 2)
         if "stores" in suites:
             from hotrow.benchmarks.stores import store_reads
 

@@ -8,10 +8,10 @@ from typing import Any, get_args
 import numpy as np
 
 from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, split
-from hotrow.client.transports.base import NUMPY_TYPES, Connection, Json
+from hotrow.client.transports.base import Connection
 from hotrow.common.errors import HotrowError
+from hotrow.common.triton_protocol import MAX_ROWS_PARAMETER, NUMPY_TYPES, Json
 
-MAX_ROWS_PARAMETER = "max_rows"
 _NO_LIMIT = 2**31
 
 

@@ -11,6 +11,10 @@ class HotrowError(Exception):
     """A failure whose message names its cause. The CLI prints it without a traceback."""
 
 
+class OverloadError(HotrowError):
+    """A server has refused a sound request for now, because it has too much to do."""
+
+
 class HotrowWarning(UserWarning):
     """Something that works, but perhaps not as the user meant."""
 

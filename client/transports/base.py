@@ -13,17 +13,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-
-Json = dict[str, Any]
-
-NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BYTES": np.dtype(object),
-    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-}
-TRITON_TYPES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
+from hotrow.common.triton_protocol import NUMPY_TYPES, Json
 
 _URL = re.compile(
     r"(?:(?P<protocol>http|grpc)(?P<tls>s?)://)?"

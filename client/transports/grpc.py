@@ -13,16 +13,15 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
-    TRITON_TYPES,
     Connection,
     Endpoint,
-    Json,
     Placed,
     RejectedError,
     UnavailableError,
     from_wire,
     to_wire,
 )
+from hotrow.common.triton_protocol import TRITON_TYPES, Json
 
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),

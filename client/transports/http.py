@@ -16,11 +16,9 @@ import httptools
 
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
-    TRITON_TYPES,
     Certificates,
     Connection,
     Endpoint,
-    Json,
     Placed,
     RejectedError,
     UnavailableError,
@@ -28,6 +26,7 @@ from hotrow.client.transports.base import (
     to_wire,
 )
 from hotrow.common.errors import HotrowError
+from hotrow.common.triton_protocol import TRITON_TYPES, Json
 
 Message = list[Any]
 """Buffers to send one after another."""

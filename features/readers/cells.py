@@ -19,8 +19,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compiled(function: _Function) -> _Function:
-    """Machine code that is cached on disk and lets other threads run."""
-    return cast(_Function, numba.njit(nogil=True, cache=True)(function))
+    """Compile a function to machine code that releases the GIL, and cache that code on disk."""
+    try:
+        return cast(_Function, numba.njit(nogil=True, cache=True)(function))
+    except RuntimeError:
+        # Numba found nowhere to write, as for a user with no home folder in a container.
+        return cast(_Function, numba.njit(nogil=True)(function))
 
 
 @compiled

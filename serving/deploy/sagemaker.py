@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hotrow.bundle.bundle import CONFIG, REPORT, TRAINING, Bundle
-from hotrow.client.transports.base import TRITON_TYPES
 from hotrow.common.errors import HotrowError, require, warn
 from hotrow.common.progress import progress
+from hotrow.common.triton_protocol import TRITON_TYPES
 from hotrow.plugin import _native
 from hotrow.serving.deploy.files import fill, writing_deployment
 from hotrow.serving.deploy.packing import (
@@ -24,11 +24,16 @@ from hotrow.serving.deploy.packing import (
 )
 from hotrow.serving.environment import BUNDLES_VARIABLE
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
-from hotrow.serving.triton.repository.deployment import Deployment, Machine, Wishes, deploy_bundle
-from hotrow.serving.triton.repository.ensemble import STRINGS_ENVIRONMENT, front_config
+from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import MODEL_CONFIG, write_models
+from hotrow.serving.triton.repository.model_config import model_config
+from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.launch import preloaded_libraries
-from hotrow.serving.triton.strings_environment import ensure_numpy_1, write_strings_environment
+from hotrow.serving.triton.strings_environment import (
+    STRINGS_ENVIRONMENT,
+    ensure_numpy_1,
+    write_strings_environment,
+)
 from hotrow.serving.verify.checks import draw_inputs
 from hotrow.text.description import Description
 from hotrow.text.samples import sample_inputs
@@ -61,10 +66,10 @@ def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Pat
         write_activation(scratch / own / _ENVIRONMENT)
         parameters["EXECUTION_ENV_PATH"] = f"$$TRITON_MODEL_DIRECTORY/{beside / _ENVIRONMENT}"
         needs = [*BACKEND_NEEDS, *(["torch"] if deployment.executor == "torch" else [])]
-    write_models(deployment, version, scratch, beside / _VIEW, **parameters)
-    text = front_config(deployment, version, beside / _VIEW, **parameters)
+    write_models(deployment, version, scratch, beside / _VIEW, parameters)
+    text = model_config(deployment, version, beside / _VIEW, parameters)
     (scratch / own / MODEL_CONFIG).write_text(text, encoding="utf-8")
-    if deployment.text:
+    if deployment.ensemble:
         strings = scratch / own / str(version) / STRINGS_ENVIRONMENT
         others = os.path.relpath(
             scratch / own / _ENVIRONMENT / SITE_PACKAGES, strings / SITE_PACKAGES
@@ -123,9 +128,9 @@ def _sample_request(bundle: Bundle) -> str:
     return json.dumps({"inputs": tensors}) + "\n"
 
 
-def write_sagemaker(bundle: Bundle, wishes: Wishes, out: Path) -> None:
+def write_sagemaker(bundle: Bundle, overrides: ServeOverrides, out: Path) -> None:
     """Packs what is installed here, so that decides whether the endpoint can use a GPU."""
-    deployment = deploy_bundle(bundle, wishes, Machine(_why_no_gpu, _why_torch_has_no_gpu))
+    deployment = deploy_bundle(bundle, overrides, Capabilities(_why_no_gpu, _why_torch_has_no_gpu))
     if deployment.executor == "tensorrt":
         raise HotrowError(f"cannot pack the tensorrt runtime ({'; '.join(deployment.reasons)})")
     if bundle.stores:
@@ -135,7 +140,7 @@ def write_sagemaker(bundle: Bundle, wishes: Wishes, out: Path) -> None:
         )
     logger.info(deployment.explain())
     python = sysconfig.get_python_version()
-    if (deployment.text or deployment.executor != "tensorrt_plan") and python != _IMAGES_PYTHON:
+    if (deployment.ensemble or deployment.executor != "tensorrt_plan") and python != _IMAGES_PYTHON:
         warn(
             f"the packed environment needs an image with Python {python}, and Triton's have had "
             f"{_IMAGES_PYTHON} since 24.11; for those, run this under Python {_IMAGES_PYTHON}"

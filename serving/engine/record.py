@@ -9,7 +9,7 @@ from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.passes.precision import Precision
-from hotrow.hps_config.config import Count
+from hotrow.hps_config.fields import Count
 from hotrow.serving.engine.library import Flavour
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.gpus import Gpu

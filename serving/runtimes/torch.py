@@ -1,5 +1,6 @@
 """The graph in PyTorch: replayed as CUDA graphs on a GPU, or run step by step on the CPU."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ from hotrow.bundle.signature import DYNAMIC, Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.precision import SUFFIX
+from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.lowering.captured import CapturedProgram, Shapes
 from hotrow.serving.runtimes.lowering.program import Program, check_operators
-from hotrow.serving.runtimes.lowering.step import Values, Workspace
+from hotrow.serving.runtimes.lowering.step import INDEX_FAULT, Values, Workspace
 
 # Below this a batch costs no less, unless its rows are sequences.
 _SMALLEST_BUCKET = 32
@@ -42,7 +44,7 @@ class TorchRuntime(Runtime):
         self._lock = threading.Lock()
         with self._running(), torch.cuda.stream(self._stream):
             self._program = Program(graph, self._tables, self._place, precision)
-        signature = bundle.manifest
+        signature = self._bundle.manifest
         self._has_few_shapes = all(
             DYNAMIC not in spec.shape[signature.is_batched :] for spec in signature.inputs
         )
@@ -85,7 +87,11 @@ class TorchRuntime(Runtime):
             with self._lock:
                 yield
         except (RuntimeError, IndexError, ValueError) as error:
-            raise HotrowError(f"{self._bundle.folder / GRAPH}: PyTorch failed: {error}") from error
+            message = f"{self._bundle.folder / GRAPH}: PyTorch failed: {error}"
+            # PyTorch raises a plain RuntimeError for most failures of CUDA and its libraries.
+            if self.device is not None and re.search("CUDA|cuDNN", str(error)):
+                raise _native.DeviceError(message) from error
+            raise HotrowError(message) from error
 
     def _placed(self, inputs: Arrays) -> Values:
         return {name: torch.tensor(array, device=self._place) for name, array in inputs.items()}
@@ -94,14 +100,34 @@ class TorchRuntime(Runtime):
         signature = self._bundle.manifest
         shapes = self._padded(tuple(inputs[spec.name].shape for spec in signature.inputs))
         can_be_captured = self._stream is not None and self._program.can_be_captured
+        for table in self._tables:
+            table.host.check_not_stale()
         with self._running():
             if can_be_captured and self._is_worth_capturing(shapes):
-                outputs = self._capture(shapes).run(inputs)
+                outputs = self._replay(self._capture(shapes), inputs)
             else:
-                with torch.cuda.stream(self._stream):
-                    tensors = self._program.run(self._placed(inputs), Workspace())
-                    outputs = {name: out.cpu().numpy() for name, out in tensors.items()}
+                outputs = self._run_step_by_step(inputs)
+            # A replayed graph does not pass through the lookup's own check.
+            if self.device is not None and (fault := _native.gpu_fault()):
+                raise _native.DeviceError(fault)
             return {spec.name: outputs[spec.name].astype(spec.dtype) for spec in signature.outputs}
+
+    def _replay(self, captured: CapturedProgram, inputs: Arrays) -> Arrays:
+        outputs = captured.run(inputs)
+        if outputs.get(INDEX_FAULT, False):
+            # The bad index may be in the padding, so only a run of the exact rows can tell.
+            outputs = self._run_step_by_step(inputs)
+            if self._bundle.manifest.is_batched:
+                captured.pad_with_first_row(len(next(iter(inputs.values()))))
+        return outputs
+
+    def _run_step_by_step(self, inputs: Arrays) -> Arrays:
+        with torch.cuda.stream(self._stream):
+            tensors = self._program.run(self._placed(inputs), Workspace())
+            outputs = {name: out.cpu().numpy() for name, out in tensors.items()}
+        if outputs.get(INDEX_FAULT, False):
+            raise IndexError("an index is out of range in a table that stayed in the graph")
+        return outputs
 
     def trace(self, inputs: Arrays) -> Arrays:
         with self._running(), torch.cuda.stream(self._stream):

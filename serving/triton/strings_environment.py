@@ -14,6 +14,8 @@ from hotrow.common.errors import HotrowError
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
 from hotrow.serving.triton.installation import PRIVATE_SITES, install_privately
 
+STRINGS_ENVIRONMENT = "strings"
+"""The environment's folder, inside that of an ensemble's version."""
 _NUMPY = "numpy==1.26.4"
 _LAST_PYTHON = (3, 12)
 _SITE = PRIVATE_SITES / f"numpy1-{sysconfig.get_python_version()}"

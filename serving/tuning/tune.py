@@ -14,7 +14,8 @@ from hotrow.bundle.signature import Arrays, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.repository.deployment import Deployment, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.deployment import Deployment
+from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 from hotrow.serving.tuning.load import Load, Point
@@ -66,8 +67,8 @@ class _Bench:
     def serve(self, settings: ServingSettings) -> Measure:
         (current,), settings = self._server.models.deployments.values(), settings.changed(**_ROOMY)
         if settings.model_dump() != current.settings.model_dump():
-            wishes = self._server.wishes.with_settings(**settings.model_dump())
-            deployment = deploy_bundle(self._bundle, wishes, self._server.machine)
+            overrides = self._server.overrides.with_settings(**settings.model_dump())
+            deployment = deploy_bundle(self._bundle, overrides, self._server.capabilities)
             self._server.models.load(deployment)
             # This also shows the new version's caches which rows are hot.
             self._check(self._score_all(), self._expected)
@@ -101,14 +102,16 @@ def _report(trial: Trial) -> None:
     logger.info(f"{trial.label}: {found}")
 
 
-def tune(bundle: Bundle, wishes: Wishes, inputs: Arrays, goal: Goal, exported: Path) -> Outcome:
+def tune(
+    bundle: Bundle, overrides: ServeOverrides, inputs: Arrays, goal: Goal, exported: Path
+) -> Outcome:
     """Writes perf_analyzer's input data to `exported`."""
     searched: dict[str, object] = {"queue_delay_us": 0, "preferred_batch_sizes": []}
     if not (bundle.folder / PLAN).exists():  # An engine's precision is fixed when it is built.
         searched["precision"] = "fp32"
     untuned = ServingSettings.of(bundle).changed(**UNTUNED, **searched)
-    wishes = wishes.with_settings(**untuned.changed(**_ROOMY).model_dump())
-    options = ServeOptions(Address.unused(), wishes, drain_seconds=0)
+    overrides = overrides.with_settings(**untuned.changed(**_ROOMY).model_dump())
+    options = ServeOptions(Address.unused(), overrides, drain_seconds=0)
     with (
         tempfile.TemporaryDirectory(prefix="hotrow-") as scratch,
         serving([bundle], options) as server,

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from hotrow.bundle.table_files import write_table
     from hotrow.client import Client, UnavailableError
     from hotrow.graph_surgery.importers.checkpoints import export_table
+    from hotrow.pipelines.loading import load
     from hotrow.plugin.lookup.hps import HPS
-    from hotrow.serving.runtimes.choice import load
 
 __all__ = [
     "HPS",
@@ -61,7 +61,7 @@ _HOMES = {
     "HPS": "hotrow.plugin.lookup.hps",
     "UnavailableError": "hotrow.client",
     "export_table": "hotrow.graph_surgery.importers.checkpoints",
-    "load": "hotrow.serving.runtimes.choice",
+    "load": "hotrow.pipelines.loading",
     "write_delta": "hotrow.bundle.delta",
     "write_table": "hotrow.bundle.table_files",
 }

@@ -11,7 +11,7 @@ import trustme
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.client import UnavailableError
-from hotrow.serving.triton.repository.deployment import deploy_bundle
+from hotrow.serving.triton.repository.planning import deploy_bundle
 from support.gateway import gateway
 from support.serving import SMALL_TABLE, lookup_bundle, picky_bundle, serve_command
 
@@ -63,8 +63,8 @@ def test_a_silent_server_times_out_every_caller_and_the_client_recovers(server):
 def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp_path, is_async):
     def load(scale):
         bundle = Bundle.open(lookup_bundle(tmp_path / str(scale), SMALL_TABLE, scale))
-        wishes = server.wishes.with_settings(name="swapped", max_batch=16)
-        server.models.load(deploy_bundle(bundle, wishes, server.machine))
+        overrides = server.overrides.with_settings(name="swapped", max_batch=16)
+        server.models.load(deploy_bundle(bundle, overrides, server.capabilities))
 
     inputs = {"k": np.arange(80).reshape(40, 2) % 5}
     load(1)

@@ -29,19 +29,16 @@ IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) plugin/cor
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
-# Kept apart from .venv, so that the sanitised copies can compile while that installs.
-JSON_HEADERS := build/json/nlohmann_json/include
-$(JSON_HEADERS): | $(BIN)/pip
-	$(BIN)/pip install --quiet --target build/json nlohmann-json==3.12.0
+JSON_HEADERS = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")/nlohmann_json/include
 
 .PHONY: sanitize sanitized-builds $(SANITIZERS:%=sanitize-%)
 sanitize: $(SANITIZERS:%=sanitize-%)
 
 define SANITIZED_BUILD
-build/$1/%.o: %.cpp $$(filter plugin/%.h,$$(NATIVE)) | $$(JSON_HEADERS)
+build/$1/%.o: %.cpp $$(filter plugin/%.h,$$(NATIVE)) | build/cmake/build.ninja
 	@mkdir -p $$(@D)
 	@$$(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -D_GLIBCXX_ASSERTIONS \
-		$$(SANITIZE_$1) -Iplugin -isystem $$(JSON_HEADERS) -c $$< -o $$@
+		$$(SANITIZE_$1) -Iplugin -Ibuild/cmake/generated -isystem $$(JSON_HEADERS) -c $$< -o $$@
 
 build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) -Wl,--version-script=plugin/exports.map $$^ -o $$@
@@ -59,7 +56,7 @@ build/$1/libfirst.so: | build/$1/libcore.so
 
 sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so \
 	build/$1/_turns.so
-sanitize-$1: | .venv/dev.installed
+sanitize-$1: | dev-setup
 	@$$(SANITIZED) HOTROW_TEST_SANITIZER=$1 LD_PRELOAD="$$(RUNTIME_$1) $$(CURDIR)/$$<" \
 		HOTROW_TEST_TURNS=build/$1/_turns.so $$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
 	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) $$(abspath $$(wordlist 2,3,$$^))" \

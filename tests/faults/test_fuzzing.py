@@ -22,8 +22,8 @@ from hotrow.bundle.delta import read_delta
 from hotrow.hps_config.config import read_config
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import Table
-from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
-from hotrow.serving.triton.repository.ensemble import front_config
+from hotrow.serving.triton.repository.model_config import model_config
+from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from support.cli import hotrow_error
 from support.graphs import save_model, weights
 from support.tables import DEFAULT, assert_same_bits, make_case, model_entry
@@ -131,8 +131,8 @@ def test_a_bundles_documents(fixtures, name, damage):
         )
         with contextlib.suppress(HotrowError):
             bundle = Bundle.open(path.parent)
-            deployment = deploy_bundle(bundle, Wishes("onnxruntime"), Machine())
-            assert front_config(deployment, 1, folder).encode().startswith(b'name: "fixture"')
+            deployment = deploy_bundle(bundle, ServeOverrides("onnxruntime"), Capabilities())
+            assert model_config(deployment, 1, folder).encode().startswith(b'name: "fixture"')
             bundle.verify_checksums()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
-from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.graphs import weights
@@ -42,8 +42,8 @@ def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path):
         return sum(sample.value for sample in scrape(server.address) if sample.name == name)
 
     bundle = Bundle.open(lookup_bundle(tmp_path, TABLE))
-    wishes = Wishes("onnxruntime").with_settings(max_queue=2)
-    options = ServeOptions(Address.unused(), wishes, verbose=True, drain_seconds=10)
+    overrides = ServeOverrides("onnxruntime").with_settings(max_queue=2)
+    options = ServeOptions(Address.unused(), overrides, verbose=True, drain_seconds=10)
     with serving([bundle], options) as server:
         assert str(library) in Path(f"/proc/{server.triton.process.pid}/maps").read_text()
         http, grpc = (
@@ -56,7 +56,7 @@ def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path):
             traffic(lambda: call(http), 6) as first,
             traffic(lambda: call(grpc), 6) as second,
         ):
-            server.models.load(deploy_bundle(bundle, wishes, server.machine))
+            server.models.load(deploy_bundle(bundle, overrides, server.capabilities))
             eventually(lambda: set(first) == set(second) == {"answered", "refused"})
             eventually(lambda: counted("hotrow_cache_hits_total") == 100)
         assert counted("hotrow_requests_refused_total") > 0

@@ -1,5 +1,6 @@
 """What a bundle from a stranger cannot do, and what an --out folder of the user's is safe from."""
 
+import dataclasses
 import json
 import socket
 
@@ -14,10 +15,12 @@ from tritonclient.grpc import model_config_pb2
 import hotrow
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.signature import Signature, TensorSpec
 from hotrow.serving.engine.origin import note_built_here
 from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.runtimes import tensorrt
-from hotrow.serving.triton.repository.model_config import quoted
+from hotrow.serving.triton.repository.model_config import model_config
+from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.tables import merge_json
@@ -130,9 +133,13 @@ def test_a_misspelt_trust_is_an_error(bundle, monkeypatch):
 
 
 @given(st.text() | st.text("\"'\\\n\r\t\0#{}$ ux0"))
-def test_any_name_stays_text_in_a_model_configuration(name):
-    parsed = text_format.Parse(f"input {{ name: {quoted(name)} }}", model_config_pb2.ModelConfig())
-    assert parsed == model_config_pb2.ModelConfig(input=[{"name": name}])
+def test_any_name_stays_text_in_a_model_configuration(fixtures, name):
+    bundle = Bundle.open(fixtures / "bundle_v1")
+    deployment = deploy_bundle(bundle, ServeOverrides("onnxruntime"), Capabilities())
+    signature = Signature(inputs=[TensorSpec(name=name, dtype="int64", shape=[-1, 2])], outputs=[])
+    text = model_config(dataclasses.replace(deployment, signature=signature), 1, fixtures)
+    parsed = text_format.Parse(text, model_config_pb2.ModelConfig())
+    assert [tensor.name for tensor in parsed.input] == [name]
 
 
 @pytest.mark.parametrize(

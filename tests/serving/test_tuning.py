@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
+from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from hotrow.serving.tuning.load import Point
 from hotrow.serving.tuning.report import cost_per_million
 from hotrow.serving.tuning.search import UNTUNED, Budget, Search, ladders
@@ -32,7 +32,9 @@ def search(fixtures, capacity, p99_ms=10):
 
         return measure
 
-    first = deploy_bundle(Bundle.open(fixtures / "bundle_v1"), Wishes(settings=UNTUNED), Machine())
+    first = deploy_bundle(
+        Bundle.open(fixtures / "bundle_v1"), ServeOverrides(settings=UNTUNED), Capabilities()
+    )
     budget = Budget(p99_ms, 1)
     running = Search(serve, budget, lambda _: None)
     return *running.run(first.settings, ladders(first, 1, budget)), running.trials
@@ -109,7 +111,7 @@ def test_tune_saves_settings_a_report_and_data_for_perf_analyzer(bundle, fixture
 
 
 def test_a_cache_budget_in_bytes_is_not_raised(fixtures):
-    first = deploy_bundle(Bundle.open(fixtures / "bundle_v1"), Wishes(), Machine())
+    first = deploy_bundle(Bundle.open(fixtures / "bundle_v1"), ServeOverrides(), Capabilities())
     model = first.model.model_copy(update={"gpucache_bytes_per_table": [1 << 20]})
     assert "cache_fraction" in dict(ladders(first, 1, Budget(10, 1)))
     assert "cache_fraction" not in dict(ladders(replace(first, model=model), 1, Budget(10, 1)))

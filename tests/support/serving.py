@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hotrow.bundle.bundle import writing_bundle
+from hotrow.graph_surgery.convert import convert
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from support.cli import COMMAND
@@ -18,11 +20,14 @@ from support.graphs import save_model, to_bundle, weights
 SMALL_TABLE = weights(5, 4)
 
 
-def lookup_bundle(folder, table, scale=1):
-    """A model "m" whose answer for keys k [N, 2] is table[k] * scale."""
+def lookup_bundle(folder, table, scale=1, name="m"):
+    """A model whose answer for keys k [N, 2] is table[k] * scale."""
     folder.mkdir(exist_ok=True)
     text = "(int64[N, 2] k) => (float[N, 2, 4] y) { rows = Gather(t, k) y = Mul(rows, scale) }"
-    return to_bundle(save_model(folder, text, t=table, scale=np.float32(scale)))[0]
+    source = save_model(folder, text, t=table, scale=np.float32(scale))
+    with writing_bundle(folder / "bundle") as draft:
+        convert(source, draft, name=name)
+    return folder / "bundle"
 
 
 def picky_bundle(folder):

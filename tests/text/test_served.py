@@ -12,8 +12,9 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.features.encoding.encoder import encoding_of
+from hotrow.pipelines.serving import serve_overrides
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.repository.deployment import deploy_bundle
+from hotrow.serving.triton.repository.planning import deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
@@ -48,7 +49,7 @@ def bundles(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(bundles):
     ensure_triton()
-    options = ServeOptions(Address.unused(), drain_seconds=0)
+    options = ServeOptions(Address.unused(), serve_overrides(), drain_seconds=0)
     with serving([Bundle.open(folder) for folder in bundles.values()], options) as running:
         yield running
 
@@ -184,7 +185,7 @@ def test_an_item_that_nobody_clicked_gets_a_vector_on_a_live_server(
     np.testing.assert_allclose(vector, sentences.encode("The Last Lighthouse"), atol=1e-5)
 
     ranker = Bundle.open(tmp_path / "ranker")
-    server.models.load(deploy_bundle(ranker, server.wishes, server.machine))
+    server.models.load(deploy_bundle(ranker, server.overrides, server.capabilities))
     rows = pa.table({"user_id": [196] * 2, "item_id": [90001, 90002], "timestamp": [881250949] * 2})
     with hotrow.Client(server.address.url, "ranker") as client:
         (before,) = client.predict(rows).values()

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 import hotrow
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
-from hotrow.serving.engine.build import build_engine
+from hotrow.pipelines.engine import build_bundle_engine
+from hotrow.pipelines.serving import serve_overrides
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.repository.deployment import Wishes, deploy_bundle
+from hotrow.serving.triton.repository.planning import deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from hotrow.serving.tuning import tune as tuning
@@ -116,7 +117,7 @@ def test_int8_builds_and_verify_reports_its_loss_and_fails_past_the_limit(source
     said = hotrow_error("verify", bundle.folder, "--tolerance", 1e-7)
     assert all(part in said for part in ("1 - cosine", "expected at most 1e-07", "The worst text"))
     pytest.importorskip("tensorrt_rtx_bindings")
-    assert build_engine(bundle, precision="fp16").shapes["input_ids"].max == [128, 96]
+    assert build_bundle_engine(bundle, precision="fp16").shapes["input_ids"].max == [128, 96]
 
 
 def test_verify_fails_against_another_model_and_on_a_changed_tokeniser(classifier, tmp_path):
@@ -181,7 +182,9 @@ def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtur
         hotrow.load(each.folder, "onnxruntime").predict(texts)["score"] for each in versions
     ]
     with (
-        serving(versions[:1], ServeOptions(Address.unused(), drain_seconds=0)) as server,
+        serving(
+            versions[:1], ServeOptions(Address.unused(), serve_overrides(), drain_seconds=0)
+        ) as server,
         hotrow.Client(server.address.url, retries=0) as client,
         ThreadPoolExecutor(1) as pool,
     ):
@@ -192,7 +195,7 @@ def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtur
 
         asking = pool.submit(ask)
         try:
-            server.models.load(deploy_bundle(versions[1], server.wishes, server.machine))
+            server.models.load(deploy_bundle(versions[1], server.overrides, server.capabilities))
         finally:
             stop.set()
         asking.result()
@@ -205,8 +208,10 @@ def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtur
 
 def test_ctrl_c_during_a_load_stays_an_interrupt(fixtures):
     ensure_triton()
-    with serving([], ServeOptions(Address.unused(), drain_seconds=0)) as server:
-        deployment = deploy_bundle(Bundle.open(fixtures / "text_v1"), server.wishes, server.machine)
+    with serving([], ServeOptions(Address.unused(), serve_overrides(), drain_seconds=0)) as server:
+        deployment = deploy_bundle(
+            Bundle.open(fixtures / "text_v1"), server.overrides, server.capabilities
+        )
         answers = server.triton._answers = mock.Mock(wraps=server.triton._answers)
         answers.readline.side_effect = [KeyboardInterrupt, *[mock.DEFAULT] * 99]
         with pytest.raises(KeyboardInterrupt):
@@ -216,7 +221,9 @@ def test_ctrl_c_during_a_load_stays_an_interrupt(fixtures):
 def test_tuning_sends_texts_and_checks_the_answers(classifier, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "ladders", lambda *_: iter([]))
     bundle, goal = Bundle.open(classifier), tuning.Goal(Budget(2000, 0.1), 1, 0.005)
-    outcome = tuning.tune(bundle, Wishes(), workload(bundle, None), goal, tmp_path / "rows.json")
+    outcome = tuning.tune(
+        bundle, serve_overrides(), workload(bundle, None), goal, tmp_path / "rows.json"
+    )
     assert outcome.baseline.rate > 0
     assert "Waterproof hiking boots" in (tmp_path / "rows.json").read_text()
 

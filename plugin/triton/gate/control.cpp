@@ -1,7 +1,9 @@
 // Lets `hotrow serve` alone load and unload models, over a socket that Triton inherits from it.
 //
-// Triton's own way is open to anyone who can reach its port, who could then upload code to run. It
-// also holds up one of the threads that answer requests for as long as a load takes.
+// Whoever can load a model can run code in the server. Triton's --http-restricted-api and
+// --grpc-restricted-protocol cannot guard that for us: their secret is on the command line, which
+// every local user can read, and they also close the model index, which clients need. A load over
+// HTTP would also block one of the threads that answer requests until it had finished.
 #include <fcntl.h>
 #include <malloc.h>
 #include <stdio_ext.h>
@@ -19,8 +21,6 @@ namespace {
 
 constexpr int kArenas = 8;
 
-const char* control_socket() { return std::getenv("HOTROW_CONTROL_SOCKET"); }
-
 Failure* refusal() { return unavailable("not allowed here; use `hotrow models` on the server"); }
 
 }  // namespace
@@ -29,24 +29,24 @@ extern "C" {
 
 HOTROW_API Failure* TRITONSERVER_ServerLoadModel(Server* server, const char* model) {
   if (control_socket()) return refusal();
-  return TRITONS(TRITONSERVER_ServerLoadModel)(server, model);
+  return ORIGINAL(TRITONSERVER_ServerLoadModel)(server, model);
 }
 
 HOTROW_API Failure* TRITONSERVER_ServerUnloadModel(Server* server, const char* model) {
   if (control_socket()) return refusal();
-  return TRITONS(TRITONSERVER_ServerUnloadModel)(server, model);
+  return ORIGINAL(TRITONSERVER_ServerUnloadModel)(server, model);
 }
 
 HOTROW_API Failure* TRITONSERVER_ServerUnloadModelAndDependents(Server* server, const char* model) {
   if (control_socket()) return refusal();
-  return TRITONS(TRITONSERVER_ServerUnloadModelAndDependents)(server, model);
+  return ORIGINAL(TRITONSERVER_ServerUnloadModelAndDependents)(server, model);
 }
 
 HOTROW_API Failure* TRITONSERVER_ServerLoadModelWithParameters(Server* server, const char* model,
                                                                const Parameter** parameters,
                                                                uint64_t count) {
   if (control_socket()) return refusal();
-  return TRITONS(TRITONSERVER_ServerLoadModelWithParameters)(server, model, parameters, count);
+  return ORIGINAL(TRITONSERVER_ServerLoadModelWithParameters)(server, model, parameters, count);
 }
 
 }  // extern "C"
@@ -59,21 +59,30 @@ nlohmann::json perform(Server* server, const std::string& action, const char* mo
     call_checked("TRITONSERVER_ServerModelIndex", server, uint32_t{0}, &index);
     return nlohmann::json::parse(text_of(index), nullptr, false);
   }
-  const auto load = TRITONS(TRITONSERVER_ServerLoadModelWithParameters);
-  const auto unload = TRITONS(TRITONSERVER_ServerUnloadModel);
+  if (action == "health") {
+    nlohmann::json broken = nlohmann::json::array();
+    for (const ModelVersion& each : broken_versions(server)) broken.push_back(each.name);
+    return {{"broken_models", broken}, {"gpu_fault", gpu_fault()}};
+  }
+  if (action == "ready" || action == "unready") {
+    mark_ready(model, action == "ready");
+    return nullptr;
+  }
+  const auto load = ORIGINAL(TRITONSERVER_ServerLoadModelWithParameters);
+  const auto unload = ORIGINAL(TRITONSERVER_ServerUnloadModel);
   check(action == "load" ? load(server, model, nullptr, 0) : unload(server, model));
   malloc_trim(0);  // Returns the pages that the last version's threads have freed.
   return nullptr;
 }
 
-// Each line is an action and a model's name, and gets one line of JSON.
-void take_orders(Server* server, int socket) {
-  FILE* orders = fdopen(socket, "r");
-  if (!orders) return;
+// A command is a line with an action and a model's name. Its answer is a line of JSON.
+void serve_commands(Server* server, int socket) {
+  FILE* commands = fdopen(socket, "r");
+  if (!commands) return;
   // Newer glibc takes every stream's lock at exit, and would wait for this reader for good.
-  __fsetlocking(orders, FSETLOCKING_BYCALLER);
+  __fsetlocking(commands, FSETLOCKING_BYCALLER);
   char action[16], model[256];
-  while (std::fscanf(orders, "%15s %255s", action, model) == 2) {
+  while (std::fscanf(commands, "%15s %255s", action, model) == 2) {
     nlohmann::json answer;
     try {
       answer["result"] = perform(server, action, model);
@@ -89,13 +98,13 @@ void take_orders(Server* server, int socket) {
 }  // namespace
 
 extern "C" HOTROW_API Failure* TRITONSERVER_ServerNew(Server** server, void* options) {
-  // An arena keeps some megabytes that no trim returns, and each version's threads move on to
-  // others, of which glibc would make eight for each core.
+  // Each malloc arena keeps some megabytes that malloc_trim never returns. glibc would make eight
+  // arenas for each core, and the threads of every new model version would dirty more of them.
   if (!std::getenv("MALLOC_ARENA_MAX")) mallopt(M_ARENA_MAX, kArenas);
   const int socket = control_socket() ? std::atoi(control_socket()) : -1;
   fcntl(socket, F_SETFD, FD_CLOEXEC);  // The Python backend's processes are not to inherit it.
-  Failure* failure = TRITONS(TRITONSERVER_ServerNew)(server, options);
-  if (!failure && socket >= 0) std::thread(take_orders, *server, socket).detach();
+  Failure* failure = ORIGINAL(TRITONSERVER_ServerNew)(server, options);
+  if (!failure && socket >= 0) std::thread(serve_commands, *server, socket).detach();
   return failure;
 }
 

@@ -1,21 +1,28 @@
-// libhotrow_gate.so is preloaded into Triton, where it stands between the HTTP and gRPC services
-// and a few calls of the C API. It is a library of its own because libhps_plugin.so, which is
-// loaded into other programs too, exports only its own names.
+// libhotrow_gate.so is preloaded into Triton, where it interposes a few calls of Triton's C API to
+// bound queues, supervise the Python backend's processes and restrict model control. It is a
+// library of its own because libhps_plugin.so, which other programs load too, exports only its own
+// names.
 #pragma once
+
+#include <cstdlib>
+#include <string>
+#include <vector>
 
 #include "triton/api.h"
 
-// Triton's own function, in place of ours of the same name and type.
-#define TRITONS(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
+// The function that ours of the same name hides.
+#define ORIGINAL(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
 
 namespace hotrow::triton {
 
+constexpr int kUnavailableCode = 4;
+
+// The error that a caller sees as HTTP 503 or gRPC's UNAVAILABLE, and may retry.
 inline Failure* unavailable(const std::string& reason) {
-  constexpr int kUnavailable = 4;
-  return call<Failure*>("TRITONSERVER_ErrorNew", kUnavailable, reason.c_str());
+  return call<Failure*>("TRITONSERVER_ErrorNew", kUnavailableCode, reason.c_str());
 }
 
-// Frees the message.
+// Returns the message as JSON text, and frees it.
 inline std::string text_of(Message* message) {
   const char* text = nullptr;
   size_t size = 0;
@@ -24,5 +31,24 @@ inline std::string text_of(Message* message) {
   call_checked("TRITONSERVER_MessageDelete", message);
   return copy;
 }
+
+// The descriptor of the socket to `hotrow serve`, as text. It is null in a plain Triton.
+inline const char* control_socket() { return std::getenv("HOTROW_CONTROL_SOCKET"); }
+
+struct ModelVersion {
+  std::string name;
+  int64_t version;
+};
+
+// The model versions that have lost one of their Python backend processes, loaded or not.
+std::vector<ModelVersion> versions_with_a_lost_stub();
+// Those of them that Triton still sends requests to.
+std::vector<ModelVersion> broken_versions(Server* server);
+
+// Why this process can no longer use its GPU, or nothing.
+std::string gpu_fault();
+
+// Lets `hotrow serve` report a problem that only it can see, such as a store that is down.
+void mark_ready(const std::string& model, bool is_ready);
 
 }  // namespace hotrow::triton

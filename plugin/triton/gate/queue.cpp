@@ -64,6 +64,7 @@ uint64_t read_limit(Server* server, const std::string& name) noexcept {
 
 // The reason for a refusal, or nothing if the request now counts as held.
 std::string admit(Server* server, Request* request) {
+  if (std::string fault = gpu_fault(); !fault.empty()) return fault;
   std::unique_lock lock(gate().mutex);
   Ticket& ticket = gate().tickets[request];
   Model& model = gate().models[ticket.model_name];
@@ -110,7 +111,7 @@ extern "C" {
 
 HOTROW_API Failure* TRITONSERVER_InferenceRequestNew(Request** request, Server* server,
                                                      const char* model_name, int64_t version) {
-  static const auto next = TRITONS(TRITONSERVER_InferenceRequestNew);
+  static const auto next = ORIGINAL(TRITONSERVER_InferenceRequestNew);
   Failure* failure = next(request, server, model_name, version);
   if (!failure) {
     const std::lock_guard lock(gate().mutex);
@@ -122,7 +123,7 @@ HOTROW_API Failure* TRITONSERVER_InferenceRequestNew(Request** request, Server* 
 HOTROW_API Failure* TRITONSERVER_InferenceRequestSetReleaseCallback(Request* request,
                                                                     Release release,
                                                                     void* context) {
-  static const auto next = TRITONS(TRITONSERVER_InferenceRequestSetReleaseCallback);
+  static const auto next = ORIGINAL(TRITONSERVER_InferenceRequestSetReleaseCallback);
   {
     const std::lock_guard lock(gate().mutex);
     gate().tickets[request].release = release;
@@ -131,7 +132,7 @@ HOTROW_API Failure* TRITONSERVER_InferenceRequestSetReleaseCallback(Request* req
 }
 
 HOTROW_API Failure* TRITONSERVER_ServerInferAsync(Server* server, Request* request, void* trace) {
-  static const auto next = TRITONS(TRITONSERVER_ServerInferAsync);
+  static const auto next = ORIGINAL(TRITONSERVER_ServerInferAsync);
   try {
     if (const std::string refusal = admit(server, request); !refusal.empty()) {
       return unavailable(refusal);
@@ -148,7 +149,7 @@ HOTROW_API Failure* TRITONSERVER_ServerInferAsync(Server* server, Request* reque
 }
 
 HOTROW_API Failure* TRITONSERVER_InferenceRequestDelete(Request* request) {
-  static const auto next = TRITONS(TRITONSERVER_InferenceRequestDelete);
+  static const auto next = ORIGINAL(TRITONSERVER_InferenceRequestDelete);
   {
     const std::lock_guard lock(gate().mutex);
     gate().tickets.erase(request);

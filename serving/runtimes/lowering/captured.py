@@ -63,6 +63,11 @@ class CapturedProgram:
             for name, out in self.outputs.items()
         }
 
+    def pad_with_first_row(self, rows: int) -> None:
+        """Overwrite whatever earlier requests have left after the first `rows` rows."""
+        for array in self._host_inputs.values():
+            array[rows:] = array[0]
+
     def run(self, inputs: Arrays) -> Arrays:
         """The outputs are views, good until the next call."""
         rows: slice | EllipsisType = ...

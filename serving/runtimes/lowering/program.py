@@ -13,16 +13,16 @@ from torch import Tensor
 
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
+from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes, producer, scalar_value
-from hotrow.graph_surgery.passes.interaction import expand_interactions
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.plugin.lookup.table import Table
 from hotrow.serving.runtimes.lowering.linear import LINEAR, fuse_linear_layers, linear_step
 from hotrow.serving.runtimes.lowering.lookups import interaction_step, lookup_step
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT
-from hotrow.serving.runtimes.lowering.step import Step, Values, Workspace, to_tensor
+from hotrow.serving.runtimes.lowering.step import INDEX_FAULT, Step, Values, Workspace, to_tensor
 
 
 def check_operators(graph: gs.Graph) -> None:
@@ -86,10 +86,14 @@ class Program:
         self._steps = self._lower(graph)
 
     def run(self, inputs: Values, workspace: Workspace) -> Values:
+        workspace.index_faults.clear()
         values = self._all_values(inputs, workspace)
-        return {
+        outputs = {
             out: self._on_device(name, values, workspace) for out, name in self._outputs.items()
         }
+        if workspace.index_faults:
+            outputs[INDEX_FAULT] = torch.stack(workspace.index_faults).any().reshape(1)
+        return outputs
 
     def trace(self, inputs: Values) -> Values:
         """Every tensor that a step makes."""
@@ -163,7 +167,8 @@ class Program:
         def step(values: Values, workspace: Workspace) -> None:
             def run_body(name: str, arguments: Sequence[Tensor]) -> list[Tensor]:
                 body, steps = bodies[name]
-                own = workspace if is_decided else Workspace()  # Shapes may differ by iteration.
+                # Shapes may differ from one iteration to the next, so nothing is kept.
+                own = workspace if is_decided else Workspace(index_faults=workspace.index_faults)
                 given = zip(body.inputs, arguments, strict=True)
                 scope = values | {tensor.name: value.to(self._device) for tensor, value in given}
                 for inner in steps:
@@ -199,7 +204,8 @@ class Program:
 
         def step(values: Values, workspace: Workspace) -> None:
             found = operator(
-                attributes, *(argument(i, values, workspace) for i in range(len(inputs)))
+                attributes | {"workspace": workspace},
+                *(argument(i, values, workspace) for i in range(len(inputs))),
             )
             for name, value in zip(
                 outputs, [found] if isinstance(found, Tensor) else found, strict=False

@@ -55,20 +55,27 @@ def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tenso
     return x
 
 
-def _from_the_start(indices: Tensor, size: int) -> Tensor:
-    # On a GPU an index out of range would end the process, so there it wraps around instead.
-    return (indices % size if indices.is_cuda else indices + (indices < 0) * size).long()
+def _from_the_start(attributes: Attributes, indices: Tensor, size: int) -> Tensor:
+    """ONNX counts a negative index from the end."""
+    counted = (indices + (indices < 0) * size).long()
+    if not indices.is_cuda:
+        return counted
+    # On a GPU an index out of range would destroy the CUDA context. So it is clamped, and the
+    # runtime fails the request when it sees the flag.
+    clamped = counted.clamp(0, size - 1)
+    attributes["workspace"].index_faults.append((clamped != counted).any())
+    return clamped
 
 
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0) % x.ndim
-    picked = x.index_select(axis, _from_the_start(indices.reshape(-1), x.shape[axis]))
+    picked = x.index_select(axis, _from_the_start(attributes, indices.reshape(-1), x.shape[axis]))
     return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
 def _gather_elements(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0)
-    return x.gather(axis, _from_the_start(indices, x.shape[axis]))
+    return x.gather(axis, _from_the_start(attributes, indices, x.shape[axis]))
 
 
 def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
@@ -77,8 +84,13 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
         torch.arange(size, device=x.device).reshape(-1, *[1] * (indices.ndim - 2 - axis))
         for axis, size in enumerate(x.shape[:shared])
     ]
-    picks = zip(indices.unbind(-1), x.shape[shared:], strict=False)
-    return x[(*along_batch, *(_from_the_start(pick, size) for pick, size in picks))]
+    picks = [
+        _from_the_start(attributes, pick, size)
+        for pick, size in zip(indices.unbind(-1), x.shape[shared:], strict=False)
+    ]
+    if not x.is_cuda and any((pick < 0).any() for pick in picks):
+        raise IndexError("an index is out of range")  # Indexing would count from the end again.
+    return x[(*along_batch, *picks)]
 
 
 def _constant_of_shape(attributes: Attributes, shape: list[int]) -> Tensor:

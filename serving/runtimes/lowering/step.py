@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+INDEX_FAULT = "hotrow.index_fault"
+"""An extra output of a program that gathers on a GPU: whether any index was out of range."""
+
 
 @dataclass
 class Workspace:
@@ -18,6 +21,8 @@ class Workspace:
     kept: dict[str, Tensor] = field(default_factory=dict)
     live_rows: Tensor | None = None
     """An int32 on the GPU: how many leading rows of the batch are not padding."""
+    index_faults: list[Tensor] = field(default_factory=list)
+    """For each gather of the current run on a GPU, whether an index was out of range."""
 
 
 Values = dict[str, Tensor]

@@ -1,64 +1,38 @@
-"""Decides how a bundle, or a configuration's bare tables, will be served."""
+"""A deployment: one model, with all the decisions about how Triton will serve it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
-from hotrow.bundle.bundle import CONFIG, Bundle
-from hotrow.bundle.signature import DYNAMIC, Signature, TensorSpec
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.signature import Signature
 from hotrow.common.errors import HotrowError
-from hotrow.hps_config.config import HpsConfig, ModelConfig, read_config
-from hotrow.plugin.lookup.table import why_no_gpu
-from hotrow.serving.engine.origin import read_trusted_engine
-from hotrow.serving.runtimes.base import RuntimeName
-from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
+from hotrow.hps_config.config import HpsConfig, ModelConfig
 from hotrow.serving.settings import ServingSettings
-from hotrow.serving.triton.installation import Installation
-from hotrow.text.description import Description
 
-Executor = Literal["tensorrt_plan", "tensorrt", "torch", "onnxruntime", "tables", "strings"]
-"""Triton's own TensorRT backend, or what runs in its Python backend."""
-
-KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
-_TABLES_SIGNATURE = Signature(
-    inputs=[
-        TensorSpec(name=KEYS, dtype="int64", shape=[DYNAMIC, DYNAMIC]),
-        TensorSpec(name=NUMKEYS, dtype="int32", shape=[DYNAMIC, DYNAMIC]),
-    ],
-    outputs=[TensorSpec(name=ROWS, dtype="float32", shape=[DYNAMIC, DYNAMIC])],
-)
+Executor = Literal["tensorrt_plan", "tensorrt", "torch", "onnxruntime", "tables", "python"]
+"""Triton's own TensorRT backend, or what runs inside its Python backend: one of our runtimes, the
+bare tables, or an ensemble's step that is plain Python."""
 
 
-@dataclass(frozen=True)
-class Machine:
-    """Each function says why something cannot run there, or nothing. By default, all can."""
+class Ensemble(Protocol):
+    """The steps that a kind of model needs around its graph, such as a text model's tokeniser."""
 
-    why_no_gpu: Callable[[], str] = str
-    why_torch_has_no_gpu: Callable[[], str] = str
-    why_no_plans: Callable[[], str] = str
+    @property
+    def signature(self) -> Signature:
+        """The inputs and outputs that callers see."""
 
-    @classmethod
-    def this_one(cls, triton: Installation | None) -> Self:
-        lacks_plans = triton is not None and not triton.has_tensorrt_backend
-        lack = "this Triton has no TensorRT backend" if lacks_plans else ""
-        return cls(why_no_gpu, why_torch_has_no_gpu, lambda: lack)
+    @property
+    def why_no_plan(self) -> str:
+        """Why Triton's TensorRT backend cannot run the graph's step, or nothing."""
 
+    def steps(self, deployment: "Deployment", version: int) -> list["Deployment"]:
+        """One Triton model for each step, named MODEL.VERSION.STEP."""
 
-@dataclass(frozen=True)
-class Wishes:
-    """What the flags ask for."""
-
-    runtime: RuntimeName = "auto"
-    gpus: list[int] | None = None
-    """By default each model's deployed_device_list, if there is a GPU."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of serving.json, which override a bundle's own unless they are None."""
-
-    def with_settings(self, **values: Any) -> Self:
-        given = {key: value for key, value in values.items() if value is not None}
-        return dataclasses.replace(self, settings={**self.settings, **given})
+    def write_files(self, folder: Path) -> None:
+        """Write what the steps need into the folder of the ensemble's version."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +45,7 @@ class Deployment:
     """Empty for the CPU."""
     settings: ServingSettings
     max_batch: int
-    """Triton's: 0 where requests cannot be joined along a first axis."""
+    """Triton's max_batch_size, which is 0 if requests cannot be joined along their first axis."""
     signature: Signature
     config: HpsConfig
     model: ModelConfig
@@ -79,10 +53,16 @@ class Deployment:
     frozen_tables: Path | None = None
     """An earlier version's source, whose tables stay in service in place of this one's."""
     reasons: Sequence[str] = ()
-    """Why faster ways of serving it were passed over."""
-    text: Description | None = None
+    """Why faster ways of serving the model were passed over."""
     max_rows: int | None = None
-    """An engine's limit on a batch that Triton does not know as one. Our client splits at it."""
+    """An engine's row limit where `max_batch` is 0. Our client splits its calls at this size."""
+    ensemble: Ensemble | None = None
+    python_module: str = "hotrow.serving.triton.stub.backend"
+    """The module whose TritonPythonModel the Python backend runs."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """Further parameters for config.pbtxt."""
+    ensemble_names: Mapping[str, str] = field(default_factory=dict)
+    """For a step: the ensemble's name for each tensor that the step calls something else."""
 
     def __post_init__(self) -> None:
         if any(size > self.max_batch for size in self.settings.preferred_batch_sizes):
@@ -95,8 +75,21 @@ class Deployment:
     def tables_source(self) -> Path:
         return self.frozen_tables or self.source
 
+    def steps(self, version: int) -> list["Deployment"]:
+        """The models behind an ensemble. Any other model has none."""
+        return self.ensemble.steps(self, version) if self.ensemble else []
+
+    def with_tables_of(self, earlier: Self) -> Self:
+        """This deployment, but keeping the tables that `earlier` serves."""
+        own, kept = _describe_tables(self.model), _describe_tables(earlier.model)
+        if own != kept:
+            raise HotrowError(
+                f"{self.source}: freeze_sparse keeps the tables {kept}, but this model needs {own}"
+            )
+        return dataclasses.replace(self, frozen_tables=earlier.tables_source)
+
     def served_config(self) -> HpsConfig:
-        """The lookup gets its GPUs and processes from what also makes Triton's instance group."""
+        """The HPS configuration, with the same GPUs and instances as Triton's instance group."""
         settings = self.settings
         changes: dict[str, Any] = {
             "served_as": self.name,
@@ -115,7 +108,7 @@ class Deployment:
         return self.config.model_copy(update={"models": [self.model.model_copy(update=changes)]})
 
     def check_beside(self, others: Iterable["Deployment"]) -> None:
-        """An engine finds its tables by bundle id alone, so it could take another name's."""
+        """An engine finds its tables by bundle id alone, so it could take another model's."""
         for other in others:
             if (
                 other.name != self.name
@@ -125,119 +118,30 @@ class Deployment:
                 and self.bundle.manifest.id == other.bundle.manifest.id
             ):
                 raise HotrowError(
-                    f"{self.name}: found the same bundle served as {other.name}, expected a bundle "
-                    "with an engine under one name only"
+                    f"{self.name}: the same bundle is already served as {other.name}, and a bundle "
+                    "with an engine can be served under one name only"
                 )
 
     def explain(self) -> str:
-        why = f" ({'; '.join(self.reasons)})" if self.reasons else ""
-        return f"{self.name}: {self.describe()}{why}"
+        """How the model is served, and why not in a faster way."""
+        if not self.reasons:
+            return f"{self.name}: {self.describe()}"
+        return f"{self.name}: {self.describe()} ({'; '.join(self.reasons)})"
 
     def describe(self) -> str:
-        what = self.executor + ("" if self.executor in ("tensorrt_plan", "tables") else " runtime")
-        count = self.settings.instances
-        where = f"GPUs {self.gpus}" if self.gpus else "the CPU"
-        each = " on each" * bool(self.gpus)
-        return f"{what} on {where}" + (f", {count} instances{each}" if count > 1 else "")
+        text: str = self.executor
+        if self.executor not in ("tensorrt_plan", "tables"):
+            text += " runtime"
+        text += f" on GPUs {self.gpus}" if self.gpus else " on the CPU"
+        if self.settings.instances > 1:
+            text += f", {self.settings.instances} instances"
+            if self.gpus:
+                text += " on each"
+        return text
 
 
-def _plan_batch_limit(bundle: Bundle, settings: ServingSettings, machine: Machine) -> int:
-    """Fails, with the reason, unless Triton's own TensorRT backend can serve the bundle."""
-    if why := machine.why_no_gpu():
-        raise HotrowError(why)
-    if (text := Description.of(bundle.folder)) and text.task == "generate":
-        raise HotrowError("generation runs the graph in a loop")
-    if not all(spec.shape for spec in (*bundle.manifest.inputs, *bundle.manifest.outputs)):
-        raise HotrowError("Triton's TensorRT backend takes no scalars")
-    record = read_trusted_engine(bundle)
-    if settings.precision not in (None, record.precision):
-        raise HotrowError(f"the engine is {record.precision}")
-    if record.flavour != "tensorrt":
-        raise HotrowError(f"Triton cannot load an engine from {record.flavour}")
-    if why := machine.why_no_plans():
-        raise HotrowError(why)
-    return record.max_batch
-
-
-def _choose_executor(
-    bundle: Bundle, wishes: Wishes, settings: ServingSettings, machine: Machine
-) -> tuple[Executor, bool, int, list[str]]:
-    """Also whether it runs on GPUs, its batch limit, and why better ones were passed over."""
-    runtime, reasons = wishes.runtime, []
-    if runtime in ("auto", "tensorrt"):
-        try:
-            limit = _plan_batch_limit(bundle, settings, machine)
-        except HotrowError as error:
-            reasons.append(f"not tensorrt_plan: {error}")
-        else:
-            return "tensorrt_plan", True, min(limit, settings.max_batch or limit), []
-    if runtime == "onnxruntime":
-        no_gpu = "the onnxruntime runtime runs on the CPU"
-    else:
-        no_gpu = machine.why_no_gpu() if runtime == "tensorrt" else machine.why_torch_has_no_gpu()
-    if no_gpu and (wishes.gpus or runtime == "tensorrt"):
-        raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
-    if runtime == "tensorrt":
-        read_trusted_engine(bundle)  # The Python backend trusts whatever it is given.
-    if no_gpu and runtime != "torch" and settings.precision not in (None, "fp32"):
-        raise HotrowError(
-            f"the options or {bundle.folder}'s serving.json ask for a GPU, with precision "
-            f"{settings.precision}, but {no_gpu}; pass --precision fp32"
-        )
-    if runtime == "auto":
-        runtime = "onnxruntime" if no_gpu else "torch"
-        reasons += [f"not torch: {no_gpu}"] if no_gpu else []
-    return runtime, not no_gpu, settings.max_batch or bundle.config.max_batch_size, reasons
-
-
-def deploy_bundle(bundle: Bundle, wishes: Wishes, machine: Machine) -> Deployment:
-    bundle.check_stores_allowed()
-    settings = ServingSettings.of(bundle).changed(**wishes.settings)
-    signature = text.signature if (text := Description.of(bundle.folder)) else bundle.manifest
-    executor, on_gpus, limit, reasons = _choose_executor(bundle, wishes, settings, machine)
-    gpus = (wishes.gpus or bundle.config.deployed_device_list) if on_gpus else []
-    # A tensor with only a batch axis would change rank for clients, so such models go unbatched.
-    batched = signature.is_batched and all(
-        len(spec.shape) > 1 for spec in (*signature.inputs, *signature.outputs)
-    )
-    max_batch = limit if batched and settings.max_batch != 0 else 0
-    hides_limit = executor == "tensorrt_plan" and signature.is_batched and not max_batch
-    return Deployment(
-        settings.name or bundle.manifest.model,
-        bundle.folder,
-        executor,
-        gpus,
-        settings,
-        max_batch,
-        signature,
-        HpsConfig.read(bundle.folder / CONFIG),
-        bundle.config,
-        bundle,
-        reasons=reasons,
-        text=text,
-        max_rows=limit if hides_limit else None,
-    )
-
-
-def deploy_tables(path: Path, wishes: Wishes, machine: Machine) -> list[Deployment]:
-    """One for each model of an HPS configuration, speaking the protocol of HPS's backend."""
-    config, deployments = read_config(path).located(path), []
-    settings = ServingSettings(format_version=1).changed(**wishes.settings)
-    if (no_gpu := machine.why_no_gpu()) and wishes.gpus:
-        raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
-    for model in config.models:
-        gpus = [] if no_gpu or not model.gpucache else wishes.gpus or model.deployed_device_list
-        deployment = Deployment(
-            model.model,
-            path.absolute(),
-            "tables",
-            gpus,
-            settings,
-            min(settings.max_batch or model.max_batch_size, 2**31 - 1),
-            _TABLES_SIGNATURE,
-            config,
-            model,
-            reasons=[no_gpu] if no_gpu else [],
-        )
-        deployments.append(deployment)
-    return deployments
+def _describe_tables(model: ModelConfig) -> list[str]:
+    return [
+        f"{model.table_name(table_id)} of width {width} and default {model.default_value(table_id)}"
+        for table_id, width in enumerate(model.embedding_vecsize_per_table)
+    ]

@@ -2,26 +2,21 @@
 
 models/NAME/config.pbtxt    names the one version to serve
 models/NAME/N/              model.py or model.plan
-models/NAME.N.STEP/         the steps of a text model's ensemble
-views/NAME/N/               links to a bundle's files, beside the hps.json that is served
+models/NAME.N.STEP/         the steps of an ensemble
+views/NAME/N/               a view: links to a bundle's files, and the hps.json that is served
 bundles/NAME                a link to the view being served, where an engine's plugin looks
 """
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from hotrow.bundle.bundle import CONFIG, PLAN
 from hotrow.serving.triton.repository.deployment import Deployment
-from hotrow.serving.triton.repository.ensemble import (
-    STRINGS_ENVIRONMENT,
-    front_config,
-    step_config,
-    steps_of,
-)
-from hotrow.serving.triton.strings_environment import write_strings_environment
+from hotrow.serving.triton.repository.model_config import model_config
 
 MODEL_CONFIG = "config.pbtxt"
 OWN_NAMES = ("models", "views", "bundles", "backends")
@@ -33,7 +28,7 @@ import sys
 
 sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
 
-from hotrow.serving.triton.stub.{module} import TritonPythonModel
+from {module} import TritonPythonModel
 """
 
 
@@ -50,20 +45,22 @@ def write_version(deployment: Deployment, folder: Path) -> None:
     if deployment.executor == "tensorrt_plan":
         shutil.copyfile(deployment.source / PLAN, folder / PLAN)
     else:
-        module = "strings" if deployment.executor == "strings" else "backend"
-        (folder / "model.py").write_text(_MODEL_PY.format(module=module))
+        (folder / "model.py").write_text(_MODEL_PY.format(module=deployment.python_module))
 
 
 def write_models(
-    deployment: Deployment, version: int, models: Path, view: Path, **parameters: str
+    deployment: Deployment,
+    version: int,
+    models: Path,
+    view: Path,
+    parameters: Mapping[str, str] | None = None,
 ) -> None:
-    """All of a version but its own config.pbtxt. `view` is relative to any model's folder."""
-    own = models / deployment.name / str(version)
-    if not (steps := steps_of(deployment, version)):
-        write_version(deployment, own)
+    """Write all of a version but its own config.pbtxt. `view` is relative to a model's folder."""
+    if not (steps := deployment.steps(version)):
+        write_version(deployment, models / deployment.name / str(version))
     for step in steps:
         write_version(step, models / step.name / str(version))
-        text = step_config(step, deployment, version, view, **parameters)
+        text = model_config(step, version, view, parameters)
         (models / step.name / MODEL_CONFIG).write_text(text, encoding="utf-8")
 
 
@@ -93,20 +90,20 @@ class Repository:
         model, view = self.models / deployment.name, self.view(deployment.name, version)
         write_view(deployment, view)
         write_models(deployment, version, self.models, Path(os.path.relpath(view, model)))
-        if deployment.text:
-            write_strings_environment(model / str(version) / STRINGS_ENVIRONMENT)
+        if deployment.ensemble:
+            deployment.ensemble.write_files(model / str(version))
         self.point_at(deployment, version)
 
     def point_at(self, deployment: Deployment, version: int) -> None:
         """Make this the version that Triton loads next."""
         model, view = self.models / deployment.name, self.view(deployment.name, version)
-        text = front_config(deployment, version, Path(os.path.relpath(view, model)))
+        text = model_config(deployment, version, Path(os.path.relpath(view, model)))
         (model / MODEL_CONFIG).write_text(text, encoding="utf-8")
         (self.bundles / deployment.name).unlink(missing_ok=True)
         (self.bundles / deployment.name).symlink_to(os.path.relpath(view, self.bundles))
 
     def remove_version(self, name: str, version: int) -> None:
-        """Its view stays: a store that later versions share is restarted from the first one's."""
+        """The view stays, as later versions may reload tables or restart a store from it."""
         for folder in (self.models / name / str(version), *self.models.glob(f"{name}.{version}.*")):
             shutil.rmtree(folder, ignore_errors=True)
 

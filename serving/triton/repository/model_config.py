@@ -1,63 +1,77 @@
-"""The text of a model's config.pbtxt."""
+"""A model's config.pbtxt."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
 
 from hotrow.bundle.signature import DYNAMIC, TensorSpec
-from hotrow.client.served import MAX_ROWS_PARAMETER
-from hotrow.client.transports.base import TRITON_TYPES
+from hotrow.common.triton_protocol import MAX_ROWS_PARAMETER, TRITON_TYPES
 from hotrow.features.encoding.encoder import FEATURES_PARAMETER, encoding_of
 from hotrow.serving.triton.repository.deployment import Deployment
 
 
-def quoted(text: object) -> str:
-    """JSON's escapes for quotes, backslashes and line ends are also protobuf's."""
-    return json.dumps(str(text), ensure_ascii=False)
-
-
 def _data_type(spec: TensorSpec) -> str:
-    kind = "STRING" if spec.dtype == "string" else TRITON_TYPES[spec.numpy_dtype]
-    return f"data_type: TYPE_{kind}"
+    return "TYPE_STRING" if spec.dtype == "string" else f"TYPE_{TRITON_TYPES[spec.numpy_dtype]}"
 
 
 def _dims(spec: TensorSpec, deployment: Deployment) -> list[int]:
-    return spec.shape[1:] if deployment.max_batch else spec.shape
-
-
-def _tensor(side: str, spec: TensorSpec, deployment: Deployment) -> str:
+    shape = spec.shape[1:] if deployment.max_batch else spec.shape
     # Triton has no scalars, so one gets an axis, which our backend removes again.
-    shape = f"dims: {_dims(spec, deployment) or [1]}"
-    ragged = " allow_ragged_batch: true" * (side == "input" and deployment.executor == "tables")
-    return f"{side} {{ name: {quoted(spec.name)} {_data_type(spec)} {shape}{ragged} }}"
+    return shape or [1]
 
 
-def _scheduler(deployment: Deployment) -> list[str]:
-    """Sets no queue policy, which would stall requests: see plugin/triton/gate/queue.cpp."""
+def _add_tensors(config: Any, deployment: Deployment) -> None:
+    for spec in deployment.signature.inputs:
+        config.input.add(
+            name=spec.name,
+            data_type=_data_type(spec),
+            dims=_dims(spec, deployment),
+            allow_ragged_batch=deployment.executor == "tables",
+        )
+    for spec in deployment.signature.outputs:
+        config.output.add(name=spec.name, data_type=_data_type(spec), dims=_dims(spec, deployment))
+
+
+def _add_execution(config: Any, deployment: Deployment) -> None:
     settings = deployment.settings
-    if not (settings.dynamic_batching and deployment.max_batch):
-        return []
-    return [
-        "dynamic_batching {",
-        *(f"  preferred_batch_size: {size}" for size in settings.preferred_batch_sizes),
-        f"  max_queue_delay_microseconds: {settings.queue_delay_us}",
-        "}",
-    ]
+    if deployment.executor == "tensorrt_plan":
+        config.platform = "tensorrt_plan"
+        _add_warm_up(config, deployment)
+    else:
+        config.backend = "python"
+    kind = "KIND_GPU" if deployment.gpus else "KIND_CPU"
+    config.instance_group.add(count=settings.instances, kind=kind, gpus=deployment.gpus)
+    # No queue policy is set, as it would stall requests: see plugin/triton/gate/queue.cpp.
+    if settings.dynamic_batching and deployment.max_batch:
+        config.dynamic_batching.preferred_batch_size.extend(settings.preferred_batch_sizes)
+        config.dynamic_batching.max_queue_delay_microseconds = settings.queue_delay_us
 
 
-def _warm_up(deployment: Deployment) -> list[str]:
-    """The Python backend warms itself. Only for the batch axis is a size known to fit an engine."""
-    specs, rows = deployment.signature.inputs, max(1, deployment.max_batch)
-    if deployment.executor != "tensorrt_plan" or any(
-        DYNAMIC in _dims(s, deployment) for s in specs
-    ):
-        return []
-    inputs = [
-        f"  inputs {{ key: {quoted(spec.name)} value {{ {_data_type(spec)} "
-        f"dims: {_dims(spec, deployment)} zero_data: true }} }}"
-        for spec in specs
-    ]
-    return ["model_warmup {", f'  name: "zeros" batch_size: {rows}', *inputs, "}"]
+def _add_warm_up(config: Any, deployment: Deployment) -> None:
+    """Only for the batch axis do we know a size that is sure to fit the engine."""
+    inputs = deployment.signature.inputs
+    if any(DYNAMIC in _dims(spec, deployment) for spec in inputs):
+        return
+    zeros = {
+        s.name: {"data_type": _data_type(s), "dims": _dims(s, deployment), "zero_data": True}
+        for s in inputs
+    }
+    config.model_warmup.add(name="zeros", batch_size=max(1, deployment.max_batch), inputs=zeros)
+
+
+def _add_steps(config: Any, steps: list[Deployment], version: int) -> None:
+    config.platform = "ensemble"
+    for step in steps:
+        names = step.ensemble_names
+        config.ensemble_scheduling.step.add(
+            model_name=step.name,
+            model_version=version,
+            input_map={s.name: names.get(s.name, s.name) for s in step.signature.inputs},
+            output_map={s.name: names.get(s.name, s.name) for s in step.signature.outputs},
+        )
 
 
 def _parameters(deployment: Deployment, view: Path) -> dict[str, object]:
@@ -81,36 +95,22 @@ def _parameters(deployment: Deployment, view: Path) -> dict[str, object]:
     return parameters
 
 
-def parameter_lines(deployment: Deployment, view: Path, further: Mapping[str, str]) -> list[str]:
-    return [
-        f'parameters {{ key: "{key}" value {{ string_value: {quoted(value)} }} }}'
-        for key, value in {**_parameters(deployment, view), **further}.items()
-    ]
+def model_config(
+    deployment: Deployment, version: int, view: Path, parameters: Mapping[str, str] | None = None
+) -> str:
+    """`view` is where the backend finds what it serves, relative to the model's folder.
 
-
-def interface(deployment: Deployment, version: int, kind: str) -> list[str]:
-    return [
-        f"name: {quoted(deployment.name)}",
-        kind,
-        f"version_policy {{ specific {{ versions: {version} }} }}",
-        f"max_batch_size: {deployment.max_batch}",
-        *(_tensor("input", spec, deployment) for spec in deployment.signature.inputs),
-        *(_tensor("output", spec, deployment) for spec in deployment.signature.outputs),
-    ]
-
-
-def model_config(deployment: Deployment, version: int, view: Path, **parameters: str) -> str:
-    """`view` is where the backend finds what it serves, relative to the model's folder."""
-    gpus = deployment.gpus
-    place = f"KIND_GPU gpus: {gpus}" if gpus else "KIND_CPU"
-    is_plan = deployment.executor == "tensorrt_plan"
-    lines = [
-        *interface(
-            deployment, version, 'platform: "tensorrt_plan"' if is_plan else 'backend: "python"'
-        ),
-        *_scheduler(deployment),
-        f"instance_group {{ count: {deployment.settings.instances} kind: {place} }}",
-        *_warm_up(deployment),
-        *parameter_lines(deployment, view, parameters),
-    ]
-    return "\n".join(lines) + "\n"
+    `parameters` are added to the model's own, which take precedence.
+    """
+    config = model_config_pb2.ModelConfig(name=deployment.name, max_batch_size=deployment.max_batch)
+    config.version_policy.specific.versions.append(version)
+    _add_tensors(config, deployment)
+    values = _parameters(deployment, view)
+    if steps := deployment.steps(version):
+        _add_steps(config, steps, version)
+    else:
+        _add_execution(config, deployment)
+        values |= {**(parameters or {}), **deployment.parameters}
+    for key, value in values.items():
+        config.parameters[key].string_value = str(value)
+    return str(text_format.MessageToString(config, as_utf8=True))

@@ -13,8 +13,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, Self
 
-from hotrow.client.transports.base import Endpoint, Json
 from hotrow.common.errors import HotrowError
+from hotrow.common.triton_protocol import Json
 
 _ANY_HOST = "0.0.0.0"
 _REQUEST_SECONDS = 5
@@ -67,27 +67,28 @@ class Listener:
             _send(peer, answer)
 
 
-def _reach(url: str) -> socket.socket:
-    endpoint = Endpoint.parse(url)
+def _connect(hostname: str, port: int) -> socket.socket:
     with contextlib.suppress(OSError):
-        host = socket.gethostbyname(endpoint.host)
+        host = socket.gethostbyname(hostname)
         with socket.socket() as probe:
             probe.bind((host, 0))  # Fails for another machine's address.
         for listening_on in (host, _ANY_HOST):
             peer = socket.socket(socket.AF_UNIX)
-            if peer.connect_ex(_socket_name(listening_on, endpoint.port)) == 0:
+            if peer.connect_ex(_socket_name(listening_on, port)) == 0:
                 return peer
             peer.close()
     raise HotrowError(
-        f"{url}: found no `hotrow serve` with that HTTP address on this machine; "
+        f"{hostname}:{port}: found no `hotrow serve` with that HTTP address on this machine; "
         "run this where the server runs"
     )
 
 
-def ask(url: str, request: Json) -> str:
-    with _reach(url) as peer:
+def ask(host: str, port: int, request: Json) -> str:
+    """Send a request to the server with this HTTP address, and return what it reports."""
+    url = f"{host}:{port}"
+    with _connect(host, port) as peer:
         if os.geteuid() not in (0, _user_of(peer)):
-            raise HotrowError(f"{url}: found a server of user {_user_of(peer)}, expected your own")
+            raise HotrowError(f"{url}: the server belongs to user {_user_of(peer)}, not to you")
         _send(peer, request)
         try:
             answer = _receive(peer)

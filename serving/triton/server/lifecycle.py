@@ -1,7 +1,6 @@
 """Adds, replaces and retires the models of a running Triton."""
 
 import contextlib
-import dataclasses
 import re
 import time
 from dataclasses import dataclass
@@ -9,29 +8,44 @@ from pathlib import Path
 
 from hotrow.bundle.bundle import CONFIG, Bundle
 from hotrow.bundle.table_files import VECTOR_FILE
+from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
-from hotrow.plugin.lookup.table import open_model_tables
+from hotrow.plugin.lookup.table import Table, open_model_tables
+from hotrow.plugin.updates.live import refusing_updates
+from hotrow.serving.runtimes.choice import open_runtime
+from hotrow.serving.runtimes.trial import try_model
 from hotrow.serving.triton.repository.deployment import Deployment
-from hotrow.serving.triton.repository.ensemble import steps_of
 from hotrow.serving.triton.repository.layout import Repository
 from hotrow.serving.triton.server.process import Triton
 
 _POLL_SECONDS = 0.05
 _RETIRE_SECONDS = 60
-_TRITONS_WRAPPING = re.compile(r"^load failed.*? state: Internal: (HotrowError: )?|\n\nAt:.*", re.S)
+# What Triton puts before and after the message of an exception that fails a load.
+_TRITONS_WRAPPING = re.compile(r"^load failed.*? state: Internal: (\w+Error: )?|\n\nAt:.*", re.S)
 
 
 @dataclass(frozen=True)
 class _Version:
     number: int
     deployment: Deployment
-    contents: object
-    held: contextlib.ExitStack
-    """Its files, and the one host copy of its tables, to which Triton's processes attach."""
+    fingerprint: object
+    tables: list[Table]
+    """The one host copy of each table, to which Triton's processes attach."""
+    resources: contextlib.ExitStack
+    """Closing it lets go of the tables and removes the version from the repository."""
+    table_folders: set[Path]
+    """Where its rows come from. For frozen tables, these are an earlier version's folders."""
+
+    def check_unchanged(self) -> None:
+        if _fingerprint(self.deployment) != self.fingerprint:
+            raise HotrowError(
+                f"{self.deployment.source}: its files have been overwritten since they were "
+                "served; keep each version in a folder of its own"
+            )
 
 
-def _contents(deployment: Deployment) -> object:
-    """Changes when the files that it was loaded from are overwritten."""
+def _fingerprint(deployment: Deployment) -> object:
+    """A value that changes when the deployment's files are overwritten."""
     if deployment.bundle:
         return Bundle.open(deployment.source, deployment.bundle.trust).manifest.id
     files = (Path(folder, VECTOR_FILE) for folder in deployment.model.sparse_files)
@@ -51,19 +65,9 @@ def _check_interchangeable(new: Deployment, old: Deployment) -> None:
             )
 
 
-def _with_tables_of(new: Deployment, old: Deployment) -> Deployment:
-    found, expected = (
-        [
-            f"{model.model}/{model.table_name(table_id)} of width {width}"
-            for table_id, width in enumerate(model.embedding_vecsize_per_table)
-        ]
-        for model in (new.model, old.model)
-    )
-    if found != expected:
-        raise HotrowError(
-            f"{new.source}: found tables {found}, expected {expected} for freeze_sparse to keep"
-        )
-    return dataclasses.replace(new, frozen_tables=old.tables_source)
+def _table_folders(deployment: Deployment) -> set[Path]:
+    root = deployment.source if deployment.bundle else Path()
+    return {(root / folder).resolve() for folder in deployment.model.sparse_files}
 
 
 class Models:
@@ -77,9 +81,20 @@ class Models:
     def deployments(self) -> dict[str, Deployment]:
         return {name: version.deployment for name, version in self._serving.items()}
 
+    def tables_of(self, name: str) -> list[Table]:
+        return self._current(name).tables
+
+    def needs_room(self, name: str) -> str:
+        """Why a table of the model cannot follow its updates without a reload, or nothing."""
+        return next(filter(None, (table.needs_reload() for table in self.tables_of(name))), "")
+
+    def check_unchanged(self, name: str) -> None:
+        """Fails unless loading the model again would serve what it serves now."""
+        self._current(name).check_unchanged()
+
     def place(self, deployment: Deployment) -> None:
-        """For Triton to find when it starts."""
-        self._serving[deployment.name] = self._prepare(deployment)
+        """Put a model into the repository, for Triton to find when it starts."""
+        self._serving[deployment.name] = self._prepare(deployment, None)
 
     def load(self, deployment: Deployment) -> int:
         """Returns the new version's number once it serves. If it cannot, the old one goes on."""
@@ -89,22 +104,27 @@ class Models:
         _check_interchangeable(deployment, old.deployment)
         freezes = deployment.settings.freeze_sparse
         if deployment.model.freeze_sparse if freezes is None else freezes:
-            deployment = _with_tables_of(deployment, old.deployment)
+            deployment = deployment.with_tables_of(old.deployment)
         number = self._switch(deployment)
         self._replaced.setdefault(deployment.name, []).append(old)
         return number
 
+    def reload(self, name: str) -> int:
+        """Serve the same model with new processes, and with fresh spare rows if it needs them.
+
+        The version gets a new number, but a rollback passes over it.
+        """
+        current = self._current(name)
+        current.check_unchanged()
+        return self._switch(current.deployment)
+
     def rollback(self, name: str) -> int:
         """Serve what the current version replaced, as a new version."""
-        current = self._require(name).deployment
+        current = self._current(name).deployment
         if not (earlier := self._replaced.get(name)):
             raise HotrowError(f"{name}: found no earlier version to go back to")
+        earlier[-1].check_unchanged()
         wanted = earlier[-1].deployment
-        if _contents(wanted) != earlier[-1].contents:
-            raise HotrowError(
-                f"{wanted.source}: found its files overwritten, expected them as they were served; "
-                "keep each version in a folder of its own"
-            )
         if (frozen := wanted.frozen_tables) not in (None, current.tables_source):
             raise HotrowError(
                 f"{name}: the earlier version had the tables of {frozen}, which are no longer "
@@ -117,8 +137,8 @@ class Models:
         return number
 
     def unload(self, name: str) -> None:
-        """Returns once the requests that it had accepted are answered."""
-        version = self._require(name)
+        """Returns once the requests that the model had accepted are answered."""
+        version = self._current(name)
         self._triton.unload(name)
         del self._serving[name]
         self._replaced.pop(name, None)
@@ -127,23 +147,36 @@ class Models:
 
     def close(self) -> None:
         while self._serving:
-            self._serving.popitem()[1].held.close()
+            self._serving.popitem()[1].resources.close()
 
-    def _require(self, name: str) -> _Version:
+    def _current(self, name: str) -> _Version:
         if name not in self._serving:
-            raise HotrowError(f"found models {sorted(self._serving)}, expected {name!r}")
+            raise HotrowError(f"the server has no model {name!r}, only {sorted(self._serving)}")
         return self._serving[name]
 
-    def _prepare(self, deployment: Deployment) -> _Version:
+    def _prepare(self, deployment: Deployment, old: _Version | None) -> _Version:
         name = deployment.name
         number = max(self._last_numbers.get(name, 0) + 1, deployment.settings.version)
-        self._last_numbers[name], view = number, self._repository.view(name, number)
-        with contextlib.ExitStack() as held:
-            held.callback(self._repository.remove_version, name, number)
+        self._last_numbers[name] = number
+        view, own_folders = self._repository.view(name, number), _table_folders(deployment)
+        folders = old.table_folders if old and deployment.frozen_tables else own_folders
+        with contextlib.ExitStack() as resources:
+            resources.callback(self._repository.remove_version, name, number)
             self._repository.add(deployment, number)
             tables = open_model_tables(view / CONFIG, deployment.model.model)
-            held.callback(tables.clear)
-            return _Version(number, deployment, _contents(deployment), held.pop_all())
+            resources.callback(tables.clear)
+            for unused in own_folders - folders:
+                reason = (
+                    f"the model {name} was loaded with freeze_sparse, and serves the tables of "
+                    f"{deployment.frozen_tables}; update those"
+                )
+                resources.enter_context(refusing_updates(unused, reason))
+            if deployment.executor == "tensorrt_plan":
+                # The Python backend tries its models itself, but TensorRT's does not.
+                served = Bundle.open(view, EVERYTHING)
+                try_model(served, open_runtime(served, "onnxruntime", None, None))
+            fingerprint = _fingerprint(deployment)
+            return _Version(number, deployment, fingerprint, tables, resources.pop_all(), folders)
 
     def _switch(self, deployment: Deployment) -> int:
         name, old = deployment.name, self._serving.get(deployment.name)
@@ -152,12 +185,13 @@ class Models:
                 undo.callback(self._repository.point_at, old.deployment, old.number)
             else:
                 undo.callback(self._repository.remove_model, name)
-            new = self._prepare(deployment)
-            undo.enter_context(new.held)
+            new = self._prepare(deployment, old)
+            undo.enter_context(new.resources)
             try:
                 self._triton.load(name)
             except HotrowError as error:
-                # Not after Ctrl-C, when the next order would get the answer to this one.
+                # This is not left to `undo`: after Ctrl-C the load is still under way, and another
+                # command would be given its answer.
                 self._unload_steps(new)
                 cause = _TRITONS_WRAPPING.sub("", str(error))
                 raise HotrowError(f"Triton cannot load {deployment.source}: {cause}") from None
@@ -168,13 +202,13 @@ class Models:
         return new.number
 
     def _retire(self, version: _Version) -> None:
-        """After the deadline, its processes still have their own hold on the tables."""
-        with version.held:
+        """Letting go at the deadline is safe, since Triton's processes hold the tables too."""
+        with version.resources:
             self._await_unloading(version.deployment.name, version.number)
             self._unload_steps(version)
 
     def _unload_steps(self, version: _Version) -> None:
-        for step in steps_of(version.deployment, version.number):
+        for step in version.deployment.steps(version.number):
             self._triton.unload(step.name)
             self._await_unloading(step.name, version.number)
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotrow.client.transports.base import Json
 from hotrow.common.errors import HotrowError
+from hotrow.common.triton_protocol import Json
 from hotrow.serving.environment import CONTROL_SOCKET_VARIABLE
 from hotrow.serving.triton.server.launch import Launch
 
@@ -23,6 +23,8 @@ _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 _UNLOAD_SECONDS = 15
 _GATE_SECONDS = 10
+_EXIT_SECONDS = 2
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 _QUOTED_LOG_LINES = 12
 
 
@@ -64,7 +66,7 @@ class Address:
         ]
 
     def check_free(self) -> None:
-        """Otherwise another server on the port could pass for ours."""
+        """Fails if a port is taken, since another server there could be mistaken for ours."""
         with contextlib.ExitStack() as stack:
             for service, port in self._ports.items():
                 try:
@@ -75,8 +77,12 @@ class Address:
                     ) from None
 
 
+class TritonFailedError(HotrowError):
+    """Triton has crashed, hung or lost its GPU, and a new process would probably work."""
+
+
 class Triton:
-    """Its output goes to `log`, or else to ours."""
+    """Its output goes to the file `log`, or without one to our own."""
 
     process: "subprocess.Popen[bytes]"
 
@@ -85,13 +91,58 @@ class Triton:
 
     @contextlib.contextmanager
     def running(self, launch: Launch, drain_seconds: int) -> Iterator[None]:
-        """Triton is stopped if the calling thread dies."""
+        """Triton is also stopped if the calling thread dies."""
+        self._launch = launch
+        self._start()
+        try:
+            yield
+        finally:
+            self._stop(drain_seconds + _UNLOAD_SECONDS)
+
+    def restart(self) -> None:
+        """Replace the process with one that serves the repository as it is now."""
+        self._stop(0)
+        self._start()
+        self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        while not self._is_ready():
+            self._check_running("before it was ready")
+            time.sleep(_POLL_SECONDS)
+        # Without the gate, anyone could load code into this Triton, so it must not stay up.
+        self._command("index", seconds=_GATE_SECONDS)
+
+    def load(self, model: str) -> None:
+        """Returns once the version that config.pbtxt names is ready, and has replaced any other."""
+        self._command("load", model)
+
+    def unload(self, model: str) -> None:
+        """Returns at once, while the model finishes the requests that it holds."""
+        self._command("unload", model)
+
+    def index(self) -> list[Json]:
+        return list(self._command("index"))
+
+    def mark_ready(self, model: str, is_ready: bool) -> None:
+        """While a model is marked unready, so is the server."""
+        self._command("ready" if is_ready else "unready", model, _GATE_SECONDS)
+
+    def broken_models(self) -> set[str]:
+        """The models that have lost a process. Raises if Triton itself has failed."""
+        health = self._command("health", seconds=_GATE_SECONDS)
+        if health["gpu_fault"]:
+            raise TritonFailedError(f"Triton has lost a GPU: {health['gpu_fault']}")
+        # A step of an ensemble is named MODEL.VERSION.STEP.
+        return {name.partition(".")[0] for name in health["broken_models"]}
+
+    def _start(self) -> None:
         prctl = ctypes.CDLL(None).prctl
-        ours, theirs = socket.socketpair()
-        with theirs, self.log.open("ab") if self.log else contextlib.nullcontext() as output:
+        self._control, theirs = socket.socketpair()
+        self._answers = self._control.makefile("rb")
+        with theirs, self.log.open("wb") if self.log else contextlib.nullcontext() as output:
             self.process = subprocess.Popen(
-                launch.command,
-                env=launch.environment() | {CONTROL_SOCKET_VARIABLE: str(theirs.fileno())},
+                self._launch.command,
+                env=self._launch.environment() | {CONTROL_SOCKET_VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -100,49 +151,40 @@ class Triton:
                 start_new_session=True,
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
             )
-        with ours, ours.makefile("rb") as self._answers:
-            self._orders = ours
-            try:
-                yield
-            finally:
-                stop_group(self.process, drain_seconds + _UNLOAD_SECONDS)
 
-    def wait_until_ready(self) -> None:
-        while not self._is_ready():
-            self.check_running("before it was ready")
-            time.sleep(_POLL_SECONDS)
-        # Without the gate, anyone could load code into this Triton, so it must not stay up.
-        self._orders.settimeout(_GATE_SECONDS)
-        self.index()
-        self._orders.settimeout(None)
+    def _stop(self, seconds: float) -> None:
+        with self._control, self._answers:
+            stop_group(self.process, seconds)
 
-    def load(self, model: str) -> None:
-        """Returns once the version that config.pbtxt names is ready, and has replaced any other."""
-        self._order("load", model)
-
-    def unload(self, model: str) -> None:
-        """Returns at once, while the model finishes the requests that it holds."""
-        self._order("unload", model)
-
-    def index(self) -> list[Json]:
-        return list(self._order("index", "all"))
-
-    def check_running(self, when: str = "while serving") -> None:
-        if self.process.poll() is None:
+    def _check_running(self, when: str) -> None:
+        if (status := self.process.poll()) is None:
             return
+        if -status in _SENT_FROM_OUTSIDE:
+            raise HotrowError(
+                f"Triton was ended by {signal.Signals(-status).name} {when}; someone sent that, or "
+                "the machine ran out of memory"
+            )
         lines = self.log.read_text(errors="replace").splitlines() if self.log else []
         errors = [line for line in lines if line.startswith(("E", "error")) or "Error" in line]
         detail = "".join(f"\n  {line}" for line in (errors or lines)[-_QUOTED_LOG_LINES:])
-        raise HotrowError(f"Triton ended with status {self.process.returncode} {when}{detail}")
+        # Triton exits with 0 when it is asked to stop.
+        kind = HotrowError if status == 0 else TritonFailedError
+        raise kind(f"Triton ended with status {status} {when}{detail}")
 
-    def _order(self, action: str, model: str) -> Any:
-        """plugin/triton/gate/control.cpp answers."""
+    def _command(self, action: str, model: str = "all", seconds: float | None = None) -> Any:
+        """Send a command to plugin/triton/gate/control.cpp, and return its result."""
         try:
-            self._orders.sendall(f"{action} {model}\n".encode())
+            self._control.settimeout(seconds)
+            self._control.sendall(f"{action} {model}\n".encode())
             answer = json.loads(self._answers.readline())
         except (OSError, ValueError):
-            self.check_running()
-            raise HotrowError("found no answer from libhotrow_gate.so inside Triton") from None
+            # The socket closes a moment before the process ends.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_EXIT_SECONDS)
+            self._check_running("while serving")
+            raise TritonFailedError(
+                "there was no answer from libhotrow_gate.so inside Triton"
+            ) from None
         if "error" in answer:
             raise HotrowError(answer["error"])
         return answer["result"]

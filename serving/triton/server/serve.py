@@ -16,14 +16,14 @@ from hotrow.common.progress import progress
 from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
 from hotrow.serving.triton.installation import find_triton, search_triton
-from hotrow.serving.triton.repository.deployment import (
-    Deployment,
-    Machine,
-    Wishes,
+from hotrow.serving.triton.repository.deployment import Deployment
+from hotrow.serving.triton.repository.layout import OWN_NAMES, Repository
+from hotrow.serving.triton.repository.planning import (
+    Capabilities,
+    ServeOverrides,
     deploy_bundle,
     deploy_tables,
 )
-from hotrow.serving.triton.repository.layout import OWN_NAMES, Repository
 from hotrow.serving.triton.server.launch import launch_for
 from hotrow.serving.triton.server.lifecycle import Models
 from hotrow.serving.triton.server.process import Address, Triton
@@ -37,6 +37,7 @@ _CONTROLLED = [
     "--model-control-mode=explicit",
     "--load-model=*",
     # Otherwise the server is unready while a new version loads, and for good if one fails to.
+    # The gate reports the failures that matter: see plugin/triton/gate/health.cpp.
     "--strict-readiness=false",
 ]
 
@@ -44,7 +45,7 @@ _CONTROLLED = [
 @dataclass(frozen=True)
 class ServeOptions:
     address: Address = field(default_factory=Address)
-    wishes: Wishes = field(default_factory=Wishes)
+    overrides: ServeOverrides = field(default_factory=ServeOverrides)
     save_hot_keys: bool = False
     verbose: bool = False
     drain_seconds: int = 10
@@ -62,15 +63,15 @@ class ServeOptions:
 class Server:
     triton: Triton
     models: Models
-    machine: Machine
-    wishes: Wishes
+    capabilities: Capabilities
+    overrides: ServeOverrides
 
     @property
     def address(self) -> Address:
         return self.triton.address
 
 
-def _check_plain(folder: Path, origin: str) -> None:
+def _check_needs_no_quotes(folder: Path, origin: str) -> None:
     """Triton's Python backend hands its paths to a shell, unquoted."""
     if re.search(r"[^\w@%+=,./-]", str(folder)):
         raise HotrowError(
@@ -78,16 +79,18 @@ def _check_plain(folder: Path, origin: str) -> None:
         )
 
 
-def _deploy(sources: Sequence[Source], wishes: Wishes, machine: Machine) -> list[Deployment]:
+def _deploy(
+    sources: Sequence[Source], overrides: ServeOverrides, capabilities: Capabilities
+) -> list[Deployment]:
     deployments: list[Deployment] = []
     for source in sources:
         if isinstance(source, Bundle):
-            deployments.append(deploy_bundle(source, wishes, machine))
+            deployments.append(deploy_bundle(source, overrides, capabilities))
         else:
-            deployments += deploy_tables(source, wishes, machine)
+            deployments += deploy_tables(source, overrides, capabilities)
     names = [deployment.name for deployment in deployments]
     if len(set(names)) < len(names):
-        raise HotrowError(f"found model names {names}, expected each bundle to have its own")
+        raise HotrowError(f"the models are named {names}, but each needs a name of its own")
     for deployment in deployments:
         deployment.check_beside(deployments)
         logger.info(deployment.explain())
@@ -97,11 +100,11 @@ def _deploy(sources: Sequence[Source], wishes: Wishes, machine: Machine) -> list
 @contextlib.contextmanager
 def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server]:
     """Run Triton for the length of the block, which starts once /v2/health/ready says so."""
-    _check_plain(Path(tempfile.gettempdir()), "TMPDIR")
+    _check_needs_no_quotes(Path(tempfile.gettempdir()), "TMPDIR")
     installation = find_triton()
     options.address.check_free()
-    machine = Machine.this_one(installation)
-    deployments = _deploy(sources, options.wishes, machine)
+    capabilities = Capabilities.of_this_machine(installation)
+    deployments = _deploy(sources, options.overrides, capabilities)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hotrow-")))
         triton = Triton(options.address, None if options.verbose else scratch / "triton.log")
@@ -115,16 +118,18 @@ def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server
         stack.enter_context(triton.running(launch, options.drain_seconds))
         with progress("start Triton"):
             triton.wait_until_ready()
-        yield Server(triton, models, machine, options.wishes)
+        yield Server(triton, models, capabilities, options.overrides)
 
 
 def write_repository(sources: Sequence[Source], options: ServeOptions, folder: Path) -> str:
     """Returns the shell line that serves it. GPUs that are asked for need not be here."""
-    _check_plain(folder.resolve(), "--repository")
+    _check_needs_no_quotes(folder.resolve(), "--repository")
     installation = search_triton()
-    is_for_elsewhere = options.wishes.gpus and why_no_gpu()
-    machine = Machine() if is_for_elsewhere else Machine.this_one(installation)
-    deployments = _deploy(sources, options.wishes, machine)
+    is_for_elsewhere = options.overrides.gpus and why_no_gpu()
+    capabilities = (
+        Capabilities() if is_for_elsewhere else Capabilities.of_this_machine(installation)
+    )
+    deployments = _deploy(sources, options.overrides, capabilities)
     is_ours = (folder / "views").is_dir()
     with replacing_folder(folder, OWN_NAMES if is_ours else ()) as draft:
         repository = Repository.create(draft)

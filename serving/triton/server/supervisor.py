@@ -1,19 +1,21 @@
-"""What `hotrow serve` does while Triton runs: watch it, and take orders from `hotrow models`."""
+"""The main loop of `hotrow serve`: it keeps the server well, and obeys `hotrow models`."""
 
 import logging
 from pathlib import Path
 from typing import NoReturn
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.client.transports.base import Json
 from hotrow.common.errors import HotrowError
-from hotrow.serving.triton.repository.deployment import Deployment, deploy_bundle, deploy_tables
+from hotrow.common.triton_protocol import Json
+from hotrow.serving.triton.repository.deployment import Deployment
+from hotrow.serving.triton.repository.planning import deploy_bundle, deploy_tables
 from hotrow.serving.triton.server.control import Listener
+from hotrow.serving.triton.server.health import HealthMonitor
 from hotrow.serving.triton.server.serve import Server
 
 logger = logging.getLogger(__name__)
 
-_ROUND_SECONDS = 0.2
+_HEALTH_CHECK_SECONDS = 0.2
 
 
 class Supervisor:
@@ -21,40 +23,45 @@ class Supervisor:
         self._server, self._models = server, server.models
 
     def run(self, listener: Listener) -> NoReturn:
-        """Ends with an error if Triton does."""
+        """Runs until it is interrupted, or until the server cannot go on."""
+        health = HealthMonitor(self._server.triton, self._models)
         while True:
-            self._server.triton.check_running()
-            listener.answer_one(self._perform, _ROUND_SECONDS)
+            health.check()
+            listener.answer_one(self._perform, _HEALTH_CHECK_SECONDS)
 
     def _perform(self, request: Json) -> str:
         if request["action"] == "load":
             result = "\n".join(map(self._load, self._deployments(request)))
         elif request["action"] == "rollback":
-            name = self._named(request)
+            name = self._model_name(request)
             result = self._describe(name, self._models.rollback(name))
         else:
-            self._models.unload(name := self._named(request))
+            name = self._model_name(request)
+            self._models.unload(name)
             result = f"{name}: unloaded"
         logger.info(result)
         return result
 
-    def _named(self, request: Json) -> str:
+    def _model_name(self, request: Json) -> str:
         names = sorted(self._models.deployments)
         if request["name"] is None and len(names) != 1:
-            raise HotrowError(f"found models {names}, expected exactly one, or the name of one")
+            raise HotrowError(f"the server has the models {names}; name one of them")
         return str(request["name"] or names[0])
 
     def _deployments(self, request: Json) -> list[Deployment]:
-        wishes, name = self._server.wishes.with_settings(**request["settings"]), request["name"]
+        name, capabilities = request["name"], self._server.capabilities
+        overrides = self._server.overrides.with_settings(**request["settings"])
         if request["bundle"]:
             bundle = Bundle.open(request["bundle"], request["trust"])
             bundle.verify_checksums()
-            return [deploy_bundle(bundle, wishes.with_settings(name=name), self._server.machine)]
+            return [deploy_bundle(bundle, overrides.with_settings(name=name), capabilities)]
         path = Path(request["hps_config"])
-        found = deploy_tables(path, wishes, self._server.machine)
-        if name not in (None, *(each.name for each in found)):
-            raise HotrowError(f"{path}: found models {[d.name for d in found]}, expected {name!r}")
-        return [each for each in found if name in (None, each.name)]
+        found = deploy_tables(path, overrides, capabilities)
+        if name is None:
+            return found
+        if not (named := [each for each in found if each.name == name]):
+            raise HotrowError(f"{path}: has no model {name!r}, only {[d.name for d in found]}")
+        return named
 
     def _load(self, deployment: Deployment) -> str:
         version = self._models.load(deployment)

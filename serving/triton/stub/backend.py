@@ -2,16 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.serving.environment import TABLE_OWNER_VARIABLE, prepended
+from hotrow.serving.triton.stub.bare_tables import BareTables
 from hotrow.serving.triton.stub.base import Backend
 from hotrow.serving.triton.stub.metrics import CacheMetrics
-from hotrow.serving.triton.stub.models import BareTables, BundleModel
+from hotrow.serving.triton.stub.models import BundleModel
 
 
 class TritonPythonModel(Backend):
+    bundle_model: ClassVar[type[BundleModel]] = BundleModel
     _model: BareTables | BundleModel
 
     def open(self, arguments: dict[str, str], config: dict[str, Any], view: Path) -> None:
@@ -24,7 +26,9 @@ class TritonPythonModel(Backend):
         if parameters["runtime"] == "tables":
             self._model = BareTables(view, device)
         else:
-            self._model = BundleModel(view, device, parameters, config["max_batch_size"])
+            self._model = self.bundle_model(view, device, parameters)
+            limit = config["max_batch_size"] or self._model.bundle.config.max_batch_size
+            self._model.warm_up(limit)
         labels = {
             "model": arguments["model_name"],
             "version": arguments["model_version"],

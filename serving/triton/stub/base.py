@@ -2,27 +2,37 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import triton_python_backend_utils as triton
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.errors import HotrowError
-from hotrow.plugin._native import StoreError
+from hotrow.common.errors import HotrowError, OverloadError
+from hotrow.plugin._native import DeviceError, StoreError
 from hotrow.serving.triton.stub.tensors import check_round_trip, to_numpy, to_triton
 
 
 class Model(Protocol):
-    def answer(self, batches: list[Arrays]) -> list[Arrays]: ...
+    def answer(self, requests: list[Arrays], /) -> Sequence[Arrays | HotrowError]:
+        """The outputs for each request, or the error with which it alone fails."""
 
 
-def _failure(error: Exception) -> Any:
-    if isinstance(error, StoreError):
-        return triton.TritonError(str(error), triton.TritonError.UNAVAILABLE)
-    if isinstance(error, HotrowError):
-        return triton.TritonError(str(error), triton.TritonError.INVALID_ARG)
-    return triton.TritonError(repr(error), triton.TritonError.INTERNAL)
+# These are no fault of the request, which may succeed later or on another server.
+_TEMPORARY = (StoreError, DeviceError, OverloadError)
+
+
+def _response(answer: Arrays | Exception) -> Any:
+    if not isinstance(answer, Exception):
+        return triton.InferenceResponse([to_triton(name, out) for name, out in answer.items()])
+    if isinstance(answer, _TEMPORARY):
+        error = triton.TritonError(str(answer), triton.TritonError.UNAVAILABLE)
+    elif isinstance(answer, HotrowError):
+        error = triton.TritonError(str(answer), triton.TritonError.INVALID_ARG)
+    else:
+        error = triton.TritonError(repr(answer), triton.TritonError.INTERNAL)
+    return triton.InferenceResponse(error=error)
 
 
 class Backend(ABC):
@@ -44,13 +54,10 @@ class Backend(ABC):
 
     def _answer(self, batches: list[Arrays]) -> list[Any]:
         try:
-            return [
-                triton.InferenceResponse([to_triton(name, out) for name, out in outputs.items()])
-                for outputs in self._model.answer(batches)
-            ]
+            return list(map(_response, self._model.answer(batches)))
         except Exception as error:
             if len(batches) == 1 or isinstance(error, StoreError):
-                return [triton.InferenceResponse(error=_failure(error)) for _ in batches]
+                return [_response(error) for _ in batches]
             # Halving finds the requests at fault, which then fail alone.
             half = len(batches) // 2
             return self._answer(batches[:half]) + self._answer(batches[half:])

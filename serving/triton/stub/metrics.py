@@ -1,5 +1,6 @@
 """Puts cache counters on Triton's metrics port. plugin/triton/metrics.cpp does so for engines."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as triton
 
+from hotrow.plugin import _native
 from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.plugin.lookup.table import Table
 
@@ -72,6 +74,13 @@ class CacheMetrics:
             # Publishing to a Triton that has gone would block for good, and keep the GPU's memory.
             if os.getppid() != self._triton:
                 os._exit(1)
+            # A failed CUDA context cannot be repaired, so this process makes way for a new one.
+            if _native.gpu_fault():
+                os._exit(1)
+            self._publish()
+
+    def _publish(self) -> None:
+        with contextlib.suppress(_native.DeviceError):  # The next round sees it as a fault.
             for cache, series, published in self._counters:
                 counters = cache.counters()
                 for name, metric in series.items():

@@ -87,10 +87,10 @@ def sagemaker(
 ) -> None:
     """A model.tar.gz with this Python environment packed, and a script for its endpoint."""
     from hotrow.bundle.bundle import Bundle
+    from hotrow.pipelines.serving import serve_overrides
     from hotrow.serving.deploy.sagemaker import SCRIPT, write_sagemaker
-    from hotrow.serving.triton.repository.deployment import Wishes
 
     # A store is refused there whatever the trust, with the reason.
     opened = Bundle.open(bundle, granted(engine=trust_engine, stores=True))
-    write_sagemaker(opened, Wishes(runtime, parse_gpus(gpus)), out)
+    write_sagemaker(opened, serve_overrides(runtime, parse_gpus(gpus)), out)
     print(f"wrote {out}; next, run: python {out / SCRIPT} create --help")

@@ -103,8 +103,8 @@ def score(
     )
     if bundle:
         from hotrow.bundle.bundle import Bundle
+        from hotrow.pipelines.loading import load
         from hotrow.plugin.updates.log import TableLog
-        from hotrow.serving.runtimes.choice import load
         from hotrow.serving.scoring.inputs import reading_for
 
         opened = Bundle.open(bundle)

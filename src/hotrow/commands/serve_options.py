@@ -1,9 +1,12 @@
 """Options that `serve`, `models`, `tune` and `deploy` share. Each overrides serving.json."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import typer
 
+from hotrow.bundle.trust import Trust, granted
+from hotrow.commands.options import TrustEngine, TrustStores
 from hotrow.common.errors import HotrowError
 
 _MOST = 2**31 - 1
@@ -39,6 +42,28 @@ Placement = Annotated[
 FreezeSparse = Annotated[
     bool | None, typer.Option(help="New versions keep the tables that are being served.")
 ]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The keys of serving.json that can differ between the versions of a model."""
+
+    instances: Instances = None
+    precision: ServedPrecision = None
+    max_batch: BatchLimit = None
+    queue_delay_us: QueueDelay = None
+    max_queue: MaxQueue = None
+    cache_fraction: CacheShare = None
+    freeze_sparse: FreezeSparse = None
+
+
+@dataclass(frozen=True)
+class TrustOptions:
+    trust_engine: TrustEngine = False
+    trust_stores: TrustStores = False
+
+    def granted(self) -> frozenset[Trust]:
+        return granted(engine=self.trust_engine, stores=self.trust_stores)
 
 
 def parse_gpus(text: str | None) -> list[int] | None:

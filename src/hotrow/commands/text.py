@@ -69,7 +69,7 @@ def _embedder(
         with Client(url, model) as client:
             yield client.predict
     elif bundle:
-        from hotrow.serving.runtimes.choice import load
+        from hotrow.pipelines.loading import load
 
         yield load(bundle, runtime).predict
     else:

@@ -8,7 +8,6 @@ import typer
 
 from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, Runtime, TrustEngine, TrustStores
-from hotrow.commands.serve import stop_on_termination
 from hotrow.commands.serve_options import Gpus, parse_gpus
 from hotrow.common.errors import HotrowError
 
@@ -36,7 +35,7 @@ def tune(
 ) -> None:
     """Find the settings that serve the most rows within a budget, and save them in the bundle."""
     from hotrow.bundle.bundle import SERVING, Bundle
-    from hotrow.serving.triton.repository.deployment import Wishes
+    from hotrow.pipelines.serving import serve_overrides, stop_on_termination
     from hotrow.serving.tuning.report import headline, write_tuning_report
     from hotrow.serving.tuning.search import Budget
     from hotrow.serving.tuning.tune import Goal
@@ -44,17 +43,17 @@ def tune(
     from hotrow.serving.tuning.workload import workload
 
     opened = Bundle.open(bundle, granted(engine=trust_engine, stores=trust_stores))
-    wishes = Wishes(runtime, parse_gpus(gpus))
+    overrides = serve_overrides(runtime, parse_gpus(gpus))
     if not os.access(bundle, os.W_OK):
         raise HotrowError(f"{bundle}: found a read-only folder, expected one to take {SERVING}")
     out.mkdir(parents=True, exist_ok=True)
     inputs, goal = workload(opened, data), Goal(Budget(p99_ms, seconds), request_rows, tolerance)
     stop_on_termination()
-    outcome = search(opened, wishes, inputs, goal, out / "perf_analyzer.json")
+    outcome = search(opened, overrides, inputs, goal, out / "perf_analyzer.json")
     outcome.winner.settings.write(bundle / SERVING)
     drawn = (
         "the built-in texts"
-        if outcome.served_as.text
+        if outcome.served_as.ensemble
         else "the rows drawn, whose keys follow a power law"
     )
     keys = f"the rows of {data}" if data else drawn

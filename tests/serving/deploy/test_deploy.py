@@ -24,7 +24,7 @@ from support.cli import hotrow_error
 from support.graphs import assert_close
 from support.serving import answers, port_flags, scrape
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")

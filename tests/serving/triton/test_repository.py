@@ -17,8 +17,8 @@ from hotrow.client.served import ServedModel
 from hotrow.serving.engine.record import EngineRecord
 from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.installation import ensure_triton
-from hotrow.serving.triton.repository.deployment import Machine, Wishes, deploy_bundle
 from hotrow.serving.triton.repository.layout import Repository
+from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.process import Address, stop_group
 from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli
@@ -41,10 +41,10 @@ def plan(bundle, fixtures, tmp_path):
     folder = shutil.move(bundle, tmp_path / 'a "quoted" \\ földer')
     (folder / "model.plan").touch()
 
-    def written(flavour, wishes):
+    def written(flavour, overrides):
         record = json.loads((fixtures / "engine_v1.json").read_text()) | {"flavour": flavour}
         (folder / "engine.json").write_text(json.dumps(record))
-        deployment = deploy_bundle(Bundle.open(folder, ["engine"]), wishes, Machine())
+        deployment = deploy_bundle(Bundle.open(folder, ["engine"]), overrides, Capabilities())
         repository = Repository.create(tmp_path / "repository")
         repository.add(deployment, 1)
         return *read_model(repository.root), repository.models / "fixture" / "1", folder
@@ -53,7 +53,9 @@ def plan(bundle, fixtures, tmp_path):
 
 
 def test_a_tensorrt_engine_goes_to_tritons_own_backend(plan, tmp_path):
-    config, hps, version, _ = plan("tensorrt", Wishes(gpus=[3, 1], settings={"instances": 2}))
+    config, hps, version, _ = plan(
+        "tensorrt", ServeOverrides(gpus=[3, 1], settings={"instances": 2})
+    )
     assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 512)
     assert (version / "model.plan").is_file()
     assert list(config.instance_group[0].gpus) == hps["deployed_device_list"] == [3, 1]
@@ -68,7 +70,7 @@ def test_a_tensorrt_engine_goes_to_tritons_own_backend(plan, tmp_path):
 
 
 def test_an_rtx_engine_never_does(plan):
-    config, _, version, folder = plan("tensorrt-rtx", Wishes())
+    config, _, version, folder = plan("tensorrt-rtx", ServeOverrides())
     assert config.backend == "python"
     assert (version / "model.py").is_file()
     assert config.parameters["runtime"].string_value == "torch"
@@ -77,7 +79,7 @@ def test_an_rtx_engine_never_does(plan):
 
 def test_gpus_that_cannot_be_used_are_an_error(plan):
     with pytest.raises(hotrow.HotrowError, match="ask for a GPU, but the onnxruntime runtime"):
-        plan("tensorrt", Wishes("onnxruntime", [0]))
+        plan("tensorrt", ServeOverrides("onnxruntime", [0]))
 
 
 def test_flags_override_serving_json_and_reach_both_configurations(bundle, fixtures, tmp_path):
@@ -109,7 +111,7 @@ def test_flags_override_serving_json_and_reach_both_configurations(bundle, fixtu
 def test_bad_settings_are_named(bundle, settings, message):
     (bundle / "serving.json").write_text(json.dumps({"format_version": 1} | settings))
     with pytest.raises(hotrow.HotrowError, match=message):
-        deploy_bundle(Bundle.open(bundle), Wishes(), Machine())
+        deploy_bundle(Bundle.open(bundle), ServeOverrides(), Capabilities())
 
 
 def test_changed_settings_keep_only_what_was_given():
@@ -166,7 +168,9 @@ def with_a_plan(tmp_path, text, **constants):
 
 def test_the_client_learns_an_engines_limit_where_triton_sees_no_batch(tmp_path):
     bundle = with_a_plan(tmp_path, "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }")
-    Repository.create(tmp_path / "r").add(deploy_bundle(bundle, Wishes(), Machine()), 1)
+    Repository.create(tmp_path / "r").add(
+        deploy_bundle(bundle, ServeOverrides(), Capabilities()), 1
+    )
     config = json_format.MessageToDict(
         read_model(tmp_path / "r", "m")[0], preserving_proto_field_name=True
     )
@@ -181,9 +185,11 @@ def test_the_client_learns_an_engines_limit_where_triton_sees_no_batch(tmp_path)
 
 def test_an_engine_is_served_under_one_name_only(tmp_path):
     bundle = with_a_plan(tmp_path, "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }")
-    one, other = (deploy_bundle(bundle, Wishes(settings={"name": n}), Machine()) for n in "ab")
+    one, other = (
+        deploy_bundle(bundle, ServeOverrides(settings={"name": n}), Capabilities()) for n in "ab"
+    )
     one.check_beside([one])
-    with pytest.raises(HotrowError, match="b: found the same bundle served as a"):
+    with pytest.raises(HotrowError, match="b: the same bundle is already served as a"):
         other.check_beside([one])
 
 
@@ -191,7 +197,7 @@ def test_scalars_travel_with_one_axis_and_never_through_a_plan(tmp_path):
     text = """(int64[N] k, float scale) => (float[N, 4] y, float twice) {
         rows = Gather(t, k) y = Mul(rows, scale) twice = Add(scale, scale) }"""
     bundle = with_a_plan(tmp_path, text)
-    assert "takes no scalars" in deploy_bundle(bundle, Wishes(), Machine()).explain()
+    assert "takes no scalars" in deploy_bundle(bundle, ServeOverrides(), Capabilities()).explain()
     with (
         serve_command(tmp_path, bundle.folder) as (_, address),
         hotrow.Client(address.url) as client,

@@ -168,3 +168,24 @@ def test_so_is_a_lacking_part_of_one(tmp_path, body, cause):
     bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4), s=weights(4)))
     with pytest.raises(hotrow.HotrowError, match=cause):
         hotrow.load(bundle, "torch")
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [
+        "y = Gather(small, k)",
+        "e = Unsqueeze(k, last) y = GatherND(small, e)",
+        "e = Unsqueeze(k, last) y = GatherElements(small, e)",
+    ],
+)
+@pytest.mark.parametrize("index", [5, -6, -10, 2**40])
+def test_an_index_out_of_range_fails_its_own_request_only(tmp_path, device, gather, index):
+    text = f"(int64[N] k) => (float[N, 1] y, float[N, 6] z) {{ {gather} z = Gather(t, k) }}"
+    small = weights(5, 1)
+    source = save_model(tmp_path, text, small=small, t=CONSTANTS["t"], last=[-1])
+    model = hotrow.load(to_bundle(source, min_rows=20)[0], "torch", device=device)
+    with pytest.raises(hotrow.HotrowError, match=r"out of (range|bounds)"):
+        model.predict({"k": [0, 1, index]})
+    # On a GPU, the bad index is still in the padding of these shorter requests.
+    for keys in ([4, -5], [-1]):
+        np.testing.assert_array_equal(model.predict({"k": keys})["y"], small[keys])

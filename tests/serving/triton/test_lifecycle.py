@@ -105,7 +105,7 @@ def test_add_freeze_and_unload_beside_traffic(running, url, bundles, seen, tmp_p
         doubling = lookup_bundle(tmp_path, TABLES[0], scale=2)
         cli("models", "load", doubling, "--name=other", "--freeze-sparse", url)
         np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], 2 * TABLES[1][KEYS])
-        assert "found models ['m', 'other']" in hotrow_error("models", "unload", url)
+        assert "has the models ['m', 'other']" in hotrow_error("models", "unload", url)
         assert "other: unloaded" in cli("models", "unload", "other", url)
         with pytest.raises(hotrow.HotrowError, match="unknown model"):
             client.predict({"k": KEYS})

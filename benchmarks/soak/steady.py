@@ -13,51 +13,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from numpy.typing import NDArray
 
 from hotrow.benchmarks.report import Result
 from hotrow.benchmarks.serving_memory import gpu_bytes, host_bytes
-from hotrow.bundle.bundle import CONFIG, Bundle, writing_bundle
+from hotrow.benchmarks.soak.model import (
+    BATCH,
+    SLOTS,
+    UPDATED_ROWS,
+    draw_keys,
+    rows_of,
+    write_bundle,
+)
+from hotrow.bundle.bundle import CONFIG, Bundle
 from hotrow.bundle.delta import Delta
 from hotrow.bundle.table_files import KEY_FILE
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.convert import convert
 from hotrow.plugin import _native
 from hotrow.plugin.updates.live import LiveTable
-from hotrow.serving.triton.repository.deployment import Wishes
+from hotrow.serving.triton.repository.planning import ServeOverrides
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 
-_CLIENTS, _ROWS, _UPDATED_ROWS, _WIDTH, _SLOTS, _BATCH = 10, 200_000, 5000, 32, 8, 256
-_BAD_SHARE = 0.1
+_CLIENTS, _BAD_SHARE = 10, 0.1
 _UPDATE_PAUSE, _RELOAD_PAUSE, _UPDATES_PER_COMPACTION = 0.25, 1.0, 20
-_GRAPH = f"""<ir_version: 8, opset_import: ["": 17]>
-    soak (int64[N, {_SLOTS}] keys) => (float[N, {_SLOTS}, {_WIDTH}] rows) {{
-        rows = Gather(table, keys) }}"""
-
-
-def _rows_of(keys: NDArray[np.int64], version: int) -> NDArray[np.float32]:
-    """The first column is the version. Every other depends on it and on the key."""
-    versions = np.where(keys < _UPDATED_ROWS, version, 0)[..., None]
-    rows = versions + keys[..., None] * np.arange(_WIDTH)
-    return np.asarray(np.where(keys[..., None] < _ROWS, rows, 0), np.float32)
-
-
-def _write_bundle(scratch: Path) -> Bundle:
-    model = onnx.parser.parse_model(_GRAPH)
-    table = onnx.numpy_helper.from_array(_rows_of(np.arange(_ROWS), 0), "table")
-    model.graph.initializer.append(table)
-    onnx.save(model, scratch / "soak.onnx")
-    with writing_bundle(scratch / "soak") as draft:
-        convert(scratch / "soak.onnx", draft, name="soak", max_batch=_BATCH)
-    return Bundle.open(scratch / "soak")
 
 
 def _bad_bodies() -> list[str]:
     def body(**changes: Any) -> str:
-        sound = {"name": "keys", "datatype": "INT64", "shape": [1, _SLOTS], "data": [1] * _SLOTS}
+        sound = {"name": "keys", "datatype": "INT64", "shape": [1, SLOTS], "data": [1] * SLOTS}
         return json.dumps({"inputs": [sound | changes]})
 
     return [
@@ -65,9 +49,9 @@ def _bad_bodies() -> list[str]:
         body(name="other"),
         body(datatype="FP32"),
         body(data=[1]),
-        body(data=["one"] * _SLOTS),
-        body(shape=[_SLOTS, 1]),
-        body(shape=[_BATCH + 1, _SLOTS], data=[1] * (_BATCH + 1) * _SLOTS),
+        body(data=["one"] * SLOTS),
+        body(shape=[SLOTS, 1]),
+        body(shape=[BATCH + 1, SLOTS], data=[1] * (BATCH + 1) * SLOTS),
     ]
 
 
@@ -91,15 +75,12 @@ class _Soak:
                     self._send_bad(bad_bodies[random.integers(len(bad_bodies))])
                     counts["bad requests"] += 1
                     continue
-                # A quarter of the keys are being updated, and some are absent.
-                ends = random.choice([_UPDATED_ROWS, *[_ROWS + 9999] * 3], _SLOTS)
-                keys = random.integers(ends, size=(random.integers(1, _BATCH // 4), _SLOTS))
-                keys[0, 0], oldest = 0, self._served
+                keys, oldest = draw_keys(random), self._served
                 rows = client.predict({"keys": keys})["rows"]
                 version = int(rows[0, 0, 0])
                 if not oldest <= version <= self._offered:
                     raise HotrowError(f"found version {version}, expected {oldest} or a later one")
-                if not np.array_equal(rows, _rows_of(keys, version)):
+                if not np.array_equal(rows, rows_of(keys, version)):
                     raise HotrowError(f"found a reply that is not wholly of version {version}")
                 counts["requests"] += 1
         return counts
@@ -115,10 +96,10 @@ class _Soak:
 
     def update(self) -> Counter[str]:
         live = LiveTable(_native.find_table(str(self._bundle.folder / CONFIG), "soak", 0))
-        keys = np.arange(_UPDATED_ROWS)
+        keys = np.arange(UPDATED_ROWS)
         while not self.stopping.wait(_UPDATE_PAUSE):
             self._offered += 1
-            delta = Delta.of(keys, _rows_of(keys, self._offered))
+            delta = Delta.of(keys, rows_of(keys, self._offered))
             live.wait_until_served(live.update(delta, "soak"))
             self._served = self._offered
             if self._served % _UPDATES_PER_COMPACTION == 0:
@@ -152,11 +133,11 @@ def _growth(kind: str, readings: list[int], details: dict[str, float]) -> Result
     )
 
 
-def soak(scratch: Path, seconds: float) -> Iterator[Result]:
+def steady(scratch: Path, seconds: float) -> Iterator[Result]:
     """Any wrong or failed reply ends it."""
-    bundle, wishes = _write_bundle(scratch), Wishes(settings={"instances": 2})
+    bundle, overrides = write_bundle(scratch, "soak"), ServeOverrides(settings={"instances": 2})
     with (
-        serving([bundle], ServeOptions(Address.unused(), wishes, drain_seconds=0)) as server,
+        serving([bundle], ServeOptions(Address.unused(), overrides, drain_seconds=0)) as server,
         ThreadPoolExecutor(_CLIENTS + 2) as pool,
     ):
         run, started = _Soak(server, bundle), time.monotonic()

@@ -122,3 +122,10 @@ def test_serve_starts_the_store_and_brings_it_back(tmp_path):
             np.testing.assert_array_equal(client.predict(request)["OUTPUT0"], case.rows.ravel())
         (restarted,) = stores()
     eventually(lambda: not Path(f"/proc/{restarted}").exists())
+
+
+def test_a_request_for_too_many_rows_is_refused(address):
+    most = (64 << 20) // (8 * 4)
+    with pytest.raises(InferenceServerException, match="a reply may have at most 67,108,864"):
+        infer(address, np.zeros(most + 1), [0, most + 1])
+    np.testing.assert_array_equal(infer(address, [-5], [0, 1]), ROWS[1][0])

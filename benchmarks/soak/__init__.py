@@ -1,0 +1,1 @@
+"""Long runs of a real server under checked traffic."""

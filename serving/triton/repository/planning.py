@@ -1,0 +1,221 @@
+"""Chooses the deployment of a bundle, or of a configuration's bare tables."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from hotrow.bundle.bundle import CONFIG, TEXT, Bundle
+from hotrow.bundle.signature import DYNAMIC, Signature, TensorSpec
+from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
+from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
+from hotrow.hps_config.config import HpsConfig, read_config
+from hotrow.plugin.lookup.table import why_no_gpu
+from hotrow.serving.engine.origin import read_trusted_engine
+from hotrow.serving.runtimes.base import RuntimeName
+from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
+from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.installation import Installation
+from hotrow.serving.triton.repository.deployment import Deployment, Ensemble, Executor
+
+KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
+_TABLES_SIGNATURE = Signature(
+    inputs=[
+        TensorSpec(name=KEYS, dtype="int64", shape=[DYNAMIC, DYNAMIC]),
+        TensorSpec(name=NUMKEYS, dtype="int32", shape=[DYNAMIC, DYNAMIC]),
+    ],
+    outputs=[TensorSpec(name=ROWS, dtype="float32", shape=[DYNAMIC, DYNAMIC])],
+)
+
+
+def _no_obstacle() -> str:
+    return ""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the serving machine can run. By default, it is assumed to run everything.
+
+    Each function says why something cannot run, or returns an empty string. They are called only
+    when needed, since asking PyTorch takes seconds.
+    """
+
+    why_no_gpu: Callable[[], str] = _no_obstacle
+    why_torch_has_no_gpu: Callable[[], str] = _no_obstacle
+    why_no_plans: Callable[[], str] = _no_obstacle
+
+    @classmethod
+    def of_this_machine(cls, triton: Installation | None) -> Self:
+        if triton is None or triton.has_tensorrt_backend:
+            return cls(why_no_gpu, why_torch_has_no_gpu)
+        return cls(why_no_gpu, why_torch_has_no_gpu, lambda: "this Triton has no TensorRT backend")
+
+
+def _no_ensemble(bundle: Bundle) -> None:
+    if (bundle.folder / TEXT).exists():
+        raise HotrowError(f"{bundle.folder}: a text model cannot be served without its ensemble")
+
+
+@dataclass(frozen=True)
+class ServeOverrides:
+    """The caller's choices, which take precedence over a bundle's own settings."""
+
+    runtime: RuntimeName = "auto"
+    gpus: list[int] | None = None
+    """By default each model's deployed_device_list, if there is a GPU."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of serving.json."""
+    ensemble_of: Callable[[Bundle], Ensemble | None] = _no_ensemble
+    """Lets a layer above this one put steps around a bundle's graph."""
+
+    def with_settings(self, **values: Any) -> Self:
+        """A copy with these settings too. A value of None changes nothing."""
+        given = {key: value for key, value in values.items() if value is not None}
+        return dataclasses.replace(self, settings={**self.settings, **given})
+
+
+@dataclass(frozen=True)
+class _Choice:
+    executor: Executor
+    is_on_gpus: bool
+    batch_limit: int
+    reasons: list[str]
+    """Why faster executors were passed over."""
+
+
+def _choose_plan(
+    bundle: Bundle, settings: ServingSettings, capabilities: Capabilities, ensemble: Ensemble | None
+) -> _Choice:
+    """Fails, with the reason, unless Triton's own TensorRT backend can serve the bundle."""
+    if why := capabilities.why_no_gpu():
+        raise HotrowError(why)
+    if ensemble and ensemble.why_no_plan:
+        raise HotrowError(ensemble.why_no_plan)
+    if not all(spec.shape for spec in (*bundle.manifest.inputs, *bundle.manifest.outputs)):
+        raise HotrowError("Triton's TensorRT backend takes no scalars")
+    record = read_trusted_engine(bundle)
+    if settings.precision not in (None, record.precision):
+        raise HotrowError(f"the engine is {record.precision}")
+    if record.flavour != "tensorrt":
+        raise HotrowError(f"Triton cannot load an engine from {record.flavour}")
+    if why := capabilities.why_no_plans():
+        raise HotrowError(why)
+    limit = min(record.max_batch, settings.max_batch or record.max_batch)
+    return _Choice("tensorrt_plan", True, limit, [])
+
+
+def _choose_executor(
+    bundle: Bundle,
+    overrides: ServeOverrides,
+    settings: ServingSettings,
+    capabilities: Capabilities,
+    ensemble: Ensemble | None,
+) -> _Choice:
+    runtime, reasons = overrides.runtime, []
+    if runtime in ("auto", "tensorrt"):
+        try:
+            return _choose_plan(bundle, settings, capabilities, ensemble)
+        except HotrowError as error:
+            reasons.append(f"not tensorrt_plan: {error}")
+    if runtime == "onnxruntime":
+        no_gpu = "the onnxruntime runtime runs on the CPU"
+    elif runtime == "tensorrt":
+        no_gpu = capabilities.why_no_gpu()
+    else:
+        no_gpu = capabilities.why_torch_has_no_gpu()
+    if no_gpu and (overrides.gpus or runtime == "tensorrt"):
+        raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
+    if runtime == "tensorrt":
+        read_trusted_engine(bundle)  # The Python backend trusts whatever it is given.
+    if no_gpu and runtime != "torch" and settings.precision not in (None, "fp32"):
+        raise HotrowError(
+            f"the options or {bundle.folder}'s serving.json ask for a GPU, with precision "
+            f"{settings.precision}, but {no_gpu}; pass --precision fp32"
+        )
+    if runtime == "auto":
+        runtime = "onnxruntime" if no_gpu else "torch"
+        if no_gpu:
+            reasons.append(f"not torch: {no_gpu}")
+    return _Choice(runtime, not no_gpu, settings.max_batch or bundle.config.max_batch_size, reasons)
+
+
+def _check_updates_can_reach(bundle: Bundle) -> None:
+    if "update_source" not in bundle.stores:
+        return
+    for table, holder in tables_copied_into_graph(bundle).items():
+        raise HotrowError(
+            f"{bundle.folder / CONFIG}: update_source would change the table {table}, but not its "
+            f"copy in the graph ({holder}); convert the model with --no-table-copies"
+        )
+
+
+def deploy_bundle(
+    bundle: Bundle, overrides: ServeOverrides, capabilities: Capabilities
+) -> Deployment:
+    bundle.check_stores_allowed()
+    _check_updates_can_reach(bundle)
+    bundle = with_batching_verdict(bundle)
+    settings = ServingSettings.of(bundle).changed(**overrides.settings)
+    ensemble = overrides.ensemble_of(bundle)
+    signature = ensemble.signature if ensemble else bundle.manifest
+    choice = _choose_executor(bundle, overrides, settings, capabilities, ensemble)
+    gpus = (overrides.gpus or bundle.config.deployed_device_list) if choice.is_on_gpus else []
+
+    # Triton would change the rank of a tensor that has only a batch axis, so such a model declares
+    # no batch axis either.
+    has_inner_axes = all(len(spec.shape) > 1 for spec in (*signature.inputs, *signature.outputs))
+    is_batched = bundle.manifest.is_batched
+    max_batch = 0
+    if is_batched and has_inner_axes and settings.max_batch != 0:
+        max_batch = choice.batch_limit
+    max_rows = None
+    if is_batched and not max_batch and choice.executor == "tensorrt_plan":
+        max_rows = choice.batch_limit
+    reasons = choice.reasons
+    if bundle.manifest.why_unbatched:
+        reasons = [*reasons, f"each request runs alone: {bundle.manifest.why_unbatched}"]
+    return Deployment(
+        name=settings.name or bundle.manifest.model,
+        source=bundle.folder,
+        executor=choice.executor,
+        gpus=gpus,
+        settings=settings,
+        max_batch=max_batch,
+        signature=signature,
+        config=HpsConfig.read(bundle.folder / CONFIG),
+        model=bundle.config,
+        bundle=bundle,
+        reasons=reasons,
+        max_rows=max_rows,
+        ensemble=ensemble,
+    )
+
+
+def deploy_tables(
+    path: Path, overrides: ServeOverrides, capabilities: Capabilities
+) -> list[Deployment]:
+    """One deployment for each model of an HPS configuration, with the protocol of HPS's backend."""
+    config = read_config(path).located(path)
+    settings = ServingSettings(format_version=1).changed(**overrides.settings)
+    no_gpu = capabilities.why_no_gpu()
+    if no_gpu and overrides.gpus:
+        raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
+    deployments = []
+    for model in config.models:
+        is_on_gpus = model.gpucache and not no_gpu
+        deployment = Deployment(
+            name=model.model,
+            source=path.absolute(),
+            executor="tables",
+            gpus=(overrides.gpus or model.deployed_device_list) if is_on_gpus else [],
+            settings=settings,
+            max_batch=min(settings.max_batch or model.max_batch_size, 2**31 - 1),
+            signature=_TABLES_SIGNATURE,
+            config=config,
+            model=model,
+            reasons=[no_gpu] if no_gpu else [],
+        )
+        deployments.append(deployment)
+    return deployments

@@ -1,0 +1,1 @@
+"""Text models on Triton's Python backend."""
