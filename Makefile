@@ -78,9 +78,10 @@ demo-setup dev-setup: %-setup: .venv/tools.installed
 	$(PIP_INSTALL) cmake ninja nlohmann-json pybind11 scikit-build-core
 	touch $@
 
-# The libraries are installed beside their sources, where the editable package finds them.
+# The libraries are installed beside their sources, where the editable package finds them. Ninja
+# cannot join the job server of GNU Make before 4.4, so it is not told of it.
 native: build/cmake/build.ninja
-	@$(BIN)/cmake --build build/cmake --target install -- --quiet
+	@MAKEFLAGS= $(BIN)/cmake --build build/cmake --target install -- --quiet
 
 build/cmake/build.ninja: | .venv/tools.installed
 	$(BIN)/cmake -S . -B build/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release \
