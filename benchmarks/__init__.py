@@ -1,1 +1,1 @@
-"""The scenes, baselines and plot behind `hotrow bench`. docs/performance.md gives the method."""
+"""The benchmarks behind `hotrow bench`. docs/performance.md gives the method."""

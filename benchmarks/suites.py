@@ -10,16 +10,16 @@ from pathlib import Path
 
 import torch
 
-from hotrow.benchmarks.conversion import conversion_memory, merged_columns
-from hotrow.benchmarks.dlrm import dlrm
-from hotrow.benchmarks.host import host_lookup, table_load
-from hotrow.benchmarks.memory import memory
-from hotrow.benchmarks.own_bundle import own_bundle
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.scene_a import scene_a
-from hotrow.benchmarks.scene_b import scene_b
-from hotrow.benchmarks.tables import WIDTH, write_benchmark_table
-from hotrow.benchmarks.updates import live_updates
+from hotrow.benchmarks.lookup.fully_cached import fully_cached
+from hotrow.benchmarks.lookup.host import host_lookup, table_load
+from hotrow.benchmarks.lookup.memory import memory
+from hotrow.benchmarks.lookup.power_law import power_law
+from hotrow.benchmarks.lookup.updates import live_updates
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import WIDTH, write_benchmark_table
+from hotrow.benchmarks.models.conversion import conversion_memory, merged_columns
+from hotrow.benchmarks.models.dlrm import dlrm
+from hotrow.benchmarks.models.own_bundle import own_bundle
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowError
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
@@ -42,8 +42,8 @@ def _write_large_table(scratch: Path, rows: int) -> Path:
             f"{scratch.parent}: found {free} bytes free, expected {needed} for scene B's table; "
             "set TMPDIR or lower --rows"
         )
-    write_benchmark_table(scratch / "scene_b", rows)
-    return scratch / "scene_b"
+    write_benchmark_table(scratch / "large_table", rows)
+    return scratch / "large_table"
 
 
 def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
@@ -58,7 +58,7 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as folder:
         scratch = Path(folder)
         if "lookup" in suites:
-            yield from scene_a(scratch)
+            yield from fully_cached(scratch)
         if "dlrm" in suites:
             yield from dlrm(scratch)
             yield from merged_columns(scratch)
@@ -70,7 +70,7 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
         if "memory" in suites:
             yield from memory(scratch)
         if "training" in suites:
-            from hotrow.benchmarks.training import training
+            from hotrow.benchmarks.training.scaling import training
 
             yield from training(scratch)
         if "soak" in suites:
@@ -80,13 +80,13 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
             yield from steady(scratch, soak_seconds / 2)
             yield from recovery(scratch, soak_seconds / 2)
         if "stores" in suites:
-            from hotrow.benchmarks.stores import store_reads
+            from hotrow.benchmarks.stores.reads import store_reads
 
             yield from store_reads(scratch)
         if suites & {"lookup", "host", "updates"}:
             large_table = _write_large_table(scratch, rows)
             if "lookup" in suites:
-                yield from scene_b(large_table, rows)
+                yield from power_law(large_table, rows)
             if "host" in suites:
                 yield from table_load(large_table)
             if "updates" in suites:
@@ -97,7 +97,7 @@ def run_on_inputs(
     suite: str, bundle: Path | None, data: Path | None, rows: int
 ) -> Iterator[Result]:
     """The suites that measure the user's bundle or data."""
-    from hotrow.benchmarks.serving import serving_suite, tuning_gain
+    from hotrow.benchmarks.serving.throughput import serving_suite, tuning_gain
 
     with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as scratch:
         if suite == "all" and bundle:
@@ -107,7 +107,7 @@ def run_on_inputs(
         elif suite == "text" and bundle:
             yield tuning_gain(Bundle.open(bundle), Path(scratch), data)
         elif suite == "quality" and data and not bundle:
-            from hotrow.benchmarks.quality import quality
+            from hotrow.benchmarks.training.quality import quality
 
             yield from quality(Path(scratch), data)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from hotrow.benchmarks.redis_servers import RedisServer
+from hotrow.benchmarks.stores.redis_servers import RedisServer
 from hotrow.common.errors import HotrowError
 from hotrow.serving.triton.server.process import Address
 

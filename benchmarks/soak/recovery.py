@@ -19,10 +19,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.benchmarks.redis_servers import RedisServer, address_of, redis_program, running_redis
-from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.soak.faults import ServeProcess, all_faults
 from hotrow.benchmarks.soak.model import SLOTS, UPDATED_ROWS, draw_keys, rows_of, write_bundle
+from hotrow.benchmarks.stores.redis_servers import (
+    RedisServer,
+    address_of,
+    redis_program,
+    running_redis,
+)
 from hotrow.bundle.bundle import CONFIG
 from hotrow.bundle.delta import Delta
 from hotrow.client import Client, UnavailableError

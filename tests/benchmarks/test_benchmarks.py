@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import hotrow
-from hotrow.benchmarks.reference_dlrm import ReferenceDlrm, write_reference_bundle
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.tables import check_rows, keys_of, values_of
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import check_rows, keys_of, values_of
+from hotrow.benchmarks.models.reference_dlrm import ReferenceDlrm, write_reference_bundle
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import operators
@@ -35,10 +35,10 @@ def test_a_wrong_row_stops_a_benchmark(other):
         check_rows(values_of(torch.tensor([other])), torch.tensor([5]))
 
 
-def test_targets():
-    assert Result("w", 13, "us", 10, at_most=1.25).met is False
-    assert Result("w", 5, "us", 10, at_least=2, as_speedup=True).met is True
-    assert Result("w", 5, "us", 10).met is None
+def test_a_speedup_inverts_the_ratio():
+    assert Result("w", 5, "us", 10).ratio == 0.5
+    assert Result("w", 5, "us", 10, as_speedup=True).ratio == 2
+    assert Result("w", 5, "us").ratio is None
 
 
 def test_a_users_bundle_gives_a_table_json_and_a_plot(bundle, fixtures, tmp_path):

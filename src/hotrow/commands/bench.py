@@ -41,7 +41,7 @@ def bench(
     """Measure hotrow beside its baselines, checking every answer."""
     require("torch", "bench")
     require("matplotlib", "bench")
-    from hotrow.benchmarks.report import print_table, write_json, write_plot
+    from hotrow.benchmarks.measure.report import print_table, write_json, write_plot
     from hotrow.benchmarks.suites import describe_hardware, run_on_inputs, run_suite
 
     hardware, results = describe_hardware(), []

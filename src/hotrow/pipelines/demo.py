@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hotrow.benchmarks.timing import WARM_UP_CALLS, time_calls
+from hotrow.benchmarks.measure.timing import WARM_UP_CALLS, time_calls
 from hotrow.bundle.bundle import PLAN, Bundle
 from hotrow.bundle.signature import Arrays
 from hotrow.client import Client

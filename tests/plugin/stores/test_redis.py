@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hotrow import HotrowError
-from hotrow.benchmarks.redis_servers import address_of, redis_program, running_redis
+from hotrow.benchmarks.stores.redis_servers import address_of, redis_program, running_redis
 from hotrow.bundle.delta import Delta
 from hotrow.hps_config.stores import VolatileDb
 from hotrow.plugin.stores import redis_eviction

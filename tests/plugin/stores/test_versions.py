@@ -10,7 +10,7 @@ import pytest
 
 import hotrow
 from hotrow import HotrowError
-from hotrow.benchmarks.redis_servers import address_of, redis_program, running_redis
+from hotrow.benchmarks.stores.redis_servers import address_of, redis_program, running_redis
 from hotrow.plugin.stores.store import Store
 from hotrow.plugin.stores.watch import store_problem
 from support.stores import (

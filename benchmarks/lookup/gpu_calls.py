@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from hotrow.benchmarks.timing import Call
+from hotrow.benchmarks.measure.timing import Call
 from hotrow.plugin import _native
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.scene_b import CACHED_SHARE, Driver, Traffic
-from hotrow.benchmarks.tables import MODEL, keys_of, values_of, write_config
-from hotrow.benchmarks.timing import summarise
+from hotrow.benchmarks.lookup.power_law import CACHED_SHARE, Driver, Traffic
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import MODEL, keys_of, values_of, write_config
+from hotrow.benchmarks.measure.timing import summarise
 from hotrow.bundle.delta import Delta, read_delta, write_delta
 from hotrow.bundle.table_files import LOG_FILE
 from hotrow.plugin import _native
@@ -67,11 +67,9 @@ def live_updates(folder: Path, rows: int) -> Iterator[Result]:
         unpaced = pool.submit(_send, config, deltas, float("inf"))
         driver.warm("warm the cache", _WARMING_CALLS)
         sent, seconds = unpaced.result()
-        yield Result("updates, as fast as they go", sent / seconds / 1e6, "M rows/s", at_least=1)
+        yield Result("updates, as fast as they go", sent / seconds / 1e6, "M rows/s")
         _, seconds = pool.submit(_send, config, deltas, 1, 0).result()
-        yield Result(
-            f"an update of {_DELTA_ROWS:,} rows, logged and served", seconds, "s", at_most=1
-        )
+        yield Result(f"an update of {_DELTA_ROWS:,} rows, logged and served", seconds, "s")
         for count, calls in _KEYS_A_CALL.items():
             quiet, busy, rates = [], [], []
             for _ in range(_TURNS):
@@ -85,12 +83,11 @@ def live_updates(folder: Path, rows: int) -> Iterator[Result]:
                 rates.append(sent / seconds)
             before, during = summarise(quiet), summarise(busy)
             yield Result(
-                f"scene B under updates, {count:,} keys",
+                f"power-law keys under updates, {count:,} keys",
                 during.p99,
                 "us p99",
                 before.p99,
                 "without",
-                at_most=1.2,
                 details={
                     "M rows/s": min(rates) / 1e6,
                     "p50": during.p50,

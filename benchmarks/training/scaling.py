@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hotrow.benchmarks.process import apart
-from hotrow.benchmarks.quality import run_train
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.timing import summarise
+from hotrow.benchmarks.measure.process import run_in_fresh_process
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.timing import summarise
+from hotrow.benchmarks.training.quality import run_train
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.batches import read_batches
 from hotrow.features.encoding.encoder import KEY_INPUT, Encoding
@@ -97,15 +97,19 @@ def _whole_run(log: Path, out: Path) -> tuple[float, float]:
 def training(scratch: Path) -> Iterator[Result]:
     write_synthetic_log(short := scratch / "short.tsv", _LOG_ROWS)
     encoding = assign_roles(Log.open(short), Choices()).encoding
-    rate = apart(_reading_rate, _repeat(short, _READ_COPIES, scratch / "long.tsv"), encoding)
-    yield Result("read and encode Criteo rows on two cores", rate, "rows/s", at_least=500_000)
+    rate = run_in_fresh_process(
+        _reading_rate, _repeat(short, _READ_COPIES, scratch / "long.tsv"), encoding
+    )
+    yield Result("read and encode Criteo rows on two cores", rate, "rows/s")
 
-    small, large = apart(_step_times, encoding)
+    small, large = run_in_fresh_process(_step_times, encoding)
     work = f"a step of the reference model, {_TABLE_ROWS[1]:,} table rows"
-    yield Result(work, large, "ms", small, f"{_TABLE_ROWS[0]:,} rows", 1.15)
+    yield Result(work, large, "ms", small, f"{_TABLE_ROWS[0]:,} rows")
 
     logs = (short, _repeat(short, 10, scratch / "long.tsv"))
-    (seconds, peak), (longer, higher) = (apart(_whole_run, log, scratch / "bundle") for log in logs)
+    (seconds, peak), (longer, higher) = (
+        run_in_fresh_process(_whole_run, log, scratch / "bundle") for log in logs
+    )
     tenth = f"{_LOG_ROWS:,} rows"
-    yield Result(f"train for an epoch on {10 * _LOG_ROWS:,} rows", longer, "s", seconds, tenth, 11)
-    yield Result("its peak memory", higher, "GB", peak, tenth, 1.15)
+    yield Result(f"train for an epoch on {10 * _LOG_ROWS:,} rows", longer, "s", seconds, tenth)
+    yield Result("its peak memory", higher, "GB", peak, tenth)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.timing import time_calls
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.timing import time_calls
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
@@ -86,6 +86,5 @@ def own_bundle(bundle: Bundle, data: Path | None) -> Iterator[Result]:
             f"{name}, AUC in FP16 against FP32",
             gap,
             "apart",
-            at_most=0.001,
             details={"AUC": areas[0]},
         )

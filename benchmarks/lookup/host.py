@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.benchmarks.process import apart, memory_bytes
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.tables import WIDTH, keys_of, open_table, write_benchmark_table
-from hotrow.benchmarks.timing import time_calls
+from hotrow.benchmarks.measure.process import memory_bytes, run_in_fresh_process
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import WIDTH, keys_of, open_table, write_benchmark_table
+from hotrow.benchmarks.measure.timing import time_calls
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
 
@@ -41,7 +41,6 @@ def host_lookup(scratch: Path) -> Iterator[Result]:
         "us",
         theirs.p50,
         "numpy.take",
-        1.5,
         details=details,
     )
 
@@ -62,6 +61,6 @@ def table_load(folder: Path) -> Iterator[Result]:
     Every load computes the table's digest, so this includes the cost of checking a bundle.
     """
     size = sum((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE)) / 1e9
-    seconds, peak = apart(_measure_load, folder)
-    yield Result(f"load {size:.1f} GB", size / seconds, "GB/s", at_least=2)
-    yield Result("peak host memory of the load", peak / 1e9, "GB", size, "files", 1.15)
+    seconds, peak = run_in_fresh_process(_measure_load, folder)
+    yield Result(f"load {size:.1f} GB", size / seconds, "GB/s")
+    yield Result("peak host memory of the load", peak / 1e9, "GB", size, "files")

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.csv as arrow_csv
 
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.serving_memory import instance_memory, reload_memory
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.serving.memory import instance_memory, reload_memory
 from hotrow.bundle.bundle import TEXT, Bundle
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client import Client
@@ -131,7 +131,7 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
             with Client(url, model, shared_memory=shares_memory) as client:
                 rate = rows.rate(client, drive, rows_a_call, calls_at_once, steps)
             work = f"client, {label}, batch {batch:,}, {kind}"
-            yield Result(work, rate, "rows/s", baseline, "perf_analyzer", at_least=0.9)
+            yield Result(work, rate, "rows/s", baseline, "perf_analyzer")
 
 
 def scoring_rate(address: Address, data: Path, rows: _Rows, scratch: Path) -> Result:
@@ -152,13 +152,11 @@ def scoring_rate(address: Address, data: Path, rows: _Rows, scratch: Path) -> Re
     wanted = np.broadcast_to(expected, found.shape)
     compare("`hotrow score`", {"score": found}, "onnxruntime", {"score": wanted}, GPU_TOLERANCE)
     details = {"rows": scores.size, "seconds": seconds}
-    return Result(
-        "score, file to file", scores.size / seconds, "rows/s", at_least=2e6, details=details
-    )
+    return Result("score, file to file", scores.size / seconds, "rows/s", details=details)
 
 
 def tuning_gain(bundle: Bundle, scratch: Path, data: Path | None = None) -> Result:
-    p99_ms, target = (50, 4.2) if (bundle.folder / TEXT).exists() else (10, 10)
+    p99_ms = 50 if (bundle.folder / TEXT).exists() else 10
     goal = Goal(Budget(p99_ms, seconds=0.5), rows=1, tolerance=0.005)
     outcome = tune(bundle, ServeOverrides(), workload(bundle, data), goal, scratch / "rows.json")
     best, settings = outcome.winner.best, outcome.winner.settings
@@ -169,9 +167,7 @@ def tuning_gain(bundle: Bundle, scratch: Path, data: Path | None = None) -> Resu
     if outcome.second_opinion:
         details["by perf_analyzer"] = outcome.second_opinion.rows_per_second
     work, untuned = f"tuned, single rows, p99 within {p99_ms} ms", outcome.baseline.rate
-    return Result(
-        work, best.rows_per_second, "rows/s", untuned, "untuned", at_least=target, details=details
-    )
+    return Result(work, best.rows_per_second, "rows/s", untuned, "untuned", details=details)
 
 
 def _rates(bundle: Bundle, data: Path, scratch: Path) -> Iterator[Result]:

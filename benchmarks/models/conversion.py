@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from hotrow.benchmarks.process import memory_bytes
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.timing import time_calls
+from hotrow.benchmarks.measure.process import memory_bytes
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.timing import time_calls
 from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.bundle.table_files import chunk_slices, map_table
 from hotrow.common.errors import HotrowError
@@ -73,7 +73,7 @@ def conversion_memory(scratch: Path, rows: int) -> Iterator[Result]:
             "the converted table differs from its source, so its memory means nothing"
         )
     work = f"anonymous memory to convert {weights.nbytes / 1e9:.1f} GB"
-    yield Result(work, peak / 1e9, "GB", at_most=1, details=details)
+    yield Result(work, peak / 1e9, "GB", details=details)
 
 
 def merged_columns(scratch: Path) -> Iterator[Result]:

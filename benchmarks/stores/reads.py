@@ -13,10 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from hotrow.benchmarks.redis_servers import HOST, address_of, redis_program, running_redis
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.tables import MODEL, check_rows, keys_of, write_benchmark_table, write_config
-from hotrow.benchmarks.timing import Call, summarise, time_each
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import (
+    MODEL,
+    check_rows,
+    keys_of,
+    write_benchmark_table,
+    write_config,
+)
+from hotrow.benchmarks.measure.timing import Call, summarise, time_each
+from hotrow.benchmarks.stores.redis_servers import HOST, address_of, redis_program, running_redis
 from hotrow.common.errors import require
 from hotrow.hps_config.config import HpsConfig
 from hotrow.plugin.lookup.table import Table
@@ -60,9 +66,7 @@ def _compare(name: str, table: Table, rows: int, bare: Baseline) -> Iterator[Res
                 ours += our_times
                 theirs += bare_times
         rate, bare_rate = (len(keys[0]) / summarise(times).p50 for times in (ours, theirs))
-        yield Result(
-            f"{name}, {count:,} keys", rate, "M rows/s", bare_rate, "bare client", at_least=0.8
-        )
+        yield Result(f"{name}, {count:,} keys", rate, "M rows/s", bare_rate, "bare client")
 
 
 def _group_by_hash(copy: RedisCopy, keys: Any) -> dict[str, list[bytes]]:

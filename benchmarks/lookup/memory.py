@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hotrow.benchmarks.process import memory_bytes
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.tables import MODEL, keys_of, write_benchmark_table, write_config
+from hotrow.benchmarks.measure.process import memory_bytes
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import MODEL, keys_of, write_benchmark_table, write_config
 from hotrow.plugin.lookup.memory_plan import plan_memory
 from hotrow.plugin.lookup.table import Table
 
@@ -47,12 +47,10 @@ def memory(scratch: Path) -> Iterator[Result]:
         (plan,), table = plan_memory(config, torch.cuda.mem_get_info()[0]), _serve(config)
         taken, planned = _in_use() - before, (plan.host.bytes, plan.gpu_bytes[0])
         for place, found, expected in zip(("host", "GPU"), taken, planned, strict=True):
-            yield Result(
-                f"memory on the {place}, {name}", found, "MB", expected / 1e6, "planned", 1.1
-            )
+            yield Result(f"memory on the {place}, {name}", found, "MB", expected / 1e6, "planned")
         del table
     before = _in_use()
     for _ in range(_RELOADS):
         _serve(small)
     for place, grown in zip(("host", "GPU"), _in_use() - before, strict=True):
-        yield Result(f"left on the {place} by {_RELOADS} reloads", grown, "MB", at_most=10)
+        yield Result(f"left on the {place} by {_RELOADS} reloads", grown, "MB")

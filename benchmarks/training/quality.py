@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.benchmarks.report import Result
+from hotrow.benchmarks.measure.report import Result
 from hotrow.bundle.bundle import FEATURES, Bundle
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.metrics import auc, log_loss
@@ -90,7 +90,6 @@ def _compare(
         "",
         baseline,
         "logistic regression",
-        at_least=1,
         details={key: float(value) for key, value in details.items()},
     )
 

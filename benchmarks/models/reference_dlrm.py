@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from hotrow.benchmarks.tables import WIDTH, keys_of
+from hotrow.benchmarks.measure.tables import WIDTH, keys_of
 from hotrow.bundle.bundle import writing_bundle
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.graph_surgery.convert import convert

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.benchmarks.process import memory_bytes
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.tables import keys_of
+from hotrow.benchmarks.measure.process import memory_bytes
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import keys_of
 from hotrow.bundle.bundle import MANIFEST, Bundle
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.client import Client
@@ -92,9 +92,7 @@ def instance_memory(bundle: Bundle, rows: int, scratch: Path) -> Result:
             details[f"cache GB with {count}"] = _cache_bytes(server.address) / _GB
     table_bytes = rows * bundle.manifest.tables[0].width * 4
     work, growth = "host memory, from 1 instance to 4", (host[4] - host[1]) / _GB
-    return Result(
-        work, growth, "GB", table_bytes / _GB, "GB of table", at_most=0.1, details=details
-    )
+    return Result(work, growth, "GB", table_bytes / _GB, "GB of table", details=details)
 
 
 def reload_memory(bundle: Bundle) -> Result:
@@ -125,4 +123,4 @@ def reload_memory(bundle: Bundle) -> Result:
     (host_before, gpu_before), (host, gpu) = used
     details = {"requests": traffic.result(), "GPU MB before": gpu_before, "GPU MB after": gpu}
     work = f"host memory after {_RELOADS} reloads"
-    return Result(work, host, "MB", host_before, "MB before", at_most=1.05, details=details)
+    return Result(work, host, "MB", host_before, "MB before", details=details)

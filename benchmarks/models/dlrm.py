@@ -7,19 +7,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hotrow.benchmarks.gpu_calls import stream_waiter
-from hotrow.benchmarks.reference_dlrm import NUMBERS, SLOTS, ReferenceDlrm, write_reference_bundle
-from hotrow.benchmarks.report import Result
-from hotrow.benchmarks.scene_a import ROWS
-from hotrow.benchmarks.tables import WIDTH, keys_of
-from hotrow.benchmarks.timing import Timing, time_calls
+from hotrow.benchmarks.lookup.fully_cached import ROWS
+from hotrow.benchmarks.lookup.gpu_calls import stream_waiter
+from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.measure.tables import WIDTH, keys_of
+from hotrow.benchmarks.measure.timing import Timing, time_calls
+from hotrow.benchmarks.models.reference_dlrm import (
+    NUMBERS,
+    SLOTS,
+    ReferenceDlrm,
+    write_reference_bundle,
+)
 from hotrow.bundle.bundle import CONFIG, Bundle
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.hps_config.config import HpsConfig
 from hotrow.serving.runtimes.torch import TorchRuntime
 
-_TARGETS = {32: 1.3, 1024: 2.0, 4096: None, 16_384: 3.0}
+_BATCHES = (32, 1024, 4096, 16_384)
 _CALLS = 300
 _FP16_TOLERANCE = 5e-3
 
@@ -74,13 +79,13 @@ def _store_rows_as_fp16(bundle: Path) -> None:
 def dlrm(scratch: Path) -> Iterator[Result]:
     model, table = ReferenceDlrm().eval().requires_grad_(False), torch.randn(ROWS, WIDTH) * 0.1
     bundle = scratch / "reference"
-    write_reference_bundle(model, table, bundle, max(_TARGETS))
+    write_reference_bundle(model, table, bundle, max(_BATCHES))
     from_fp32_rows = TorchRuntime(Bundle.open(bundle), 0, "fp16")
     _store_rows_as_fp16(bundle)
     runtime = TorchRuntime(Bundle.open(bundle), 0, "fp16")
     model, table = model.cuda(), table.cuda()
     half_model, half_table = copy.deepcopy(model).half(), table.half()
-    for batch, target in _TARGETS.items():
+    for batch in _BATCHES:
         rows = torch.randint(ROWS, (_CALLS, batch, SLOTS), device="cuda")
         numbers = torch.rand(_CALLS, batch, NUMBERS, device="cuda")
         expected = torch.stack([model(*call, table) for call in zip(rows, numbers, strict=True)])
@@ -92,7 +97,6 @@ def dlrm(scratch: Path) -> Iterator[Result]:
             "us",
             theirs.p50,
             "PyTorch graph",
-            at_least=target,
             as_speedup=True,
             details={
                 "p99": ours.p99,

@@ -1,0 +1,1 @@
+"""What all benchmarks share: timers, memory readings, synthetic tables and the report."""

@@ -1,0 +1,1 @@
+"""Benchmarks of converting and running whole models."""

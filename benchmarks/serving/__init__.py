@@ -1,0 +1,1 @@
+"""Benchmarks of the throughput and memory of a Triton server."""

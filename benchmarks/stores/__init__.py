@@ -1,0 +1,1 @@
+"""Benchmarks of reading rows from Redis and RocksDB."""
