@@ -1,1 +1,1 @@
-"""Running bundles: runtimes, engines, verification, Triton and its client."""
+"""Runs bundles: in this process, on Triton, over files, and on deployment platforms."""

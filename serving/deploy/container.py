@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from hotrow.bundle.bundle import TEXT, Bundle
 from hotrow.common.errors import HotrowError
 from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment
-from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.repository.settings import ServingSettings
 
 _IMAGE_FILES = ["Dockerfile", "entrypoint.sh", DASHBOARD]
 _TEXT_NEEDS = " tokenizers \\\n    && python3 -m hotrow.serving.triton.strings_environment"

@@ -22,7 +22,7 @@ from hotrow.serving.deploy.packing import (
     BACKEND_NEEDS,
     package_files,
 )
-from hotrow.serving.environment import BUNDLES_VARIABLE
+from hotrow.serving.system.environment import BUNDLES_VARIABLE
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import MODEL_CONFIG, write_models

@@ -19,8 +19,8 @@ from hotrow.serving.engine.library import installed_flavour, link_rtx_library
 from hotrow.serving.engine.origin import note_built_here
 from hotrow.serving.engine.profile import Range, plan_shapes
 from hotrow.serving.engine.record import EngineRecord, finish_interrupted_build
-from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
-from hotrow.serving.gpus import find_driver
+from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
+from hotrow.serving.system.gpus import find_driver
 
 
 def build_engine(

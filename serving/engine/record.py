@@ -12,7 +12,7 @@ from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.hps_config.fields import Count
 from hotrow.serving.engine.library import Flavour
 from hotrow.serving.engine.profile import Shapes
-from hotrow.serving.gpus import Gpu
+from hotrow.serving.system.gpus import Gpu
 
 
 class EngineRecord(Document):

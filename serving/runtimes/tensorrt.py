@@ -13,8 +13,8 @@ from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device
 from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.engine.library import error_collector, import_tensorrt
 from hotrow.serving.engine.origin import read_trusted_engine
-from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 
 
 class TensorRtRuntime(Runtime):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hotrow.common.errors import HotrowError
-from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.repository.deployment import Deployment
+from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.tuning.load import Point
 
 Measure = Callable[[int, float], Point]

@@ -13,9 +13,9 @@ from hotrow.bundle.bundle import PLAN, Bundle
 from hotrow.bundle.signature import Arrays, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
-from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
+from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
 from hotrow.serving.tuning.load import Load, Point

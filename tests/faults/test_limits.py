@@ -9,7 +9,7 @@ from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
 from hotrow.hps_config.config import HpsConfig
 from hotrow.plugin import _native
-from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.repository.settings import ServingSettings
 from support.tables import make_case, model_entry, write_config
 
 

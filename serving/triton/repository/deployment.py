@@ -10,7 +10,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Signature
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig, ModelConfig
-from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.repository.settings import ServingSettings
 
 Executor = Literal["tensorrt_plan", "tensorrt", "torch", "onnxruntime", "tables", "python"]
 """Triton's own TensorRT backend, or what runs inside its Python backend: one of our runtimes, the

@@ -16,9 +16,9 @@ from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.runtimes.base import RuntimeName
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
-from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.installation import Installation
 from hotrow.serving.triton.repository.deployment import Deployment, Ensemble, Executor
+from hotrow.serving.triton.repository.settings import ServingSettings
 
 KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
 _TABLES_SIGNATURE = Signature(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotrow.plugin import library_path
-from hotrow.serving.environment import BUNDLES_VARIABLE, prepended
+from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.triton.installation import Installation
 from hotrow.serving.triton.repository.layout import Repository
 

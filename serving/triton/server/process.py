@@ -16,7 +16,7 @@ from typing import Any
 
 from hotrow.common.errors import HotrowError
 from hotrow.common.triton_protocol import Json
-from hotrow.serving.environment import CONTROL_SOCKET_VARIABLE
+from hotrow.serving.system.environment import CONTROL_SOCKET_VARIABLE
 from hotrow.serving.triton.server.launch import Launch
 
 _PR_SET_PDEATHSIG = 1

@@ -14,7 +14,7 @@ from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.plugin.lookup.table import why_no_gpu
-from hotrow.serving.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
+from hotrow.serving.system.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
 from hotrow.serving.triton.installation import find_triton, search_triton
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import OWN_NAMES, Repository

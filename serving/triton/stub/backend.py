@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hotrow.plugin.lookup.staging import stay_on_device
-from hotrow.serving.environment import TABLE_OWNER_VARIABLE, prepended
+from hotrow.serving.system.environment import TABLE_OWNER_VARIABLE, prepended
 from hotrow.serving.triton.stub.bare_tables import BareTables
 from hotrow.serving.triton.stub.base import Backend
 from hotrow.serving.triton.stub.metrics import CacheMetrics

@@ -15,8 +15,8 @@ def doctor(
 ) -> None:
     """Check that the driver, CUDA, TensorRT, Triton and a bundle fit each other."""
     from hotrow.bundle.bundle import Bundle
-    from hotrow.serving.doctor import diagnose
-    from hotrow.serving.machine import Machine
+    from hotrow.serving.doctor.diagnosis import diagnose
+    from hotrow.serving.doctor.machine import Machine
 
     opened = Bundle.open(bundle) if bundle else None
     diagnoses = list(diagnose(Machine.examine(), opened))

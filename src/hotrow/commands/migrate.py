@@ -44,7 +44,7 @@ def migrate(
     """Turn a Triton repository made for HPS into bundles with the same names and batching."""
     from hotrow.common.atomic import check_outside
     from hotrow.pipelines.migrate import choose_plans, migrate_model
-    from hotrow.serving.migration import HpsTritonModel
+    from hotrow.serving.triton.repository.migration import HpsTritonModel
 
     check_outside(out, repository)
     models = HpsTritonModel.all_in(repository)

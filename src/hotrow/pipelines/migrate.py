@@ -10,7 +10,7 @@ from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.pipelines.convert import ConvertOptions, ConvertReport, convert_into
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.engine.record import EngineRecord
-from hotrow.serving.migration import HpsTritonModel
+from hotrow.serving.triton.repository.migration import HpsTritonModel
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle, sha256_of
 from hotrow.client.served import ServedModel
 from hotrow.serving.engine.record import EngineRecord
-from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.repository.layout import Repository
 from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
+from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.triton.server.process import Address, stop_group
 from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
-from hotrow.serving.settings import ServingSettings
 from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
+from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.tuning.load import Point
 from hotrow.serving.tuning.report import cost_per_million
 from hotrow.serving.tuning.search import UNTUNED, Budget, Search, ladders

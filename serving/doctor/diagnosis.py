@@ -7,9 +7,9 @@ from typing import Literal
 
 from hotrow.bundle.bundle import PLAN, Bundle
 from hotrow.common.errors import HotrowError
+from hotrow.serving.doctor.machine import Machine
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
-from hotrow.serving.gpus import Gpu
-from hotrow.serving.machine import Machine
+from hotrow.serving.system.gpus import Gpu
 
 _RTX_CAPABILITIES, _FIRST_OPEN_RTX_MAJOR = ("8.0", "8.6", "8.9"), 12
 _REINSTALL = "in hotrow's folder, run `pip install --force-reinstall --no-deps .`"

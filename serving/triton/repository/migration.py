@@ -16,7 +16,7 @@ from hotrow.bundle.signature import DYNAMIC, TensorSpec
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.serving.runtimes.base import Precision
-from hotrow.serving.settings import ServingSettings
+from hotrow.serving.triton.repository.settings import ServingSettings
 
 _TRITON_CONFIG = "config.pbtxt"
 _CARRIED = {

@@ -11,7 +11,7 @@ from typing import Self
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.serving.engine.library import Flavour, installed_flavour
-from hotrow.serving.gpus import Driver, Gpu, find_driver
+from hotrow.serving.system.gpus import Driver, Gpu, find_driver
 from hotrow.serving.triton.installation import search_triton
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.serving.doctor import diagnose
-from hotrow.serving.gpus import Driver, Gpu, find_driver
-from hotrow.serving.machine import Machine, TensorRt, Torch, Triton, _find_triton
+from hotrow.serving.doctor.diagnosis import diagnose
+from hotrow.serving.doctor.machine import Machine, TensorRt, Torch, Triton, _find_triton
+from hotrow.serving.system.gpus import Driver, Gpu, find_driver
 from support.cli import hotrow, hotrow_error
 
 VERSION = "10.16.0"  # Of the fixture's engine.

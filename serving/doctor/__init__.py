@@ -1,0 +1,1 @@
+"""Checks that the driver, CUDA, TensorRT, Triton and a bundle are compatible."""

@@ -1,0 +1,1 @@
+"""What every part of serving needs from the machine: its GPUs and environment variables."""
