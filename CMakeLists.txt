@@ -53,9 +53,6 @@ pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings
 target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-Python_add_library(_turns MODULE WITH_SOABI client/turns.cpp)
-target_link_libraries(_turns PRIVATE Threads::Threads)
-
 if(HOTROW_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
@@ -107,4 +104,3 @@ else()
 endif()
 
 install(TARGETS hps_plugin hotrow_gate _native LIBRARY DESTINATION hotrow/plugin)
-install(TARGETS _turns LIBRARY DESTINATION hotrow/client)

@@ -27,7 +27,7 @@ from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
 logger = logging.getLogger(__name__)
 
 _USUAL = ("lookup", "dlrm", "host", "convert", "memory", "updates")
-_WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak")
+_WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak", "client")
 
 
 def describe_hardware() -> str:
@@ -79,6 +79,10 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
 
             yield from steady(scratch, soak_seconds / 2)
             yield from recovery(scratch, soak_seconds / 2)
+        if "client" in suites:
+            from hotrow.benchmarks.serving.client import client_transports
+
+            yield from client_transports(scratch)
         if "stores" in suites:
             from hotrow.benchmarks.stores.reads import store_reads
 

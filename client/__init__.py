@@ -1,4 +1,4 @@
-"""Scoring through a server. Needs no CUDA and no framework."""
+"""A client for a Triton server. It needs neither CUDA nor a machine-learning framework."""
 
 from hotrow.client.client import Client
 from hotrow.client.transports.base import UnavailableError

@@ -1,4 +1,4 @@
-"""`hotrow.Client`."""
+"""`hotrow.Client`: checks a call's inputs, and splits it or coalesces it with others."""
 
 import asyncio
 import os
@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from hotrow.bundle.signature import Arrays, join_batches
-from hotrow.client.joining import SMALL_ROWS, Joiner
-from hotrow.client.senders import Senders
+from hotrow.client.coalescing import MAX_COALESCED_ROWS, Coalescer
+from hotrow.client.executor import DaemonExecutor
 from hotrow.client.served import ServedModel, Statistics
-from hotrow.client.session import Reply, Session
+from hotrow.client.session import MAX_TIMEOUT_SECONDS, Reply, Session
 from hotrow.client.transports.base import Certificates, Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
 
 FilePath = str | os.PathLike[str]
 
 _ENCODING_ATTEMPTS = 3
-_MAPPINGS = (dict, Mapping)  # The first is much quicker to recognise.
+_MAPPINGS = (dict, Mapping)  # Checking for a dict first is much faster than the abstract class.
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
@@ -44,13 +44,12 @@ class Client:
         client_certificate: FilePath | None = None,
         client_key: FilePath | None = None,
     ) -> None:
-        for name, value, is_valid, expected in (
-            ("timeout", timeout, 0 < timeout < 2**31, "a positive number of seconds"),
-            ("retries", retries, retries >= 0, "0 or more"),
-            ("concurrency", concurrency, concurrency >= 1, "1 or more"),
-        ):
-            if not is_valid:
-                raise HotrowError(f"{name}: found {value!r}, expected {expected}")
+        if not 0 < timeout < MAX_TIMEOUT_SECONDS:
+            raise HotrowError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        if retries < 0:
+            raise HotrowError(f"retries must be 0 or more, not {retries!r}")
+        if concurrency < 1:
+            raise HotrowError(f"concurrency must be 1 or more, not {concurrency!r}")
         files = (ca_certificate, client_certificate, client_key)
         certificates = Certificates(*(Path(file) if file else None for file in files))
         endpoint = Endpoint.parse(url, headers, certificates)
@@ -58,13 +57,13 @@ class Client:
         self._url, self._concurrency, self._joins_calls = endpoint.url, concurrency, join_calls
         self._session = Session(endpoint, self.model, timeout, retries, shared_memory)
         self._served = self._session.describe()
-        self._make_threads()
+        self._create_executors()
         _clients.add(self)
         weakref.finalize(self, self._session.close)
 
     @property
     def parameters(self) -> dict[str, str]:
-        """The `parameters` of the model's config.pbtxt, as of the latest answer."""
+        """The `parameters` of the model's config.pbtxt, as of the latest reply."""
         return self._served.parameters
 
     def predict(self, inputs: Any) -> Arrays:
@@ -74,30 +73,33 @@ class Client:
         columns are either those inputs or the raw columns that the model was trained on.
         """
         if isinstance(inputs, _MAPPINGS):
-            return _outputs(self._infer(inputs))
+            return self._infer(inputs).outputs
+        # If a new version answers that encodes raw columns differently, they are encoded again.
         for _ in range(_ENCODING_ATTEMPTS):
             served = self._served
-            if outputs := _if_encoded_for(served, self._infer(_encode(inputs, served))):
-                return outputs
-        raise UnavailableError(f"{self._url}: the model keeps changing")
+            reply = self._infer(_encode(inputs, served))
+            if reply.served.features == served.features:
+                return reply.outputs
+        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
 
     async def predict_async(self, inputs: Any) -> Arrays:
-        """As `predict`, without blocking the event loop."""
+        """The same as `predict`, but without blocking the event loop."""
         if isinstance(inputs, _MAPPINGS):
-            return _outputs(await self._infer_async(inputs))
+            return (await self._infer_async(inputs)).outputs
         for _ in range(_ENCODING_ATTEMPTS):
             served = self._served
             arrays = await asyncio.to_thread(_encode, inputs, served)
-            if outputs := _if_encoded_for(served, await self._infer_async(arrays)):
-                return outputs
-        raise UnavailableError(f"{self._url}: the model keeps changing")
+            reply = await self._infer_async(arrays)
+            if reply.served.features == served.features:
+                return reply.outputs
+        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
 
     def statistics(self) -> Statistics:
-        """The server's totals for this model. `mean_batch` tells whether batches form."""
+        """Return the server's totals for this model. `mean_batch` shows how well it batches."""
         return self._session.statistics()
 
     def close(self) -> None:
-        """Drop the connections. A later call would open new ones."""
+        """Close the connections. A later call opens new ones."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -112,81 +114,67 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _make_threads(self) -> None:
-        self._senders = Senders(self._concurrency, "hotrow-send")
-        self._joiner = Joiner(self._session, self._served.max_batch)
+    def _create_executors(self) -> None:
+        self._executor = DaemonExecutor(self._concurrency, "hotrow-send")
+        self._coalescer = Coalescer(self._session, self._served.max_batch)
 
-    def _joins(self, rows: int) -> bool:
-        return rows <= SMALL_ROWS and self._joins_calls and self._served.rows_are_alike
+    def _should_coalesce(self, rows: int) -> bool:
+        return rows <= MAX_COALESCED_ROWS and self._joins_calls and self._served.can_coalesce
 
-    def _noted(self, replies: list[Reply]) -> list[Reply]:
-        """Keeps up with the version that is served. No rows need no request, and get this reply."""
-        if replies:
-            self._served = replies[-1].served
-            return replies
-        return [Reply(self._served.signature.empty_outputs(), self._served)]
-
-    def _infer(self, inputs: Mapping[str, Any]) -> list[Reply]:
+    def _infer(self, inputs: Mapping[str, Any]) -> Reply:
         arrays, rows = self._served.conform(inputs)
-        if rows and self._joins(rows):
-            return self._noted([self._joiner.infer(arrays, rows)])
-        pieces = self._served.requests(arrays, rows)
-        if len(pieces) == 1:
-            return self._noted([self._session.infer(pieces[0])])
-        replies = self._senders.map(self._session.infer, pieces)
-        if stale := _superseded(replies):
-            self._ask_again(pieces, replies, stale)
-        return self._noted(replies)
+        if rows == 0:
+            return Reply(self._served.signature.empty_outputs(), self._served)
+        if rows is not None and self._should_coalesce(rows):
+            reply = self._coalescer.infer(arrays, rows)
+        elif rows is None or rows <= self._served.max_batch:
+            reply = self._session.infer(arrays)
+        else:
+            requests = self._served.requests(arrays, rows)
+            replies = self._executor.map(self._session.infer, requests)
+            reply = _join_if_one_model(replies) or self._session.infer_serially(requests)
+        self._served = reply.served
+        return reply
 
-    async def _infer_async(self, inputs: Mapping[str, Any]) -> list[Reply]:
+    async def _infer_async(self, inputs: Mapping[str, Any]) -> Reply:
         arrays, rows = self._served.conform(inputs)
-        if rows and self._joins(rows):
-            return self._noted([await self._joiner.infer_async(arrays, rows)])
-        pieces = self._served.requests(arrays, rows)
-        replies = await self._senders.map_async(self._session.infer, pieces)
-        if stale := _superseded(replies):
-            await asyncio.to_thread(self._ask_again, pieces, replies, stale)
-        return self._noted(replies)
-
-    def _ask_again(self, pieces: list[Arrays], replies: list[Reply], stale: list[int]) -> None:
-        """Once only, since servers behind a load balancer may differ for a whole roll-out."""
-        fresh = self._senders.map(self._session.infer, [pieces[position] for position in stale])
-        for position, reply in zip(stale, fresh, strict=True):
-            replies[position] = reply
-
-
-def _outputs(replies: list[Reply]) -> Arrays:
-    return join_batches([reply.outputs for reply in replies])
+        if rows == 0:
+            return Reply(self._served.signature.empty_outputs(), self._served)
+        if rows is not None and self._should_coalesce(rows):
+            reply = await self._coalescer.infer_async(arrays, rows)
+        else:
+            requests = self._served.requests(arrays, rows)
+            replies = await self._executor.map_async(self._session.infer, requests)
+            reply = _join_if_one_model(replies) or await asyncio.to_thread(
+                self._session.infer_serially, requests
+            )
+        self._served = reply.served
+        return reply
 
 
-def _superseded(replies: list[Reply]) -> list[int]:
-    """The pieces of a call that an earlier model answered, whose scores do not fit the rest."""
-    if len(replies) < 2:
-        return []
-    newest = max((reply.served for reply in replies), key=lambda served: int(served.version))
-    return [n for n, reply in enumerate(replies) if reply.served.identity != newest.identity]
+def _join_if_one_model(replies: list[Reply]) -> Reply | None:
+    """Join the replies to a split call, or return None if different models gave them.
+
+    That happens when a new version takes over during the call, and during a rollout behind a load
+    balancer, where connections lead to different servers.
+    """
+    served = replies[-1].served
+    if any(reply.served.identity != served.identity for reply in replies):
+        return None
+    return Reply(join_batches([reply.outputs for reply in replies]), served)
 
 
 def _encode(table: Any, served: ServedModel) -> Mapping[str, Any]:
-    from hotrow.client.tables import inputs_of
+    from hotrow.client.tables import inputs_of  # Callers who pass arrays need not load Arrow.
 
     return inputs_of(table, served)
 
 
-def _if_encoded_for(served: ServedModel, replies: list[Reply]) -> Arrays | None:
-    """None if a version answered that encodes raw rows differently, so that the scores are void."""
-    from hotrow.client.tables import features_of
-
-    if any(features_of(reply.served) != features_of(served) for reply in replies):
-        return None
-    return _outputs(replies)
-
-
-def _start_afresh() -> None:
-    """A forked child, as of a web server, has no threads, and must not use its parent's sockets."""
+def _reset_after_fork() -> None:
+    """A forked child has none of its parent's threads, and must not use its parent's sockets."""
     for client in _clients:
         client._session.forget_connections()
-        client._make_threads()
+        client._create_executors()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,4 +1,4 @@
-"""What a server says of a model: how to call it, and where its time has gone."""
+"""A served model's metadata and statistics, as the server reports them."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, split
 from hotrow.client.transports.base import Connection
 from hotrow.common.errors import HotrowError
 from hotrow.common.triton_protocol import MAX_ROWS_PARAMETER, NUMPY_TYPES, Json
+from hotrow.features.encoding.encoder import FEATURES_PARAMETER
 
 _NO_LIMIT = 2**31
 
@@ -19,8 +20,8 @@ def _spec(tensor: Json, url: str) -> Json:
     dtype = NUMPY_TYPES[tensor["datatype"]].name if tensor["datatype"] in NUMPY_TYPES else None
     if dtype not in ("object", *get_args(DataType)):
         raise HotrowError(
-            f"{url}: {tensor['name']}: found {tensor['datatype']}, "
-            f"expected one of {', '.join(get_args(DataType))}"
+            f"{url}: the tensor {tensor['name']} is {tensor['datatype']}, but this client supports "
+            f"only {', '.join(get_args(DataType))}"
         )
     return {
         "name": tensor["name"],
@@ -29,24 +30,20 @@ def _spec(tensor: Json, url: str) -> Json:
     }
 
 
-def is_step(name: str) -> bool:
-    """Whether a model is only part of a text model's ensemble."""
+def is_ensemble_step(name: str) -> bool:
+    """Whether a Triton model is one step of a text model, which callers do not use directly."""
     return re.fullmatch(r".+\.\d+\.(tokenise|model|answer)", name) is not None
 
 
-def newest_version(metadata: Json) -> str:
-    return str(max(map(int, metadata["versions"])))
-
-
 class ServedModel:
-    """One version of a model."""
+    """The newest version of a model that a server has."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         metadata, url = connection.metadata(name), connection.endpoint.url
-        self.version = newest_version(metadata)
+        self.version = str(max(map(int, metadata["versions"])))
         config = connection.config(name, self.version)
         self.is_batched = bool(config.get("max_batch_size"))
-        """Only then may rows be split and joined: a leading free axis alone may be ragged."""
+        """Whether rows may be split and joined. A dynamic first axis alone does not prove it."""
         specs = {side: [_spec(t, url) for t in metadata[side]] for side in ("inputs", "outputs")}
         self.signature = Signature.model_validate({**specs, "independent_rows": self.is_batched})
         self.parameters: dict[str, str] = {
@@ -54,38 +51,43 @@ class ServedModel:
             for key, value in config.get("parameters", {}).items()
         }
         self.identity = [self.parameters.get(key, "") for key in ("bundle_id", "frozen_tables")]
-        """What decides the scores. Servers that agree on it may still number versions apart."""
+        """Identifies the model across servers, which may give it different version numbers."""
+        self.features = self.parameters.get(FEATURES_PARAMETER, "")
+        """The model's features.json, or "" if it was not trained on raw columns."""
         self.max_batch: int = config.get("max_batch_size") or int(
             self.parameters.get(MAX_ROWS_PARAMETER, _NO_LIMIT)
         )
-        # An ensemble's instances and batches are those of its model's step.
+        # An ensemble has no instances or batches of its own, so those of its main step are used.
         steps = [
             step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])
         ]
-        self._worker = next((s for s in steps if is_step(s) and s.endswith(".model")), name)
-        if self._worker != name:
-            config = connection.config(self._worker, self.version)
+        self._scoring_model = next(
+            (s for s in steps if is_ensemble_step(s) and s.endswith(".model")), name
+        )
+        if self._scoring_model != name:
+            config = connection.config(self._scoring_model, self.version)
         self.instances: int = sum(
             group["count"] * max(1, len(group.get("gpus", [])))
             for group in config.get("instance_group", [])
         )
-        self.forms_batches = self.is_batched and "dynamic_batching" in config
+        self.has_dynamic_batching = self.is_batched and "dynamic_batching" in config
         self._row_layout = [
             (spec.name, np.dtype(spec.dtype), tuple(spec.shape[1:]))
             for spec in self.signature.inputs
-            if spec.dtype != "string"  # Those are always checked in full.
+            if spec.dtype != "string"  # Strings always get the full check.
         ]
-        self.rows_are_alike = self.is_batched and not any(
+        self.can_coalesce = self.is_batched and not any(
             DYNAMIC in spec.shape[1:] for spec in (*self.signature.inputs, *self.signature.outputs)
         )
-        """Whether any two calls can travel as one request."""
+        """Whether any two calls can be concatenated into one request."""
 
     def statistics(self, connection: Connection) -> "Statistics":
-        return Statistics.of(connection.statistics(self._worker))
+        return Statistics.of(connection.statistics(self._scoring_model))
 
     def conform(self, inputs: Mapping[str, Any]) -> tuple[Arrays, int | None]:
-        """Checked inputs, and their rows if they have a batch axis."""
-        # Arrays that are already right skip the full check, which costs more than a joined call.
+        """Check the inputs. Return them with their row count, which is None if not batched."""
+        # Arrays of the right types and shapes skip the full check, which would take longer than
+        # all the rest of a coalesced call.
         if self.is_batched and len(inputs) == len(self._row_layout) == len(self.signature.inputs):
             arrays, rows = {}, None
             for name, dtype, row_shape in self._row_layout:
@@ -99,10 +101,12 @@ class ServedModel:
             else:
                 return arrays, rows
         arrays = self.signature.conform(inputs)
-        return arrays, len(next(iter(arrays.values()))) if self.is_batched else None
+        if not self.is_batched:
+            return arrays, None
+        return arrays, len(next(iter(arrays.values())))
 
     def requests(self, arrays: Arrays, rows: int | None) -> list[Arrays]:
-        """What `conform` gave, in pieces that the model takes."""
+        """Split the result of `conform` into requests within the model's batch limit."""
         return [arrays] if rows is None else split(arrays, rows, self.max_batch)
 
 
@@ -115,7 +119,7 @@ class Statistics:
     batches: int = 0
     queue_seconds: float = 0.0
     server_seconds: float = 0.0
-    """Both summed over the requests. The time in the server includes that in its queue."""
+    """Both times are summed over the requests, and this one includes the time in the queue."""
 
     @classmethod
     def of(cls, versions: Iterable[Json]) -> "Statistics":

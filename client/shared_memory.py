@@ -1,4 +1,4 @@
-"""Hands inputs to a server on this host through shared memory, in place of the socket."""
+"""Passes inputs to a server on the same host through Triton's system shared memory extension."""
 
 import contextlib
 import mmap
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.bundle.signature import Arrays
-from hotrow.client.transports.base import Connection, Placed, RejectedError
+from hotrow.client.transports.base import Connection, RejectedError, SharedInputs
 
 _FOLDER = Path("/dev/shm")
 _ALIGNMENT = 64
@@ -21,17 +21,17 @@ def _padded(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def room_for(inputs: Arrays) -> int:
+def region_size_for(inputs: Arrays) -> int:
     return sum(_padded(array.nbytes) for array in inputs.values())
 
 
 def _prefix() -> str:
-    """Process ids mean something only within their namespace."""
+    """Region names include the PID namespace, because a process id is unique only within one."""
     return f"hotrow_{Path('/proc/self/ns/pid').stat().st_ino}_"
 
 
 def _release_abandoned(connection: Connection) -> None:
-    """Triton keeps a region until told otherwise, which a client that was killed never does."""
+    """Unregister the regions of clients that were killed, which Triton would keep for ever."""
     prefix = _prefix()
     for name in connection.regions():
         if name.startswith(prefix) and name not in _in_use:
@@ -42,7 +42,10 @@ def _release_abandoned(connection: Connection) -> None:
 
 
 class Region:
-    """Raises OSError or RejectedError where the server cannot share memory with this process."""
+    """A region of shared memory that is registered with the server.
+
+    Creating one raises OSError or RejectedError if the server cannot share this process's memory.
+    """
 
     def __init__(self, connection: Connection, size: int) -> None:
         _release_abandoned(connection)
@@ -50,19 +53,19 @@ class Region:
         _in_use[self.name] = self
         descriptor = os.open(_FOLDER / self.name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            # A full /dev/shm then fails here, and not with SIGBUS at the first write.
+            # If /dev/shm is full, this fails now rather than with SIGBUS at the first write.
             os.posix_fallocate(descriptor, 0, size)
             self._memory = mmap.mmap(descriptor, size)
             connection.register(self.name, size)
         finally:
-            # Both sides have mapped it by now, so no file need outlive a crash.
+            # Both sides have mapped the file, so it can go now, and a crash leaves nothing behind.
             (_FOLDER / self.name).unlink()
             os.close(descriptor)
 
-    def place(self, inputs: Arrays) -> Placed:
+    def write(self, inputs: Arrays) -> SharedInputs:
         offsets, end = [], 0
         for array in inputs.values():
             np.ndarray(array.shape, array.dtype, self._memory, end)[...] = array
             offsets.append(end)
             end += _padded(array.nbytes)
-        return Placed(self.name, tuple(offsets))
+        return SharedInputs(self.name, tuple(offsets))

@@ -1,19 +1,19 @@
-"""What a server is serving, in words."""
+"""Describes the models of a running server, for `hotrow models`."""
 
 import contextlib
 
-from hotrow.client.served import ServedModel, is_step
+from hotrow.client.served import ServedModel, is_ensemble_step
 from hotrow.client.session import connect
 from hotrow.client.transports.base import Connection, Endpoint
 
-_ANSWER_SECONDS = 30
-_SHOWN = ("bundle", "bundle_id", "frozen_tables", "hps_config", "runtime", "precision")
+_TIMEOUT_SECONDS = 30
+_SHOWN_PARAMETERS = ("bundle", "bundle_id", "frozen_tables", "hps_config", "runtime", "precision")
 
 
 def _describe_ready(connection: Connection, name: str) -> list[str]:
     served = ServedModel(connection, name)
     totals = served.statistics(connection)
-    facts = {key: served.parameters[key] for key in _SHOWN if key in served.parameters}
+    facts = {key: served.parameters[key] for key in _SHOWN_PARAMETERS if key in served.parameters}
     facts["instances"] = str(served.instances)
     facts["traffic"] = (
         f"{totals.requests:,} requests, {totals.rows:,} rows, mean batch {totals.mean_batch:,.1f}"
@@ -23,12 +23,13 @@ def _describe_ready(connection: Connection, name: str) -> list[str]:
 
 def describe_models(url: str) -> str:
     lines = []
-    with contextlib.closing(connect(Endpoint.parse(url), _ANSWER_SECONDS)) as connection:
+    with contextlib.closing(connect(Endpoint.parse(url), _TIMEOUT_SECONDS)) as connection:
         for entry in connection.index():
-            # Triton goes on listing the versions that it has retired or refused.
-            if (state := entry.get("state", "UNAVAILABLE")) != "UNAVAILABLE" and not is_step(
-                entry["name"]
-            ):
-                lines.append(f"{entry['name']}: version {entry['version']} {state.lower()}")
-                lines += _describe_ready(connection, entry["name"]) if state == "READY" else []
+            name, state = entry["name"], entry.get("state", "UNAVAILABLE")
+            # Triton still lists the versions that it has unloaded or has failed to load.
+            if state == "UNAVAILABLE" or is_ensemble_step(name):
+                continue
+            lines.append(f"{name}: version {entry['version']} {state.lower()}")
+            if state == "READY":
+                lines += _describe_ready(connection, name)
     return "\n".join(lines) or "no models"

@@ -1,1 +1,1 @@
-"""Triton's protocol, over HTTP or gRPC."""
+"""Triton's inference protocol (KServe v2), over HTTP or gRPC."""

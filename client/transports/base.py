@@ -1,4 +1,4 @@
-"""What a connection to Triton offers, whichever protocol it speaks."""
+"""The parts that the HTTP and gRPC transports share: URLs, errors, tensors and an interface."""
 
 import re
 import time
@@ -23,21 +23,22 @@ _URL = re.compile(
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [ -~]*", re.ASCII)
 
 
-def to_wire(array: NDArray[Any]) -> NDArray[Any]:
-    """Contiguous bytes. Each string comes after its length."""
+def serialize(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a tensor in Triton's binary format, where each string follows its 4-byte length."""
     if not array.dtype.hasobject:
         return np.ascontiguousarray(array)
-    items = (text.encode() for text in array.flat)
-    return np.frombuffer(b"".join(len(x).to_bytes(4, "little") + x for x in items), np.uint8)
+    texts = (text.encode() for text in array.flat)
+    data = b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+    return np.frombuffer(data, np.uint8)
 
 
-def from_wire(
+def deserialize(
     datatype: str, shape: Sequence[int], data: Any, offset: int
 ) -> tuple[NDArray[Any], int]:
-    """A copy of the tensor at `offset`, where it may be unaligned, and the offset after it."""
+    """Copy out the tensor at `offset`, which may be unaligned. Return it and its end offset."""
     if datatype != "BYTES":
         view = np.ndarray(shape, NUMPY_TYPES[datatype], data, offset)
-        # NumPy's own copy would give up the GIL, and to get it back takes longer than the copy.
+        # `view.copy()` would release the GIL, and getting it back takes longer than the copy.
         return np.ndarray(shape, view.dtype, bytearray(view.data)), offset + view.nbytes
     texts = np.empty(shape, object)
     for position in range(texts.size):
@@ -52,12 +53,12 @@ class UnavailableError(HotrowError):
 
 
 class RejectedError(HotrowError):
-    """The server answered, and refused."""
+    """The server refused the request, so sending it again would not help."""
 
 
 @dataclass(frozen=True)
 class Certificates:
-    """PEM files. Without an `authority`, the system's are trusted."""
+    """PEM files for TLS. Without an `authority`, the system's authorities are trusted."""
 
     authority: Path | None = None
     client: Path | None = None
@@ -82,7 +83,8 @@ class Endpoint:
         certificates: Certificates | None = None,
     ) -> Self:
         if "@" in url or "?" in url:
-            raise HotrowError("url: found a login or a query, expected neither; send a header")
+            # The URL is left out of the message, since it probably holds a secret.
+            raise HotrowError("the URL must not have a login or a query; send a header instead")
         parts = _URL.fullmatch(url)
         if (
             not parts
@@ -92,18 +94,18 @@ class Endpoint:
         ):
             raise HotrowError(
                 f"url: found {url!r}, expected HOST:PORT, such as localhost:8000, "
-                "perhaps after https://, grpc:// or grpcs://"
+                "which may follow https://, grpc:// or grpcs://"
             )
         certificates = certificates or Certificates()
         if certificates != Certificates() and not parts["tls"]:
-            raise HotrowError(f"url: found {url!r}, expected https:// or grpcs:// for certificates")
+            raise HotrowError(f"certificates need a URL with https:// or grpcs://, not {url!r}")
         for path in vars(certificates).values():
             if path and not path.is_file():
-                raise HotrowError(f"{path}: found no file, expected a certificate or key as PEM")
+                raise HotrowError(f"{path}: the certificate or key file is missing")
         for name, value in (headers or {}).items():
             if not _HEADER.fullmatch(f"{name}: {value}"):
-                # The value is likely a secret, so it stays out of the message.
-                raise HotrowError(f"header {name!r}: expected a name and one line of ASCII")
+                # The value is left out of the message, since it is probably a secret.
+                raise HotrowError(f"header {name!r} must be a valid name with one line of ASCII")
         return cls(
             url.removeprefix("http://").rstrip("/"),
             parts["protocol"] == "grpc",
@@ -116,37 +118,38 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Placed:
-    """Inputs that already lie in a registered region of shared memory."""
+class SharedInputs:
+    """Where a request's inputs are in a registered region of shared memory."""
 
     region: str
     offsets: tuple[int, ...]
 
 
 class Connection(ABC):
-    """One caller at a time, who sets `deadline` on the monotonic clock before asking."""
+    """It takes one caller at a time, who first sets `deadline` on the monotonic clock."""
 
-    RECONNECTS_UNSEEN: ClassVar[bool] = False
+    RECONNECTS_SILENTLY: ClassVar[bool] = False
+    """Whether the next request may reach another server without any error."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.deadline = 0.0
 
-    def _too_late(self) -> UnavailableError:
-        return UnavailableError(f"{self.endpoint.url}: found no answer within the time-out")
+    def _timeout_error(self) -> UnavailableError:
+        return UnavailableError(f"{self.endpoint.url} did not answer within the timeout")
 
     def _seconds_left(self) -> float:
         if (left := self.deadline - time.monotonic()) <= 0:
-            raise self._too_late()
+            raise self._timeout_error()
         return left
 
     @abstractmethod
-    def infer(self, model: str, inputs: Arrays, placed: Placed | None) -> tuple[Arrays, str]:
-        """The outputs, and the version of the model that gave them."""
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
+        """Return the outputs, and the version of the model that gave them."""
 
     @abstractmethod
     def index(self) -> list[Json]:
-        """Each version of each model: its `name`, `version`, `state` and `reason`."""
+        """List each version of each model, with its `name`, `version`, `state` and `reason`."""
 
     @abstractmethod
     def metadata(self, model: str) -> Json: ...
@@ -156,14 +159,14 @@ class Connection(ABC):
 
     @abstractmethod
     def statistics(self, model: str) -> list[Json]:
-        """One entry for each version that is served."""
+        """Return one entry for each version that is served."""
 
     @abstractmethod
     def regions(self) -> list[str]: ...
 
     @abstractmethod
     def register(self, region: str, size: int) -> None:
-        """`region` is also its file's name in /dev/shm."""
+        """Register the file /dev/shm/`region` as a region of the same name."""
 
     @abstractmethod
     def unregister(self, region: str) -> None: ...

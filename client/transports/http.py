@@ -1,7 +1,7 @@
-"""Binary tensors over one kept-alive HTTP connection.
+"""Triton's HTTP protocol with binary tensors, over one keep-alive connection.
 
-A general HTTP library spends longer on a request than a GPU does on a batch, so requests are
-written by hand, and only the parsing is a library's.
+Requests are written to the socket here, and httptools parses the responses. At 512 rows of a DLRM
+that gives 1.3 times the rows a second of `http.client` (`hotrow bench client`).
 """
 
 import json
@@ -19,37 +19,37 @@ from hotrow.client.transports.base import (
     Certificates,
     Connection,
     Endpoint,
-    Placed,
     RejectedError,
+    SharedInputs,
     UnavailableError,
-    from_wire,
-    to_wire,
+    deserialize,
+    serialize,
 )
 from hotrow.common.errors import HotrowError
 from hotrow.common.triton_protocol import TRITON_TYPES, Json
 
 Message = list[Any]
-"""Buffers to send one after another."""
+"""An HTTP request, as buffers to send one after another."""
 
 _RETRYABLE = (429, 502, 503, 504)
 _RECEIVE_BYTES = 1 << 18
-_LONGEST_QUOTE = 200
+_MAX_QUOTED_BYTES = 200
 
 
 class Response:
-    """Collects one response from the parser's callbacks."""
+    """One HTTP response, collected from the callbacks of an httptools parser."""
 
     def __init__(self) -> None:
         self.body = bytearray()
         self.json_bytes: int | None = None
-        self.is_complete = self.is_last = False
+        self.is_complete = self.closes_connection = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name == b"inference-header-content-length":
             self.json_bytes = int(value)
         elif name == b"connection":
-            self.is_last = value.lower() == b"close"
+            self.closes_connection = value.lower() == b"close"
 
     def on_body(self, part: bytes) -> None:
         self.body += part
@@ -61,18 +61,20 @@ class Response:
         return json.loads(self.body[: self.json_bytes].decode() or "null")
 
     def tensors(self) -> tuple[Arrays, str]:
-        reply, outputs, offset = self.json(), {}, self.json_bytes or 0
+        """Return the outputs, and the version of the model that gave them."""
+        reply = self.json()
+        outputs, offset = {}, self.json_bytes or 0
         for tensor in reply["outputs"]:
-            outputs[tensor["name"]], offset = from_wire(
+            outputs[tensor["name"]], offset = deserialize(
                 tensor["datatype"], tensor["shape"], self.body, offset
             )
         return outputs, reply["model_version"]
 
-    def complaint(self) -> str:
+    def error_message(self) -> str:
         try:
             return str(self.json()["error"])
         except (ValueError, TypeError, KeyError):
-            return " ".join(self.body[:_LONGEST_QUOTE].decode(errors="replace").split())
+            return " ".join(self.body[:_MAX_QUOTED_BYTES].decode(errors="replace").split())
 
 
 def _message(
@@ -92,21 +94,25 @@ def _message(
 
 
 def infer_message(
-    endpoint: Endpoint, model: str, inputs: Arrays, placed: Placed | None = None
+    endpoint: Endpoint, model: str, inputs: Arrays, shared: SharedInputs | None = None
 ) -> Message:
-    described, tensors = [], [] if placed else list(map(to_wire, inputs.values()))
+    specs, tensors = [], []
     for position, (name, array) in enumerate(inputs.items()):
-        where = (
-            f'"shared_memory_region":"{placed.region}","shared_memory_byte_size":{array.nbytes},'
-            f'"shared_memory_offset":{placed.offsets[position]}'
-            if placed
-            else f'"binary_data_size":{tensors[position].nbytes}'
+        parameters: Json
+        if shared:
+            parameters = {
+                "shared_memory_region": shared.region,
+                "shared_memory_byte_size": array.nbytes,
+                "shared_memory_offset": shared.offsets[position],
+            }
+        else:
+            tensors.append(serialize(array))
+            parameters = {"binary_data_size": tensors[-1].nbytes}
+        datatype = TRITON_TYPES[array.dtype]
+        specs.append(
+            {"name": name, "datatype": datatype, "shape": array.shape, "parameters": parameters}
         )
-        described.append(
-            f'{{"name":{json.dumps(name)},"datatype":"{TRITON_TYPES[array.dtype]}",'
-            f'"shape":{list(array.shape)},"parameters":{{{where}}}}}'
-        )
-    text = f'{{"inputs":[{",".join(described)}],"parameters":{{"binary_data_output":true}}}}'
+    text = json.dumps({"inputs": specs, "parameters": {"binary_data_output": True}})
     return _message(endpoint, "POST", f"models/{quote(model)}/infer", text, tensors)
 
 
@@ -117,7 +123,7 @@ def _tls_context(certificates: Certificates) -> ssl.SSLContext:
             context.load_cert_chain(certificates.client, certificates.client_key)
     except ssl.SSLError as error:
         files = ", ".join(str(path) for path in vars(certificates).values() if path)
-        raise HotrowError(f"{files}: expected certificates and a key as PEM: {error}") from None
+        raise HotrowError(f"cannot load {files} as PEM certificates and a key: {error}") from None
     return context
 
 
@@ -127,43 +133,43 @@ class HttpConnection(Connection):
         self._socket: socket.socket | None = None
         self._received = memoryview(bytearray(_RECEIVE_BYTES))
 
-    def infer(self, model: str, inputs: Arrays, placed: Placed | None) -> tuple[Arrays, str]:
-        return self._exchange(infer_message(self.endpoint, model, inputs, placed)).tensors()
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
+        return self._exchange(infer_message(self.endpoint, model, inputs, shared)).tensors()
 
     def index(self) -> list[Json]:
-        return list(self._ask("POST", "repository/index"))
+        return list(self._request("POST", "repository/index"))
 
     def metadata(self, model: str) -> Json:
-        return dict(self._ask("GET", f"models/{quote(model)}"))
+        return dict(self._request("GET", f"models/{quote(model)}"))
 
     def config(self, model: str, version: str) -> Json:
-        return dict(self._ask("GET", f"models/{quote(model)}/versions/{version}/config"))
+        return dict(self._request("GET", f"models/{quote(model)}/versions/{version}/config"))
 
     def statistics(self, model: str) -> list[Json]:
-        return list(self._ask("GET", f"models/{quote(model)}/stats")["model_stats"])
+        return list(self._request("GET", f"models/{quote(model)}/stats")["model_stats"])
 
     def regions(self) -> list[str]:
-        return [region["name"] for region in self._ask("GET", "systemsharedmemory/status")]
+        return [region["name"] for region in self._request("GET", "systemsharedmemory/status")]
 
     def register(self, region: str, size: int) -> None:
         place = json.dumps({"key": f"/{region}", "offset": 0, "byte_size": size})
-        self._ask("POST", f"systemsharedmemory/region/{region}/register", place)
+        self._request("POST", f"systemsharedmemory/region/{region}/register", place)
 
     def unregister(self, region: str) -> None:
-        self._ask("POST", f"systemsharedmemory/region/{region}/unregister")
+        self._request("POST", f"systemsharedmemory/region/{region}/unregister")
 
     def close(self) -> None:
         if self._socket:
             self._socket.close()
             self._socket = None
 
-    def _ask(self, method: str, path: str, text: str = "") -> Any:
+    def _request(self, method: str, path: str, text: str = "") -> Any:
         response = self._exchange(_message(self.endpoint, method, path, text))
         try:
             return response.json()
         except ValueError:
             raise HotrowError(
-                f"{self.endpoint.url}: found {response.complaint()!r}, expected Triton's JSON"
+                f"{self.endpoint.url} is not Triton; it answered {response.error_message()!r}"
             ) from None
 
     def _connect(self) -> socket.socket:
@@ -176,8 +182,8 @@ class HttpConnection(Connection):
         plain.settimeout(None)
         return plain
 
-    def _limit(self, channel: socket.socket, direction: int) -> None:
-        """Python's own time-outs give up the GIL twice more a call, which busy threads feel."""
+    def _set_timeout(self, channel: socket.socket, direction: int) -> None:
+        """Let the kernel time out a plain socket. `settimeout` adds a poll to each operation."""
         if self.endpoint.tls:
             channel.settimeout(self._seconds_left())
         else:
@@ -185,12 +191,13 @@ class HttpConnection(Connection):
             channel.setsockopt(socket.SOL_SOCKET, direction, struct.pack("ll", *seconds_and_micros))
 
     def _send(self, channel: socket.socket, message: Message) -> None:
-        self._limit(channel, socket.SO_SNDTIMEO)
+        self._set_timeout(channel, socket.SO_SNDTIMEO)
+        # A scatter-gather write does not copy the tensors. TLS sockets do not support it.
         sent = 0 if self.endpoint.tls else channel.sendmsg(message)
         if sent < len(message[0]) + sum(tensor.nbytes for tensor in message[1:]):
             rest = memoryview(b"".join(message))[sent:]
             while rest:
-                self._limit(channel, socket.SO_SNDTIMEO)
+                self._set_timeout(channel, socket.SO_SNDTIMEO)
                 rest = rest[channel.send(rest) :]
 
     def _send_and_receive(self, message: Message) -> tuple[int, Response]:
@@ -199,7 +206,7 @@ class HttpConnection(Connection):
         response = Response()
         parser = httptools.HttpResponseParser(response)
         while not response.is_complete:
-            self._limit(channel, socket.SO_RCVTIMEO)
+            self._set_timeout(channel, socket.SO_RCVTIMEO)
             if not (count := channel.recv_into(self._received)):
                 raise ConnectionError("the connection was closed")
             parser.feed_data(self._received[:count])
@@ -209,22 +216,22 @@ class HttpConnection(Connection):
         url, reusable = self.endpoint.url, False
         try:
             status, response = self._send_and_receive(message)
-            reusable = not response.is_last
+            reusable = not response.closes_connection
         except (TimeoutError, BlockingIOError):
-            raise self._too_late() from None
+            raise self._timeout_error() from None
         except ssl.SSLCertVerificationError as error:
             raise HotrowError(
                 f"{url}: cannot trust its certificate: {error.verify_message}"
             ) from None
         except (OSError, httptools.HttpParserError) as error:
             raise UnavailableError(
-                f"{url}: found no answer from Triton's HTTP service ({error}); "
-                "is `hotrow serve` running, with that --http-port?"
+                f"{url}: no answer from Triton's HTTP service ({error}); "
+                "is `hotrow serve` running with that --http-port?"
             ) from None
         finally:
-            if not reusable:  # A late answer must never pass for the next request's.
+            if not reusable:  # A late response must not be taken for the next request's.
                 self.close()
         if status != 200:
             kind = UnavailableError if status in _RETRYABLE else RejectedError
-            raise kind(f"{url}: {response.complaint()} (HTTP {status})")
+            raise kind(f"{url}: {response.error_message()} (HTTP {status})")
         return response

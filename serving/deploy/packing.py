@@ -2,30 +2,33 @@
 
 import importlib.metadata
 import os
+import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from hotrow.client import _turns
 from hotrow.common.errors import HotrowError
+from hotrow.plugin import library_path
 from hotrow.serving.triton.activation import SITE_PACKAGES
 
 BACKEND_NEEDS = ("numpy", "onnx", "onnx-graphsurgeon", "onnxruntime", "pydantic", "rich")
-"""Serving reads no logs, which spares the archive Arrow and Numba."""
+"""A server reads no click logs, so the archive needs none of the libraries that do."""
 
 
 def _with_dependencies(names: Iterable[str]) -> list[importlib.metadata.Distribution]:
+    """Return these installed distributions, and all that they require."""
     found: dict[str, importlib.metadata.Distribution] = {}
     wanted, seen = [(name, "") for name in names], set()
     while wanted:
         name, extra = wanted.pop()
-        if (key := (canonicalize_name(name), extra)) in seen:
+        name = canonicalize_name(name)
+        if (name, extra) in seen:
             continue
-        seen.add(key)
+        seen.add((name, extra))
         try:
-            distribution = found[key[0]] = importlib.metadata.distribution(name)
+            distribution = found[name] = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             raise HotrowError(f"cannot pack {name}, which is not installed") from None
         for need in map(Requirement, distribution.requires or []):
@@ -35,14 +38,17 @@ def _with_dependencies(names: Iterable[str]) -> list[importlib.metadata.Distribu
 
 
 def package_files(names: Iterable[str]) -> Iterator[tuple[Path, Path]]:
-    """hotrow's files and those of these packages: where each is, and its place when packed."""
+    """Yield the path and the archive path of each file of hotrow and of these packages."""
     package = Path(__file__).parents[2]
-    libraries = Path(_turns.__file__).parents[2]  # An editable install keeps them apart.
     for folder, _, files in os.walk(package, followlinks=True):
         for path in (Path(folder, name) for name in files if name.endswith(".py")):
             yield path, SITE_PACKAGES / "hotrow" / path.relative_to(package)
-    for path in libraries.rglob("*.so"):
-        yield path, SITE_PACKAGES / "hotrow" / path.relative_to(libraries)
+    # The libraries are those that this process would load. An editable install may keep them apart
+    # from the sources, and a checkout may hold the extension modules of other Python versions.
+    libraries = Path(library_path()).parent
+    for pattern in ("lib*.so", f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+        for path in libraries.glob(pattern):
+            yield path, SITE_PACKAGES / "hotrow" / "plugin" / path.name
     for distribution in _with_dependencies(names):
         for entry in distribution.files or []:
             path = Path(str(distribution.locate_file(entry)))

@@ -66,7 +66,7 @@ class _Caller:
             raise HotrowError("Triton closed a connection under load")
         self.parser.feed_data(data)
         if self.response.is_complete and self.parser.get_status_code() != 200:
-            raise HotrowError(f"a request failed under load: {self.response.complaint()}")
+            raise HotrowError(f"a request failed under load: {self.response.error_message()}")
         return self.response.is_complete
 
 

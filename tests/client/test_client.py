@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
+from hotrow.graph_surgery.analysis.sample_inputs import inputs_for_bundle
 from hotrow.serving.triton.server.process import Address
-from hotrow.serving.verify.checks import draw_inputs
 from support.graphs import assert_close
 from support.serving import SMALL_TABLE
 
@@ -40,7 +40,8 @@ def client(url):
 def scored(fixtures):
     """3,108 rows for the model "fixture", with their scores."""
     bundle = fixtures / "bundle_v1"
-    inputs = {name: np.tile(a, (4, 1)) for name, a in draw_inputs(Bundle.open(bundle)).items()}
+    drawn = inputs_for_bundle(Bundle.open(bundle))
+    inputs = {name: np.tile(array, (4, 1)) for name, array in drawn.items()}
     return inputs, hotrow.load(bundle, "onnxruntime").predict(inputs)
 
 
@@ -66,7 +67,7 @@ def test_each_thread_gets_its_own_rows_in_order(client, sizes):
         check(outputs, keys)
 
 
-def test_single_rows_from_many_tasks_travel_together(client):
+def test_single_rows_from_many_tasks_are_coalesced(client):
     batches = [keys_for(1, seed) for seed in range(300)] + [keys_for(0), keys_for(3000)]
 
     async def main():
@@ -105,7 +106,7 @@ def test_tables_whose_columns_are_the_inputs(client):
         ({"key": np.zeros((1, 2), np.int64)}, r"found \['key'\], expected \['k'\]"),
         (pa.table({"k": [[1, 2], [3]]}), "lists of 1 and of 2"),
         (pa.table({"k": [[1, None]]}), "a missing value"),
-        (pa.table({"q": [1]}), r"found columns \['q'\], expected k"),
+        (pa.table({"q": [1]}), r"no column k, only \['q'\]"),
         (7, "found int, expected arrays by name"),
     ],
 )
@@ -198,11 +199,11 @@ def test_a_program_with_many_callers_ends_cleanly(server, first, last, finished)
 
 
 def test_it_names_the_models_or_the_missing_server(url):
-    with pytest.raises(hotrow.HotrowError, match=r"found models \['fixture', 'm'\], expected exa"):
+    with pytest.raises(hotrow.HotrowError, match=r"has the models \['fixture', 'm'\]; name"):
         hotrow.Client(url)
-    with pytest.raises(hotrow.HotrowError, match="expected 'n'"):
+    with pytest.raises(hotrow.HotrowError, match="has no model 'n'"):
         hotrow.Client(url, "n")
-    with pytest.raises(hotrow.HotrowError, match="found no answer"):
+    with pytest.raises(hotrow.HotrowError, match="no answer from"):
         hotrow.Client(Address.unused().url)
 
 

@@ -1,7 +1,9 @@
 """The client under faults, and with TLS and passwords."""
 
 import asyncio
+import itertools
 import ssl
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,14 +24,14 @@ def check(client):
     np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], SMALL_TABLE[KEYS])
 
 
-def test_passing_faults_are_retried(server):
+def test_transient_faults_are_retried(server):
     with gateway(server, [503, "drop", 429]) as (url, left), hotrow.Client(url, "m") as client:
         check(client)
     assert not left
 
 
 @pytest.mark.parametrize("faults", [1, 3])
-def test_so_are_those_before_the_first_call(server, faults):
+def test_faults_while_connecting_are_retried(server, faults):
     with gateway(server, [503] * faults, faulty="") as (url, _), hotrow.Client(url, "m") as client:
         check(client)
 
@@ -53,24 +55,30 @@ def test_a_silent_server_times_out_every_caller_and_the_client_recovers(server):
         ThreadPoolExecutor(6) as pool,
     ):
         for call in [pool.submit(check, client) for _ in range(6)]:
-            with pytest.raises(UnavailableError, match="within the time-out"):
+            with pytest.raises(UnavailableError, match="within the timeout"):
                 call.result()
         faults.clear()
         check(client)
 
 
+def load_scaled(server, folder, name, scale):
+    """Serve a model that gives SMALL_TABLE[k] * scale, at most 16 rows at a time."""
+    bundle = Bundle.open(lookup_bundle(folder / str(scale), SMALL_TABLE, scale))
+    overrides = server.overrides.with_settings(name=name, max_batch=16)
+    server.models.load(deploy_bundle(bundle, overrides, server.capabilities))
+
+
 @pytest.mark.parametrize("is_async", [False, True], ids=["thread", "task"])
 def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp_path, is_async):
-    def load(scale):
-        bundle = Bundle.open(lookup_bundle(tmp_path / str(scale), SMALL_TABLE, scale))
-        overrides = server.overrides.with_settings(name="swapped", max_batch=16)
-        server.models.load(deploy_bundle(bundle, overrides, server.capabilities))
-
     inputs = {"k": np.arange(80).reshape(40, 2) % 5}
-    load(1)
+    load_scaled(server, tmp_path, "swapped", 1)
+    faults = [None, lambda: load_scaled(server, tmp_path, "swapped", 2)]
     try:
         with (
-            gateway(server, [None, lambda: load(2)]) as (url, _),
+            gateway(server, faults) as (
+                url,
+                _,
+            ),
             hotrow.Client(url, "swapped", retries=0, concurrency=1) as client,
         ):
             found = (
@@ -79,6 +87,24 @@ def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp
     finally:
         server.models.unload("swapped")
     np.testing.assert_array_equal(found["y"], 2 * SMALL_TABLE[inputs["k"]])
+
+
+def test_one_model_scores_a_split_call_during_a_rollout_behind_a_load_balancer(server, tmp_path):
+    keys = np.arange(640).reshape(320, 2) % 5
+    load_scaled(server, tmp_path, "old", 1)
+    load_scaled(server, tmp_path, "new", 2)
+    # The barrier makes the client use two connections, which lead to different models.
+    both_connected, models = threading.Barrier(2).wait, itertools.cycle(["old", "new"])
+    try:
+        with (
+            gateway(server, [both_connected] * 20, models=models) as (url, _),
+            hotrow.Client(url, "m", retries=0, concurrency=2) as client,
+        ):
+            found = client.predict({"k": keys})["y"]
+    finally:
+        server.models.unload("old")
+        server.models.unload("new")
+    assert any(np.array_equal(found, scale * SMALL_TABLE[keys]) for scale in (1, 2))
 
 
 @pytest.fixture(scope="module")
@@ -136,9 +162,9 @@ def test_tritons_own_grpc_tls_and_token(pem, tmp_path):
     ("options", "message"),
     [
         ({"headers": {"Authorization": "a\r\nb: c"}}, "one line of ASCII"),
-        ({"ca_certificate": __file__}, "expected https:// or grpcs://"),
-        ({"timeout": 0}, "timeout: found 0"),
-        ({"concurrency": 0}, "concurrency: found 0"),
+        ({"ca_certificate": __file__}, "need a URL with https:// or grpcs://"),
+        ({"timeout": 0}, "timeout must be a positive"),
+        ({"concurrency": 0}, "concurrency must be 1"),
     ],
 )
 def test_bad_options_are_named(server, options, message):
@@ -147,6 +173,6 @@ def test_bad_options_are_named(server, options, message):
 
 
 def test_a_login_in_the_url_is_refused_without_being_repeated():
-    with pytest.raises(hotrow.HotrowError, match="found a login") as refusal:
+    with pytest.raises(hotrow.HotrowError, match="must not have a login") as refusal:
         hotrow.Client("https://user:hunter2@127.0.0.1:1")
     assert "hunter2" not in str(refusal.value)

@@ -1,6 +1,6 @@
 # A sanitised copy of plugin/core is preloaded into pytest, where its symbols take the place of the
 # installed library's. test_sanitizers.py checks that they do. A copy of plugin/triton is preloaded
-# into a real Triton, and the client's turns are loaded by their test.
+# into a real Triton.
 
 SANITIZERS := address thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -17,7 +17,7 @@ QUIET_PYTEST := $(BIN)/pytest -q -m "not gpu" -p no:cacheprovider
 
 THREADED_TESTS := tests/faults/test_sanitizers.py tests/plugin/lookup/test_lookup.py \
 	tests/plugin/updates/test_updates.py tests/plugin/updates/test_against_a_dictionary.py \
-	tests/plugin/stores/test_rocksdb.py tests/client/test_client_waking.py
+	tests/plugin/stores/test_rocksdb.py
 TESTS_thread := $(THREADED_TESTS)
 TESTS_address := $(THREADED_TESTS) tests/faults/test_fuzzing.py tests/faults/test_limits.py \
 	tests/hps_config/test_config.py tests/plugin/core/test_cache_plan.py tests/plugin/updates/test_update_log.py \
@@ -27,8 +27,6 @@ CORE := $(wildcard plugin/core/*/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
 IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) plugin/core/base/log.cpp \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
-PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-
 JSON_HEADERS = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")/nlohmann_json/include
 
 .PHONY: sanitize sanitized-builds $(SANITIZERS:%=sanitize-%)
@@ -46,19 +44,15 @@ build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 build/$1/libtriton_parts.so: $$(IN_TRITON:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) $$^ -o $$@
 
-build/$1/_turns.so: client/turns.cpp | build/$1/libcore.so
-	@$$(CXX) -std=c++17 -g1 -shared -fPIC $$(SANITIZE_$1) -isystem $$(PYTHON_HEADERS) $$< -o $$@
-
 # Starts the sanitizer first. Started from p11-kit's constructor, it breaks glibc's locale lock, and
 # Triton may then hang at exit.
 build/$1/libfirst.so: | build/$1/libcore.so
 	@$$(CXX) -shared -fPIC $$(SANITIZE_$1) -Wl,-z,initfirst -x c++ /dev/null -o $$@
 
-sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so \
-	build/$1/_turns.so
+sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
 sanitize-$1: | dev-setup
 	@$$(SANITIZED) HOTROW_TEST_SANITIZER=$1 LD_PRELOAD="$$(RUNTIME_$1) $$(CURDIR)/$$<" \
-		HOTROW_TEST_TURNS=build/$1/_turns.so $$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
+		$$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
 	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) $$(abspath $$(wordlist 2,3,$$^))" \
 		$$(QUIET_PYTEST) tests/faults/test_sanitized_triton.py
 endef

@@ -3,11 +3,17 @@
 import contextlib
 import http.client
 import http.server
+import itertools
+import re
 import threading
 
 
 class Gateway(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+
+    def setup(self):
+        super().setup()
+        self.model = next(self.server.models)
 
     def do_GET(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -31,7 +37,8 @@ class Gateway(http.server.BaseHTTPRequestHandler):
 
     def forward(self, body):
         with contextlib.closing(http.client.HTTPConnection(self.server.triton)) as triton:
-            triton.request(self.command, self.path.removeprefix("/api"), body, self.headers)
+            path = re.sub(r"/models/m\b", f"/models/{self.model}", self.path.removeprefix("/api"))
+            triton.request(self.command, path, body, self.headers)
             reply = triton.getresponse()
             content = reply.read()
         self.send_response(reply.status)
@@ -47,11 +54,16 @@ class Gateway(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def gateway(server, faults=(), password=None, tls=None, faulty="infer"):
-    """`faults` meet the requests whose path ends with `faulty`. A function runs before one."""
+def gateway(server, faults=(), password=None, tls=None, faulty="infer", models=None):
+    """`faults` are applied in turn to the requests whose path ends with `faulty`.
+
+    A fault that is a function runs before its request is forwarded. Like a load balancer, each
+    connection sends the requests for the model "m" to the next of `models`.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as proxy:
         proxy.triton, proxy.faults, proxy.password = server.address.url, list(faults), password
         proxy.faulty, proxy.released = faulty, threading.Event()
+        proxy.models = models or itertools.repeat("m")
         if tls:
             proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
         threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()

@@ -20,6 +20,7 @@ Suite = Literal[
     "training",
     "quality",
     "serving",
+    "client",
     "text",
 ]
 

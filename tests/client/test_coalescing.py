@@ -1,0 +1,69 @@
+"""Coalescing of small calls, against a stand-in for the server."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from hotrow.client.coalescing import Coalescer
+from hotrow.client.session import Reply
+from support.waiting import eventually
+
+
+class EchoSession:
+    """Answers a request with its inputs, once it is given a permit."""
+
+    def __init__(self):
+        self.rows, self.permits = [], threading.Semaphore(0)
+
+    def infer(self, inputs, started=None):
+        self.rows.append(len(inputs["k"]))
+        self.permits.acquire()
+        return Reply(inputs, None)
+
+
+def echo(coalescer, number):
+    return coalescer.infer({"k": np.array([number])}, 1).outputs["k"].item()
+
+
+@pytest.mark.parametrize(("max_batch", "joined"), [(99, [10, 10]), (8, [8, 8])])
+def test_queued_calls_are_shared_between_two_requests(max_batch, joined):
+    session = EchoSession()
+    coalescer = Coalescer(session, max_batch)
+    with ThreadPoolExecutor(22) as pool:
+        try:
+            calls = [pool.submit(echo, coalescer, number) for number in range(22)]
+            eventually(lambda: len(coalescer._queue) == 20)
+            session.permits.release(2)
+            eventually(lambda: len(session.rows) == 4)
+            assert session.rows == [1, 1, *joined]
+        finally:
+            session.permits.release(22)
+    assert [call.result() for call in calls] == list(range(22))
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_ends_a_wait_and_the_calls_behind_it_are_still_answered():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    session = EchoSession()
+    coalescer = Coalescer(session, 99)
+
+    def interrupt_once_queued():
+        eventually(lambda: coalescer._queue)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(9) as pool:
+        try:
+            calls = [pool.submit(echo, coalescer, number) for number in range(2)]
+            eventually(lambda: len(session.rows) == 2)
+            pool.submit(interrupt_once_queued)
+            with pytest.raises(KeyboardInterrupt):
+                echo(coalescer, -1)
+            calls += [pool.submit(echo, coalescer, number) for number in range(2, 8)]
+            eventually(lambda: len(coalescer._queue) == 7)
+        finally:
+            session.permits.release(9)
+    assert [call.result() for call in calls] == list(range(8))
