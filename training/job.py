@@ -44,7 +44,8 @@ def work_folder(out: Path, worker: Worker) -> Iterator[Path]:
     out = out.resolve()
     suffix = "" if worker.is_chief else f"-{worker.number}"
     folder = out.with_name(f".{out.name}.training{suffix}")
-    folder.mkdir(parents=True, exist_ok=True)
+    # The folder holds the encoded log, which other users may have no right to read.
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Running a job: count the ids, fit the model, test it and export it."""
+"""Runs a training job: counts the ids, fits the model, tests it and exports it."""
 
 import dataclasses
 import json
@@ -6,6 +6,7 @@ import logging
 import zlib
 
 import numpy as np
+import tensorflow as tf
 
 from hotrow.bundle.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.common.errors import HotrowError
@@ -34,6 +35,8 @@ from hotrow.training.vocabulary import (
 
 logger = logging.getLogger(__name__)
 
+_QUOTED_CHARACTERS = 400
+
 
 def start_learner(job: Job, cluster: Cluster) -> Learner:
     base = job.plan.base
@@ -44,7 +47,7 @@ def start_learner(job: Job, cluster: Cluster) -> Learner:
         vocabulary = build_vocabulary(dataset.known, groups, settings.min_count, job.scratch, known)
     if not vocabulary.counts.any():
         raise HotrowError(
-            f"found no id {settings.min_count} times in the training rows; lower --min-count"
+            f"no id occurs {settings.min_count} times in the training rows; lower --min-count"
         )
     _, spaces = np.unique(slot_spaces(encoding), return_inverse=True)
     absences = None
@@ -85,13 +88,12 @@ def evaluate(learner: Learner, deep_share: float, rows: Spool) -> Tally:
     return tally
 
 
-def _describe(job: Job, learner: Learner, position: Position, before: Tally | None) -> None:
-    """Write metrics.json and report.html, and print a summary."""
-    dataset, vocabulary, best = (
-        job.dataset,
-        learner.vocabulary,
-        position.epochs[position.best_epoch - 1],
-    )
+def _write_reports(
+    job: Job, learner: Learner, position: Position, before: Tally | None
+) -> list[str]:
+    """Write metrics.json and report.html, and return the lines of a summary."""
+    dataset, vocabulary = job.dataset, learner.vocabulary
+    best = position.epochs[position.best_epoch - 1]
     tally, parameters = evaluate(learner, best.deep_share, dataset.test), learner.model.parameters
     metrics = {
         "format_version": 1,
@@ -122,7 +124,6 @@ def _describe(job: Job, learner: Learner, position: Position, before: Tally | No
     ]
     if before:
         summary.append(f"before this run: {describe_quality(before.auc, before.log_loss)}")
-    print("\n".join(summary))
     write_training_report(
         job.scratch / REPORT,
         f"Training of {job.name}",
@@ -134,6 +135,7 @@ def _describe(job: Job, learner: Learner, position: Position, before: Tally | No
         Traffic.of(dataset.test, vocabulary),
         job.plan.settings.row_width * 4,
     )
+    return summary
 
 
 def _export(job: Job, learner: Learner, deep_share: float) -> None:
@@ -154,7 +156,7 @@ def _export(job: Job, learner: Learner, deep_share: float) -> None:
     np.save(scratch / SCORES, predict(learner, deep_share, checked))
 
 
-def train(job: Job) -> None:
+def _train(job: Job) -> list[str]:
     parameters = Dlrm(job.plan.settings, job.plan.roles.encoding).parameters
     cluster = Cluster(parameters * job.plan.settings.batch_for(len(job.dataset.train)))
     base = job.plan.base
@@ -173,7 +175,21 @@ def train(job: Job) -> None:
     ).fit(job.run)
     if job.plan.settings.fallback:
         learner.fold_fallbacks()
-    if cluster.is_chief:
-        _describe(job, learner, position, before)
-        with progress("export"):
-            _export(job, learner, position.epochs[position.best_epoch - 1].deep_share)
+    if not cluster.is_chief:
+        return []
+    summary = _write_reports(job, learner, position, before)
+    with progress("export"):
+        _export(job, learner, position.epochs[position.best_epoch - 1].deep_share)
+    return summary
+
+
+def train(job: Job) -> list[str]:
+    """Run the job, and return the lines of its summary. Only the chief worker has any."""
+    try:
+        return _train(job)
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
+        raise HotrowError("lost another worker; start them all again to resume") from None
+    except tf.errors.OpError as error:
+        # The message starts with a stack trace and ends with the cause.
+        cause = " ".join(error.message.split())[-_QUOTED_CHARACTERS:]
+        raise HotrowError(f"TensorFlow stopped with {type(error).__name__}: {cause}") from None

@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 from decimal import Decimal
 
 import numpy as np
@@ -15,6 +14,7 @@ import pyarrow.parquet as parquet
 import pytest
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import read_delta
 from hotrow.bundle.table_files import map_table
 from hotrow.common.metrics import auc
@@ -23,6 +23,7 @@ from hotrow.features.encoding.keys import keys_of
 from hotrow.features.encoding.roles import Choices
 from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.training.plan import Plan
 from hotrow.training.settings import PRESETS
 from hotrow.training.trained_bundle import TrainedBundle
@@ -30,6 +31,7 @@ from support.cli import COMMAND, hotrow_error
 from support.cli import hotrow as cli
 from support.graphs import operators
 from support.logs import read_whole, shop_log, write_csv
+from support.waiting import eventually
 
 pytest.importorskip("tensorflow")
 
@@ -40,6 +42,10 @@ OPTIONS = ["--label", "bought", "--time", "ts", "--epochs", "3", "--batch-size",
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def is_batched(bundle):
+    return with_batching_verdict(Bundle.open(bundle)).manifest.is_batched
 
 
 def scores_of(bundle, columns):
@@ -74,6 +80,7 @@ def test_roles_are_printed_and_the_latest_rows_are_the_test(shop):
     found = auc(np.array(LOG["bought"])[test], scores_of(shop / "shop", LOG)[test])
     assert 0.75 < found == pytest.approx(metrics["test_auc"], abs=1e-4)
     assert not list(shop.glob(".*"))
+    assert is_batched(shop / "shop")
 
 
 def test_a_bad_row_stops_training_or_is_saved(shop, tmp_path):
@@ -111,10 +118,10 @@ def test_one_seed_gives_one_model_despite_a_kill_another_spelling_and_other_test
     out, checkpoint = tmp_path / "shop", tmp_path / ".shop.training" / "checkpoint.npz"
     arguments = ["train", tmp_path / "log.parquet", "--out", out, *OPTIONS]
     with subprocess.Popen([*COMMAND, *arguments, "--checkpoint-seconds", "0"]) as killed:
-        while not checkpoint.exists() and killed.poll() is None:
-            time.sleep(0.005)
+        eventually(lambda: checkpoint.exists() or killed.poll() is not None, seconds=300)
         killed.kill()
     assert not out.exists()
+    assert checkpoint.parent.stat().st_mode & 0o077 == 0
     assert "resuming from the checkpoint at step" in cli(*arguments)
     assert read_json(out / "manifest.json") == read_json(shop / "shop" / "manifest.json")
 
@@ -196,6 +203,7 @@ def test_the_reference_preset_with_int32_keys_is_fused(tmp_path):
     ]
     assert [table["width"] for table in manifest["tables"]] == [128]
     assert operators(out).count("HPS_DOT_TRT") == 1
+    assert is_batched(out)
     assert 0 < (out / "model.onnx").stat().st_size - 2_368_897 * 4 < 20_000
 
 
@@ -211,6 +219,7 @@ def test_frozen_vectors_rank_items_that_the_log_has_never_seen(tmp_path):
     cli("train", log, "--out", tmp_path / "out", "--key-type", "int32", *options)
     served = map_table(tmp_path / "out" / "tables" / "frozen-item", 24)[1]
     np.testing.assert_array_equal(served, vectors)
+    assert is_batched(tmp_path / "out")
     assert auc(clicked[3000:], scores_of(tmp_path / "out", columns)[3000:]) > 0.85
 
 

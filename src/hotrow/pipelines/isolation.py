@@ -1,4 +1,9 @@
-"""Runs a function in a child process, so that a library's crash becomes an ordinary error."""
+"""Runs a function in a child process.
+
+A library's crash then becomes an ordinary error, and TensorFlow, which holds GPU memory until its
+process ends, releases it. `multiprocessing` would import the caller's main module again, which
+fails for a script that has no `__main__` guard.
+"""
 
 import ctypes
 import logging.handlers
@@ -13,6 +18,7 @@ from collections.abc import Callable
 from typing import BinaryIO, TypeVar
 
 from hotrow.common.errors import HotrowError, HotrowWarning, warn
+from hotrow.common.logs import log_to_console
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +51,14 @@ def _memory_file() -> BinaryIO:
     return os.fdopen(os.memfd_create("hotrow"), "rb")
 
 
-def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
+def run_isolated(
+    function: Callable[[], _Result], subject: object, *, show_output: bool = False
+) -> _Result:
     """Call a picklable function in a child process, and pass on its result, error and warnings.
 
     If the child crashes, the error starts with `subject`, and its temporary files are removed.
+    With `show_output`, its log and progress bars appear as it runs. Otherwise its log is passed on
+    at the end, and whatever its libraries print is hidden.
     """
     with (
         _memory_file() as reply,
@@ -57,21 +67,24 @@ def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
     ):
         descriptors = [reply.fileno(), stage.fileno()]
         import_path = os.pathsep.join(filter(None, sys.path))
+        log_level = logging.getLogger("hotrow").getEffectiveLevel()
+        setup = (os.getpid(), *descriptors, log_level, show_output)
         child = subprocess.run(
             [sys.executable, "-P", "-c", f"import {__name__} as child; child._main()"],
-            input=pickle.dumps((os.getpid(), *descriptors)) + pickle.dumps(function),
+            input=pickle.dumps(setup) + pickle.dumps(function),
             env=os.environ | {"PYTHONPATH": import_path, "TMPDIR": scratch},
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stderr=None if show_output else subprocess.PIPE,
             pass_fds=descriptors,
         )
-        if child.returncode != 0:
-            activity = os.fsdecode(stage.read()) or "starting"
-            crash = _describe_crash(child.returncode, activity, child.stderr)
-            raise HotrowError(f"{subject}: {crash}")
         reply.seek(0)
-        result: _Result
-        result, error, warned, logged = pickle.load(reply)
+        # A reply counts even if a library then crashed while the interpreter shut down.
+        if not (pickled := reply.read()):
+            activity = os.fsdecode(stage.read()) or "starting"
+            crash = _describe_crash(child.returncode, activity, child.stderr or b"")
+            raise HotrowError(f"{subject}: {crash}")
+    result: _Result
+    result, error, warned, logged = pickle.loads(pickled)
     for level, message in logged:
         logger.log(level, "%s", message)
     for message in warned:
@@ -83,13 +96,19 @@ def run_isolated(function: Callable[[], _Result], subject: object) -> _Result:
 
 def _main() -> None:
     global _stage_descriptor
-    parent, reply_descriptor, _stage_descriptor = pickle.load(sys.stdin.buffer)
+    parent, reply_descriptor, _stage_descriptor, log_level, show_output = pickle.load(
+        sys.stdin.buffer
+    )
     # The child must not go on writing after its parent has been killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         sys.exit(1)
+    # Ctrl-C reaches both processes. The parent reports it, so the child ends without a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    log_to_console(log_level)
     log = logging.handlers.BufferingHandler(sys.maxsize)
-    logging.getLogger("hotrow").handlers = [log]
+    if not show_output:
+        logging.getLogger("hotrow").handlers = [log]
     result: object = None
     error: Exception | None = None
     with warnings.catch_warnings(record=True) as caught:
@@ -103,6 +122,4 @@ def _main() -> None:
     warned = dict.fromkeys(str(each.message) for each in caught if each.category is HotrowWarning)
     logged = [(record.levelno, record.getMessage()) for record in log.buffer]
     with os.fdopen(reply_descriptor, "wb") as reply:
-        pickle.dump((result, error, list(warned), logged), reply)
-    # Skip the interpreter's shutdown, which is slow once TensorFlow is loaded.
-    os._exit(0)
+        reply.write(pickle.dumps((result, error, list(warned), logged)))

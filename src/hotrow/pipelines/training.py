@@ -1,6 +1,7 @@
 """The stages of `hotrow train`, which the demo shares: read, train, convert and verify."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -31,11 +32,12 @@ from hotrow.features.encoding.schema import KeyType
 from hotrow.features.readers.bad_rows import saving_bad_rows
 from hotrow.features.readers.log import Log
 from hotrow.graph_surgery.convert import convert, model_name_for
+from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
+from hotrow.pipelines.isolation import report_stage, run_isolated
 from hotrow.serving.verify.checks import check_parity, run_source_model
 from hotrow.training.dataset import OUTPUT, Dataset, check_learnable, encode_log, model_inputs
 from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder
 from hotrow.training.plan import Plan
-from hotrow.training.process import run_in_subprocess
 from hotrow.training.settings import CHECKPOINT_SECONDS, PRESETS, SHAPE_SETTINGS
 from hotrow.training.trained_bundle import table_snapshots
 from hotrow.training.worker import Worker
@@ -124,6 +126,16 @@ def _read(log: Log, plan: Plan, scratch: Path, bad_rows: Path | None, show: Show
     return dataset
 
 
+def _run_job(job: Job) -> list[str]:
+    """This runs in a child process, and returns the lines of the summary."""
+    report_stage("training (the same command resumes it)")
+    # This configures TensorFlow, so it must come before the modules that import it.
+    import_tensorflow()
+    from hotrow.training.session import train
+
+    return train(job)
+
+
 def _write_bundle(job: Job, out: Path, run: RunOptions, show: Show) -> CheckedRows:
     """Convert the trained graph. The bundle replaces `out` only if it gives TensorFlow's scores."""
     records = job.dataset.test[:CHECKED_ROWS].read_all()
@@ -185,7 +197,8 @@ def train_bundle(
         plan = plan.fitted_to(dataset)
         name = model_name_for(out)
         job = Job(name, plan, dataset, folder, plan.digest(log), run.checkpoint_seconds, run.onnx)
-        run_in_subprocess(job)
+        for line in run_isolated(functools.partial(_run_job, job), out, show_output=True):
+            show(line)
         if not worker.is_chief:
             show(f"worker {worker.number} is done; the chief writes {out}")
             return None
