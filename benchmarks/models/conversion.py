@@ -1,6 +1,5 @@
-"""Conversion: the memory that it takes, and what merging per-column lookups gains."""
+"""Measures the memory that conversion takes, and the gain from merging per-column lookups."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from hotrow.benchmarks.measure.process import memory_bytes
+from hotrow.benchmarks.measure.process import peak_anonymous_bytes
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.timing import time_calls
 from hotrow.bundle.bundle import Bundle, writing_bundle
@@ -26,7 +25,7 @@ _COLUMNS, _COLUMN_ROWS, _COLUMN_WIDTH, _BATCH, _CALLS = 26, 10_000, 32, 1024, 30
 def _save(
     path: Path, nodes: list[onnx.NodeProto], weights: list[TensorProto], shape: list[int]
 ) -> None:
-    """A model from keys `k` [batch, 26] to `y` [batch, *shape]."""
+    """Save a model from keys `k` [batch, 26] to `y` [batch, *shape]."""
     keys = helper.make_tensor_value_info("k", TensorProto.INT64, ["batch", _COLUMNS])
     out = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", *shape])
     graph = helper.make_graph(nodes, "benchmark", [keys], [out], weights)
@@ -34,19 +33,8 @@ def _save(
     path.write_bytes(model.SerializeToString())
 
 
-def _peak_anonymous_bytes(command: list[str]) -> int:
-    """The kernel keeps no peak of anonymous memory, so it is sampled."""
-    peak = 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
-        while child.poll() is None:
-            peak = max(peak, memory_bytes(Path(f"/proc/{child.pid}/status"), "RssAnon"))
-            time.sleep(0.002)
-        if child.returncode != 0:
-            raise HotrowError(f"the conversion failed: {child.communicate()[1].decode()}")
-    return peak
-
-
 def conversion_memory(scratch: Path, rows: int) -> Iterator[Result]:
+    """Measure `hotrow convert` together with the child process that converts and checks."""
     rows = min(rows, _LARGEST_ROWS)
     source, bundle = scratch / "large.onnx", scratch / "large"
     weights = np.memmap(scratch / "large.data", np.float32, "w+", shape=(rows, _WIDTH))
@@ -63,7 +51,7 @@ def conversion_memory(scratch: Path, rows: int) -> Iterator[Result]:
     _save(source, [helper.make_node("Gather", ["t", "k"], ["y"])], [table], [_COLUMNS, _WIDTH])
 
     started = time.perf_counter()
-    peak = _peak_anonymous_bytes(
+    peak = peak_anonymous_bytes(
         [sys.executable, "-m", "hotrow", "convert", str(source), "--out", str(bundle)]
     )
     details = {"seconds": time.perf_counter() - started}
@@ -77,7 +65,7 @@ def conversion_memory(scratch: Path, rows: int) -> Iterator[Result]:
 
 
 def merged_columns(scratch: Path) -> Iterator[Result]:
-    """A table for each column, as most PyTorch models have. Times include the copies both ways."""
+    """Time a model with one table per column, including the copies to and from the GPU."""
     random, columns = np.random.default_rng(0), range(_COLUMNS)
     tables = random.standard_normal((_COLUMNS, _COLUMN_ROWS, _COLUMN_WIDTH), np.float32)
     weights = [numpy_helper.from_array(tables[i], f"t{i}") for i in columns]

@@ -87,6 +87,16 @@ def test_one_user_may_be_broadcast_over_many_items(tmp_path, axes, combine, is_b
     assert_scores_as(source, bundle, {"user": users, "items": np.arange(9) + 20})
 
 
+def test_jagged_values_may_outnumber_their_lengths(tmp_path):
+    text = """(int64[V] values, int64[N] lengths) => (float[N, 4] y) {
+        e = Gather(t, values) sums = CumSum(e, zero) ends = CumSum(lengths, zero)
+        final = Sub(ends, one) y = Gather(sums, final) }"""
+    source = save_model(tmp_path, text, **CONSTANTS, zero=np.int64(0))
+    bundle, conversion = to_bundle(source, max_batch=4)
+    assert "CumSum" in conversion.why_unbatched
+    assert_scores_as(source, bundle, {"values": np.arange(11), "lengths": np.array([2, 1, 8])})
+
+
 def test_a_stored_bundle_gets_the_new_verdict(tmp_path):
     source = save_model(tmp_path, SLATE, **CONSTANTS)
     bundle, conversion = to_bundle(source, max_batch=4)
