@@ -1,20 +1,21 @@
 """Tables at s3://, gs:// and other URLs, which are copied to a local folder before they load."""
 
 import fcntl
+import filecmp
 import json
 import re
+import shutil
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.atomic import replacing_file
-from hotrow.common.errors import HotrowError, require, warn
+from hotrow.common.errors import HotrowError, require
 from hotrow.common.progress import progress
 from hotrow.plugin import _native
 
-_RECORD_FILE = ".downloaded"
+_RECORD_FILE, _DRAFT_FOLDER = ".downloaded", ".downloading"
 _FILES = (KEY_FILE, VECTOR_FILE)
 # The metadata by which file systems tell one version of a file from another.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "LastModified")
@@ -67,11 +68,9 @@ def _download(url: str, folder: Path) -> None:
             infos = _file_infos(remote, root)
             record.seek(0)
             has_files = all((folder / name).exists() for name in _FILES)
-            if has_files and record.read() == _describe_version(infos):
-                if _has_only_size(infos[0]):
-                    warn(
-                        f"{url} reports only its files' sizes; delete {folder} if they have changed"
-                    )
+            # Equal sizes say nothing about the rows, so such files are fetched every time.
+            is_comparable = not any(_has_only_size(info) for info in infos)
+            if has_files and is_comparable and record.read() == _describe_version(infos):
                 return
             record.truncate(0)
             _copy(remote, root, folder, infos)
@@ -90,17 +89,31 @@ def _download(url: str, folder: Path) -> None:
 
 def _copy(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> None:
     """Neither file is replaced until both have arrived in full, and from the same version."""
-    done, total = 0, sum(info["size"] or 0 for info in infos)
-    with ExitStack() as stack, progress(f"download {folder.name}", only_if_slow=True) as report:
-        for name, info in zip(_FILES, infos, strict=True):
-            draft = stack.enter_context(replacing_file(folder / name))
-            with remote.open(f"{root}/{name}", "rb") as source, draft.open("wb") as target:
-                while chunk := source.read(_CHUNK_BYTES):
-                    done += target.write(chunk)
-                    report(done, max(done, total))
-                if info["size"] not in (None, target.tell()):
-                    raise HotrowError(
-                        f"{name}: found {target.tell()} bytes, expected {info['size']}"
-                    )
+    # The caller holds the folder's lock, so this name is free, and reuses what a kill left behind.
+    drafts = folder / _DRAFT_FOLDER
+    drafts.mkdir(exist_ok=True)
+    try:
+        _fetch_files(remote, root, drafts, infos)
         if _describe_version(_file_infos(remote, root)) != _describe_version(infos):
             raise HotrowError("its files changed during the download; try again after the upload")
+        # Running processes know a table by its files' inodes, so unchanged files must stay.
+        filecmp.clear_cache()
+        unchanged, _, _ = filecmp.cmpfiles(drafts, folder, _FILES, shallow=False)
+        for name in _FILES:
+            if name not in unchanged:
+                with replacing_file(folder / name) as replacement:
+                    (drafts / name).rename(replacement)
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _fetch_files(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> None:
+    done, total = 0, sum(info["size"] or 0 for info in infos)
+    with progress(f"download {folder.parent.name}", only_if_slow=True) as report:
+        for name, info in zip(_FILES, infos, strict=True):
+            with remote.open(f"{root}/{name}", "rb") as source, (folder / name).open("wb") as file:
+                while chunk := source.read(_CHUNK_BYTES):
+                    done += file.write(chunk)
+                    report(done, max(done, total))
+                if info["size"] not in (None, file.tell()):
+                    raise HotrowError(f"{name} ended after {file.tell()} of {info['size']} bytes")

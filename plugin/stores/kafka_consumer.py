@@ -17,9 +17,9 @@ from typing import Any
 from hotrow.common.errors import HotrowError, require
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin import _native
-from hotrow.plugin.stores.kafka import connection_settings
-from hotrow.plugin.stores.kafka_starts import TIMEOUT_SECONDS
-from hotrow.plugin.stores.kafka_topic import Topic, Update
+from hotrow.plugin.stores.kafka import admin_client, connection_settings
+from hotrow.plugin.stores.kafka_groups import TIMEOUT_SECONDS
+from hotrow.plugin.stores.kafka_topic import FilesReplacedError, Topic, Update
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,8 @@ class Consumer:
             "fetch.error.backoff.ms": min(source.failure_backoff_ms, 300_000),
         }
         self._consumer = self._kafka.Consumer(connection_settings(source) | settings)
-        admin_client = require("confluent_kafka.admin", "stores").AdminClient
-        admin = admin_client(connection_settings(source) | {"log_level": 0})
-        topics = [Topic(config, self._kafka, admin) for config in tables]
+        admin = admin_client(source)
+        topics = [Topic(config, admin) for config in tables]
         self._topics = {topic.name: topic for topic in topics}
         # For each assigned partition of a topic, the offset of the message that should come next.
         self._next_offsets: dict[tuple[str, int], int] = {}
@@ -107,7 +106,8 @@ class Consumer:
         existing = self._consumer.list_topics(timeout=TIMEOUT_SECONDS).topics
         for name, topic in self._topics.items():
             partitions = existing[name].partitions if name in existing else {}
-            if new := [p for p in partitions if (name, p) not in self._next_offsets]:
+            new = [p for p in partitions if (name, p) not in self._next_offsets]
+            if new and not topic.files_are_replaced():
                 self._assign(topic, new)
             if topic.starts:
                 topic.starts.keep_alive()
@@ -131,6 +131,14 @@ class Consumer:
             self._consumer.incremental_assign([position])
             self._next_offsets[topic.name, partition] = max(offset, 0)
 
+    def _unassign(self, topic: Topic) -> None:
+        """A later discovery assigns the topic again, at the offsets that its log has reached."""
+        keys = [key for key in self._next_offsets if key[0] == topic.name]
+        self._consumer.incremental_unassign([self._kafka.TopicPartition(*key) for key in keys])
+        for key in keys:
+            del self._next_offsets[key]
+            self._has_received.discard(key)
+
     def _bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The offset of the partition's oldest message, and that of its next one."""
         position = self._kafka.TopicPartition(topic, partition)
@@ -141,24 +149,32 @@ class Consumer:
         return bounds
 
     def _log_messages(self, messages: list[Any], stopping: threading.Event) -> None:
-        by_topic, reached = defaultdict(list), {}
+        by_topic = defaultdict(list)
         for message in messages:
             if message.error():
                 self._warnings.warn(message.error().str())
             else:
                 self._check_offset(message.topic(), message.partition(), message.offset())
                 by_topic[message.topic()].append(message)
-                reached[message.topic(), message.partition()] = message.offset() + 1
         for name, topic_messages in by_topic.items():
-            topic = self._topics[name]
-            for batch in topic.batches(topic_messages, self._source.rows_per_version):
-                if not self._append_with_retries(topic, batch, stopping):
-                    return
-        if reached:
-            offsets = [self._kafka.TopicPartition(*key, at) for key, at in reached.items()]
+            try:
+                self._log_topic(self._topics[name], topic_messages, stopping)
+            except FilesReplacedError as error:
+                self._warnings.warn(str(error))
+                self._unassign(self._topics[name])
+
+    def _log_topic(self, topic: Topic, messages: list[Any], stopping: threading.Event) -> None:
+        for batch in topic.batches(messages, self._source.rows_per_version):
+            if not self._append_with_retries(topic, batch, stopping):
+                return
+        reached = {message.partition(): message.offset() + 1 for message in messages}
+        offsets = [self._kafka.TopicPartition(topic.name, *each) for each in reached.items()]
+        # An exception from here would lose the other topics' messages, which are not logged yet.
+        try:
             self._consumer.commit(offsets=offsets, asynchronous=True)
-        for name in by_topic:
-            self._topics[name].compact_if_long()
+            topic.compact_if_long()
+        except self._errors as error:
+            self._warnings.warn(str(error))
 
     def _append_with_retries(
         self, topic: Topic, batch: list[Update], stopping: threading.Event
@@ -168,6 +184,8 @@ class Consumer:
             try:
                 topic.append(batch)
                 return True
+            except FilesReplacedError:
+                raise
             except (HotrowError, OSError) as error:
                 self._back_off(error, stopping)
             if stopping.is_set():

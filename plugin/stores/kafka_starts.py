@@ -8,20 +8,17 @@ consumer group for each version, so that replicas without a shared volume agree 
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-TIMEOUT_SECONDS = 3
+from hotrow.plugin.stores.kafka_groups import GroupOffsets
+
 _FOLLOWED_TOPICS_GROUP = "hotrow.topics"
 # By default, brokers forget the offsets of a group after a week without a commit.
 _RECOMMIT_SECONDS = 3600
 
 
 class TopicStarts:
-    """`admin` is an AdminClient of the module `kafka`."""
-
-    def __init__(self, kafka: Any, admin: Any, topic: str, files_identity: str) -> None:
-        self._kafka, self._admin, self._topic = kafka, admin, topic
-        self._group = f"hotrow.files.{files_identity}"
+    def __init__(self, groups: GroupOffsets, files_identity: str) -> None:
+        self._groups, self._group = groups, f"hotrow.files.{files_identity}"
         self.offsets: dict[int, int] = {}
         self._next_commit = 0.0
 
@@ -33,8 +30,8 @@ class TopicStarts:
         `predates_us` is false if all their messages are known to be meant for these files.
         """
         # A replica commits its own group first, so it is never mistaken for an earlier version.
-        followed = self._fetch(_FOLLOWED_TOPICS_GROUP, partitions)
-        starts = self._fetch(self._group, partitions)
+        followed = self._groups.fetch(_FOLLOWED_TOPICS_GROUP, partitions)
+        starts = self._groups.fetch(self._group, partitions)
         for partition in partitions:
             if partition not in starts:
                 has_older_model = predates_us and partition in followed
@@ -52,27 +49,7 @@ class TopicStarts:
         if self.offsets and time.monotonic() >= self._next_commit:
             self._commit(self.offsets)
 
-    def _request(self, group: str, offsets: Mapping[int, int]) -> list[Any]:
-        partitions = [self._kafka.TopicPartition(self._topic, *each) for each in offsets.items()]
-        return [self._kafka.ConsumerGroupTopicPartitions(group, partitions)]
-
-    def _result(self, futures: dict[str, Any]) -> list[Any]:
-        (future,) = futures.values()
-        partitions = list(future.result().topic_partitions)
-        for partition in partitions:
-            if partition.error:
-                raise self._kafka.KafkaException(partition.error)
-        return partitions
-
-    def _fetch(self, group: str, partitions: Sequence[int]) -> dict[int, int]:
-        request = self._request(group, dict.fromkeys(partitions, self._kafka.OFFSET_INVALID))
-        futures = self._admin.list_consumer_group_offsets(request, request_timeout=TIMEOUT_SECONDS)
-        return {each.partition: each.offset for each in self._result(futures) if each.offset >= 0}
-
     def _commit(self, starts: Mapping[int, int]) -> None:
         for group in (self._group, _FOLLOWED_TOPICS_GROUP):
-            request = self._request(group, starts)
-            self._result(
-                self._admin.alter_consumer_group_offsets(request, request_timeout=TIMEOUT_SECONDS)
-            )
+            self._groups.commit(group, starts)
         self._next_commit = time.monotonic() + _RECOMMIT_SECONDS

@@ -13,6 +13,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.plugin.stores.files import TableFiles
 from hotrow.plugin.stores.kafka import FILES_HEADER, decode_message
+from hotrow.plugin.stores.kafka_groups import GroupOffsets
 from hotrow.plugin.stores.kafka_starts import TopicStarts
 from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.updates.live import as_logged
@@ -26,6 +27,10 @@ _COMPACT_FROM_BYTES = 1 << 30
 _VERSIONS_KEPT = 64
 
 
+class FilesReplacedError(HotrowError):
+    """The log in the table's folder now belongs to another version of the table."""
+
+
 @dataclass(frozen=True)
 class Update:
     """A message. `delta` is None if the message is skipped."""
@@ -36,16 +41,18 @@ class Update:
 
 
 class Topic:
-    def __init__(self, config: _native.TableConfig, kafka: Any, admin: Any) -> None:
+    def __init__(self, config: _native.TableConfig, admin_client: Any) -> None:
         self._config, self._layout = config, Layout.of(config)
         self.name = self._layout.tag
         self._log, self._files = TableLog(config.folder, config.width), TableFiles.find(config)
         # A table without files has no versions to tell apart, and takes every message.
-        self.starts = (
-            TopicStarts(kafka, admin, self.name, self._files.identity) if self._files else None
-        )
+        groups = GroupOffsets(admin_client, self.name)
+        self.starts = TopicStarts(groups, self._files.identity) if self._files else None
         self._obsolete_offsets: dict[int, int] = {}
         self._has_reported_other_files = False
+
+    def files_are_replaced(self) -> bool:
+        return self._files is not None and self._files.are_replaced()
 
     def logged_offsets(self) -> dict[int, int]:
         """For each partition, the offset of the first message that the log lacks."""
@@ -77,8 +84,11 @@ class Topic:
 
     def append(self, batch: Sequence[Update]) -> None:
         """Log the messages that no replica on the same volume has logged yet."""
-        if self._files and self._files.are_replaced():
-            return  # The log at that path now belongs to another version.
+        if self.files_are_replaced():
+            raise FilesReplacedError(
+                f"the files in {self._config.folder} have been replaced, so the loaded table "
+                "cannot take updates; restore them, or load the model again"
+            )
         with writing(self._log) as writer:
             offsets = self.logged_offsets()
             for partition, obsolete in self._obsolete_offsets.items():

@@ -37,6 +37,17 @@ def as_logged(config: _native.TableConfig, delta: Delta) -> Delta:
     return Delta.of(signed_keys(delta.keys), delta.vectors, signed_keys(delta.deleted))
 
 
+def check_base(base: DeltaBase, current: str, target: str) -> None:
+    """Fail unless a trained delta suits `target`, which is at the snapshot `current`."""
+    # Applying the same delta twice is harmless, and is how a failed command is retried.
+    if current not in (base.base, base.result):
+        raise HotrowError(
+            f"the delta was trained from snapshot {base.base} of its table, but {target} is at "
+            f"snapshot {current}. Nothing was changed. Apply any deltas in between first, or load "
+            "the new bundle whole; --force applies it anyway"
+        )
+
+
 def _reason_prefix(folder: Path) -> str:
     status = folder.stat()
     return f"hotrow-refusal-{status.st_dev}-{status.st_ino}-"
@@ -94,7 +105,7 @@ class LiveTable:
         with self._writing() as writer:
             if base is not None:
                 if not force:
-                    self._check_base(base, source)
+                    check_base(base, self.log.snapshot(), str(self.log.folder))
                 note["snapshot"] = base.result
             return self._append(writer, logged, note, force)
 
@@ -135,15 +146,6 @@ class LiveTable:
         else:
             self._check_servers_can_take(delta)
         return writer.append(delta, {**note, **key_note(self._config)})
-
-    def _check_base(self, base: DeltaBase, source: str) -> None:
-        # Applying the same delta twice is harmless, and is how a failed command is retried.
-        if (current := self.log.snapshot()) not in (base.base, base.result):
-            raise HotrowError(
-                f"{source} was trained from snapshot {base.base} of its table, but "
-                f"{self.log.folder} is at snapshot {current}. Nothing was changed. Apply any "
-                "deltas in between first, or load the new bundle whole; --force applies it anyway"
-            )
 
     def _has_ample_room(self, server: Status, keys: int) -> bool:
         """Whether the keys fit even if every key that the server has yet to apply is a new one."""

@@ -86,7 +86,7 @@ def update(
     target = UpdateTarget.find(bundle, table, timeout)
     name = target.table.name
     if delta is not None and kafka:
-        messages, brokers = target.send_to_kafka(delta)
+        messages, brokers = target.send_to_kafka(delta, force)
         print(f"{name}: sent {messages:,} messages to {brokers}")
     elif delta is not None:
         _print_until_served(name, target.log_delta(delta, force))

@@ -10,7 +10,7 @@ from hotrow.bundle.integrity import find_bundle_of
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.plugin import _native
-from hotrow.plugin.stores.kafka import publish
+from hotrow.plugin.stores.kafka_producer import publish
 from hotrow.plugin.updates.live import LiveTable, check_not_refused
 
 
@@ -75,12 +75,12 @@ class UpdateTarget:
         live.roll_back(version, force)
         return live
 
-    def send_to_kafka(self, folder: Path) -> tuple[int, str]:
+    def send_to_kafka(self, folder: Path, force: bool) -> tuple[int, str]:
         """Publish a delta folder, and return the number of messages and the brokers."""
         source = HpsConfig.read(self.config_path).update_source
         if source.type != "kafka_message_queue":
             raise HotrowError(f"--kafka needs a Kafka update_source in {self.config_path}")
         check_not_refused(Path(self.table.folder))
         _check_graph_has_no_copy(Path(self.table.folder))
-        delta = read_delta(folder, self.table.width)
-        return publish(source, self.table, delta, self.timeout), source.brokers
+        delta, base = read_delta(folder, self.table.width), read_delta_base(folder)
+        return publish(source, self.table, delta, self.timeout, base, force), source.brokers

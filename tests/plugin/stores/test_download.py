@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from hotrow import HotrowError
-from hotrow.common.errors import HotrowWarning
 from hotrow.plugin import _native
 from hotrow.plugin.stores.download import download_tables
 from support.cli import hotrow
@@ -120,20 +119,21 @@ def test_a_table_that_changes_as_it_downloads_is_not_kept(tmp_path, objects):
             (tmp_path / "table" / "key").write_bytes(bytes(8000))
 
     objects.before_request = upload_after_the_keys
-    with pytest.raises(HotrowError, match="its files changed meanwhile"):
+    with pytest.raises(HotrowError, match="its files changed during the download"):
         download(tmp_path, objects)
     assert not list((tmp_path / "downloads").rglob("key"))
 
 
-def test_a_web_server_without_etags(tmp_path, objects):
-    objects.stamp = "Last-Modified"
+@pytest.mark.parametrize("header", ["Last-Modified", "X-Nothing"])
+def test_a_web_server_without_etags(tmp_path, objects, header):
+    objects.stamp = header
     for seed in range(2):
         case, keys = download(tmp_path, objects, seed=seed)
         assert_same_bits(keys, case.keys)
-    objects.stamp = "X-Nothing"
-    download(tmp_path, objects)
-    with pytest.warns(HotrowWarning, match="only its files' sizes"):
-        download(tmp_path, objects)
+    (key_file,) = (tmp_path / "downloads").rglob("key")
+    inode = key_file.stat().st_ino
+    download(tmp_path, objects, seed=1)
+    assert key_file.stat().st_ino == inode
 
 
 def test_a_refusal_names_its_status_and_no_signature(tmp_path, objects):

@@ -7,7 +7,6 @@ import signal
 import socket
 import struct
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,17 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.bundle.delta import Delta, write_delta
+from hotrow.bundle.delta import Delta, DeltaBase, write_delta
 from hotrow.hps_config.stores import UpdateSource
-from hotrow.plugin.stores.kafka import decode_message, encode_messages, publish
+from hotrow.plugin.stores.kafka import decode_message, encode_messages
 from hotrow.plugin.stores.kafka_consumer import Consumer
-from hotrow.plugin.stores.kafka_topic import Topic, Update
+from hotrow.plugin.stores.kafka_producer import publish
 from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.updates.log import TableLog
 from hotrow.plugin.updates.writer import writing
 from support.cli import hotrow, hotrow_error
 from support.stores import TAG, hps_pairs, hps_partition, store_processes, table_config, with_stores
-from support.tables import make_case
+from support.tables import assert_same_bits, make_case
 from support.updates import Mirror
 from support.waiting import eventually
 
@@ -191,7 +190,6 @@ def test_an_offset_is_committed_only_once_the_log_has_the_rows(tmp_path, cluster
     obstacle.mkdir()
     cluster.send(hps_message(some_delta(1)))
     eventually(lambda: "updates from Kafka" in capfd.readouterr().err)
-    time.sleep(0.3)  # Room for a wrong commit to happen.
     assert cluster.committed() < 0
     obstacle.rmdir()
     mirror.note(some_delta(1))
@@ -208,10 +206,13 @@ def test_update_filters_choose_the_models(tmp_path, cluster):
     case.config.write_text(json.dumps(config))
     table = case.open()
     cluster.send(hps_message(some_delta(1)))
-    cluster.send(hps_message(some_delta(1)), TAG.replace(".m.", ".n."))
-    eventually((tmp_path / "n" / "table" / "updates.log").exists)
-    time.sleep(0.3)  # Room for the other to follow.
-    assert table.host.version == 0
+    other_log = TableLog(tmp_path / "n" / "table", 16)
+    # The second round trip gives the first table's message ample time to arrive, if it were read.
+    for version in (1, 2):
+        cluster.send(hps_message(some_delta(version)), TAG.replace(".m.", ".n."))
+        eventually(lambda version=version: other_log.refresh() or other_log.version == version)
+    assert not (tmp_path / "table" / "updates.log").exists()
+    assert_same_bits(table.lookup(case.keys), case.rows)
 
 
 @pytest.mark.parametrize("key_type", ["<i8", "<u4"])
@@ -310,18 +311,18 @@ def test_no_batch_is_longer_than_hps_sends_and_a_refusal_is_reported(tmp_path, f
         publish(faulty.source, config, delta, 30)
 
 
-def test_an_outage_is_reported_once_and_updates_go_on_after_it(tmp_path, faulty, capfd):
+def test_an_outage_is_reported_once_and_updates_go_on_after_it(tmp_path, faulty, caplog):
     config = table_config(make_case(tmp_path))
     faulty.send(hps_message(some_delta(0)))
     with consuming(faulty.source, config):
         eventually(lambda: logged_offset(config) == 1)
         faulty.mock("broker_set_down", 1)
-        time.sleep(0.4)  # Room for several tries to connect.
+        eventually(lambda: "refused" in caplog.text)
         faulty.mock("broker_set_up", 1)
         faulty.send(hps_message(some_delta(1)))
         eventually(lambda: logged_offset(config) == 2)
-    (line,) = [line for line in capfd.readouterr().err.splitlines() if "refused" in line]
-    assert line.startswith(f"warning: updates from Kafka at {faulty.source.brokers}")
+    (line,) = [line for line in caplog.messages if "refused" in line]
+    assert line.startswith(f"updates from Kafka at {faulty.source.brokers}")
 
 
 def logged_keys(config):
@@ -352,12 +353,37 @@ def test_retrained_files_get_none_of_the_old_models_updates(tmp_path, faulty):
     assert logged_keys(new) == logged_keys(replica) == [2, 5]
 
 
-def test_a_consumer_leaves_the_log_of_files_that_replaced_its_own_alone(tmp_path, faulty):
+def test_messages_wait_while_other_files_are_in_the_tables_folder(tmp_path, faulty, caplog):
     config = table_config(make_case(tmp_path))
-    topic = Topic(config, kafka, admin=None)
-    make_case(tmp_path, seed=1)
-    topic.append([Update(0, 0, one_row(1))])
-    assert logged_keys(config) == []
+    with consuming(faulty.source.model_copy(update={"metadata_refresh_interval_ms": 50}), config):
+        make_case(tmp_path, seed=1)
+        faulty.send(hps_message(one_row(1)))
+        eventually(lambda: "have been replaced" in caplog.text)
+        assert logged_keys(config) == []
+        make_case(tmp_path)
+        faulty.send(hps_message(one_row(2)))
+        eventually(lambda: logged_offset(config) == 2)
+    assert logged_keys(config) == [1, 2]
+
+
+def test_a_trained_delta_is_sent_only_after_its_base(tmp_path, faulty):
+    config = table_config(make_case(tmp_path))
+    monday = TableLog(config.folder, config.width).snapshot()
+
+    def send(key, base, result, force=False):
+        trained = DeltaBase(format_version=1, base=base, result=result)
+        publish(faulty.source, config, one_row(key), 30, trained, force)
+
+    with pytest.raises(HotrowError, match=f"is at snapshot {monday}"):
+        send(1, "tuesday", "wednesday")
+    send(2, monday, "tuesday")
+    send(3, "tuesday", "wednesday")
+    with pytest.raises(HotrowError, match="is at snapshot wednesday"):
+        send(4, monday, "tuesday")
+    send(5, "thursday", "friday", force=True)
+    with consuming(faulty.source, config):
+        eventually(lambda: 5 in logged_keys(config))
+    assert logged_keys(config) == [2, 3, 5]
 
 
 def test_replicas_on_one_volume_log_each_message_once(tmp_path, faulty):
