@@ -11,7 +11,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.features.encoding.batches import read_batches
-from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, compress
+from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, signed_log
 from hotrow.features.encoding.schema import DenseColumn
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
@@ -124,7 +124,7 @@ def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:
     count, mean, squares = np.zeros((3, len(encoding.dense_columns)))
     lowest = np.full(len(count), np.inf)
     for records in rows.blocks():
-        values = compress(records["numbers"])
+        values = signed_log(records["numbers"])
         # Welford's algorithm, a block at a time. It stays accurate for columns far from zero.
         count += (~np.isnan(values)).sum(axis=0)
         before = values - mean

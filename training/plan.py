@@ -10,9 +10,9 @@ from typing import Any, Self
 from hotrow.bundle.bundle import TABLES
 from hotrow.bundle.table_files import KEY_FILE, LOG_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.roles import Choices, Roles, assign_roles, keep_roles
+from hotrow.features.encoding.roles import Roles, SchemaOverrides, assign_roles, keep_roles
 from hotrow.features.encoding.schema import KeyType
-from hotrow.features.readers.files import stamps_of
+from hotrow.features.readers.files import file_stamps
 from hotrow.features.readers.log import Log
 from hotrow.training.dataset import Dataset, fit_numbers
 from hotrow.training.frozen import describe_frozen
@@ -36,7 +36,7 @@ class Plan:
     def fresh(
         cls,
         log: Log,
-        choices: Choices,
+        choices: SchemaOverrides,
         settings: Settings,
         key_type: KeyType,
         frozen: Mapping[str, Path],
@@ -49,7 +49,12 @@ class Plan:
 
     @classmethod
     def continued(
-        cls, log: Log, choices: Choices, asked: Mapping[str, Any], key_type: KeyType, bundle: Path
+        cls,
+        log: Log,
+        choices: SchemaOverrides,
+        asked: Mapping[str, Any],
+        key_type: KeyType,
+        bundle: Path,
     ) -> Self:
         """The settings are the bundle's, except for those `asked`. Its shape cannot change."""
         base = TrainedBundle.open(bundle)
@@ -82,6 +87,6 @@ class Plan:
         if self.base:
             base_id, folder = self.base.bundle.manifest.id, self.base.bundle.folder
             tables += [folder / TABLES / name / LOG_FILE for name in self.base.trained_tables]
-        files = (log.fingerprint(), stamps_of(filter(Path.exists, tables)))
+        files = (log.fingerprint(), file_stamps(filter(Path.exists, tables)))
         facts = (files, self.roles.encoding, self.settings, self.time_column, base_id)
         return hashlib.sha256(repr(facts).encode()).hexdigest()

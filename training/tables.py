@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.table_files import chunk_slices
-from hotrow.features.readers.cells import compiled
+from hotrow.common.jit import compiled
 from hotrow.training.settings import Settings
 from hotrow.training.vocabulary import ABSENT_ROW, FIRST_ROW, Vocabulary
 

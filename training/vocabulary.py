@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.common.jit import compiled
 from hotrow.features.encoding.bags import PADDING_KEY
 from hotrow.features.encoding.encoder import Encoding
-from hotrow.features.readers.cells import compiled
 from hotrow.training.spool import Spool
 
 Keys = NDArray[np.int64]

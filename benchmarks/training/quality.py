@@ -14,7 +14,7 @@ from hotrow.bundle.bundle import FEATURES, Bundle
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.metrics import auc, log_loss
 from hotrow.features.encoding.bags import PADDING_KEY
-from hotrow.features.encoding.encoder import Encoding, compress
+from hotrow.features.encoding.encoder import Encoding, signed_log
 from hotrow.features.readers.log import Log
 from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.training.dataset import OUTPUT, Dataset, encode_log, model_inputs
@@ -48,7 +48,7 @@ def _logistic_regression(dataset: Dataset) -> NDArray[np.float64]:
     keys, labels = records["keys"].ravel(), records["label"]
     bounds = np.arange(0, len(keys) + 1, records["keys"].shape[1])
     ids = ((keys != PADDING_KEY) * 1.0, np.unique(keys, return_inverse=True)[1], bounds)
-    numbers = compress(np.nan_to_num(records["numbers"]))
+    numbers = signed_log(np.nan_to_num(records["numbers"]))
     matrix = sparse.hstack([sparse.csr_matrix(ids), numbers], "csr")
 
     def scores(strength: float, fitted: int, scored: slice) -> NDArray[np.float64]:

@@ -1,23 +1,20 @@
-"""How reading and training scale with the log and with the table."""
+"""Measures how training scales with the log and with the table."""
 
-import os
 import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from hotrow.benchmarks.measure.process import run_in_fresh_process
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.timing import summarise
 from hotrow.benchmarks.training.quality import run_train
+from hotrow.benchmarks.training.reading import reading_rate
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.batches import read_batches
-from hotrow.features.encoding.encoder import KEY_INPUT, Encoding
-from hotrow.features.encoding.keys import keys_of
-from hotrow.features.encoding.roles import Choices, assign_roles
+from hotrow.features.encoding.encoder import Encoding
+from hotrow.features.encoding.roles import SchemaOverrides, assign_roles
 from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
@@ -35,24 +32,8 @@ def _repeat(source: Path, copies: int, path: Path) -> Path:
     return path
 
 
-def _reading_rate(path: Path, encoding: Encoding) -> float:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    with path.open() as file:
-        ids = [file.readline().rstrip("\n").split("\t")[-1] for _ in range(1000)]
-    first = next(read_batches(Log.open(path), encoding)).inputs[KEY_INPUT]
-    started = time.perf_counter()
-    rows = sum(len(batch.inputs[KEY_INPUT]) for batch in read_batches(Log.open(path), encoding))
-    seconds = time.perf_counter() - started
-    if (
-        rows != _LOG_ROWS * _READ_COPIES
-        or (first[:1000, -1] != keys_of("C26", pa.array(ids))).any()
-    ):
-        raise HotrowError("the reader lost a row or gave a wrong key, so its time means nothing")
-    return rows / seconds
-
-
 def _step_times(encoding: Encoding) -> list[float]:
-    """The reference model's time for a step, in ms, for each table size. The sizes alternate."""
+    """Time the reference model's step in ms for each table size. The sizes take turns."""
     import_tensorflow()
     from hotrow.training.cluster import Cluster
     from hotrow.training.dlrm import Dlrm
@@ -96,11 +77,9 @@ def _whole_run(log: Path, out: Path) -> tuple[float, float]:
 
 def training(scratch: Path) -> Iterator[Result]:
     write_synthetic_log(short := scratch / "short.tsv", _LOG_ROWS)
-    encoding = assign_roles(Log.open(short), Choices()).encoding
-    rate = run_in_fresh_process(
-        _reading_rate, _repeat(short, _READ_COPIES, scratch / "long.tsv"), encoding
-    )
-    yield Result("read and encode Criteo rows on two cores", rate, "rows/s")
+    encoding = assign_roles(Log.open(short), SchemaOverrides()).encoding
+    long = _repeat(short, _READ_COPIES, scratch / "long.tsv")
+    yield run_in_fresh_process(reading_rate, long, encoding)
 
     small, large = run_in_fresh_process(_step_times, encoding)
     work = f"a step of the reference model, {_TABLE_ROWS[1]:,} table rows"

@@ -1,10 +1,11 @@
-"""Multi-valued cells, as a fixed number of slots a row."""
+"""Splits multi-valued cells (bags) into a fixed number of slots for each row."""
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hotrow.features.readers.cells import Bytes, Cells, Offsets, compiled, is_blank, trim
+from hotrow.common.jit import compiled
+from hotrow.features.readers.cells import Bytes, Cells, Offsets, is_blank, trim
 from hotrow.features.readers.typed import id_text, is_list
 
 PADDING_KEY = 0
@@ -16,9 +17,11 @@ _QUOTES = tuple(b"'\"")
 def _split_cell(
     data: Bytes, at: int, end: int, separates: NDArray[np.bool_], starts: Offsets, ends: Offsets
 ) -> None:
-    # A list as JSON, Python or NumPy prints it.
+    # A cell in brackets is a list as JSON, Python or NumPy prints it.
     listed = end - at >= 2 and data[at] == _OPEN and data[end - 1] == _CLOSE
-    at, end, slot = at + listed, end - listed, 0
+    if listed:
+        at, end = at + 1, end - 1
+    slot = 0
     while at < end and slot < len(starts):
         if listed and data[at] in _QUOTES:
             first = at = at + 1
@@ -31,7 +34,8 @@ def _split_cell(
             ):
                 at += 1
         starts[slot], ends[slot] = trim(data, first, at)
-        slot += starts[slot] < ends[slot]
+        if starts[slot] < ends[slot]:
+            slot += 1
         at += 1
 
 
@@ -45,7 +49,7 @@ def _split_cells(
 
 
 def split_bags(values: pa.Array, separators: str, length: int) -> Cells:
-    """The first `length` items of each list, or of each text between any of the `separators`."""
+    """Return the first `length` items of each list, or of each text cut at any of `separators`."""
     slots = np.zeros((2, len(values), length), np.int32)
     if is_list(values):
         cells = Cells.of([id_text(values.flatten())])

@@ -15,29 +15,29 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.dialect import Habits
+from hotrow.features.encoding.dialect import FileDialect
 from hotrow.features.encoding.encoder import Encoding
 from hotrow.features.encoding.parser import Parsed, Parser
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
-from hotrow.features.readers.rows import Piece
+from hotrow.features.readers.rows import Chunk
 
 _MOST_THREADS = 16
-# A position is a file's number and a piece's, so that resuming need not open the earlier files.
-_PIECES_A_FILE = 1 << 32
+# A position combines a file's number with a chunk's, so resuming need not open the earlier files.
+_CHUNKS_PER_FILE = 1 << 32
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: Arrays
     parsed: Parsed
-    """Both hold the good rows only."""
+    """`inputs` and `parsed` hold only the good rows."""
     good: NDArray[np.bool_]
     kept: dict[str, pa.Array]
-    """Both cover every row. The kept columns are text, as written."""
+    """`good` and `kept` cover every row. The kept columns are text, as the file has it."""
     bad: list[BadRow]
     position: int
-    """As `start`, resumes after this batch."""
+    """Pass this as `start` to resume after this batch."""
     bytes_done: int
     read_seconds: float
     encode_seconds: float
@@ -51,15 +51,15 @@ class Batch:
 class _FileEncoder:
     encoding: Encoding
     parser: Parser
-    habits: Habits
+    dialect: FileDialect
     kept: dict[str, int]
     bytes_before: int
 
-    def __call__(self, piece: Piece, position: int, read_seconds: float) -> Batch:
+    def __call__(self, chunk: Chunk, position: int, read_seconds: float) -> Batch:
         started = time.thread_time()
-        rows = piece.load()
+        rows = chunk.load()
         loaded = time.thread_time()
-        parsed, good, bad = self.parser.parse(rows, self.habits)
+        parsed, good, bad = self.parser.parse(rows, self.dialect)
         return Batch(
             self.encoding.inputs(parsed),
             parsed,
@@ -67,7 +67,7 @@ class _FileEncoder:
             {name: rows.strings(column) for name, column in self.kept.items()},
             bad,
             position,
-            self.bytes_before + piece.bytes_done,
+            self.bytes_before + chunk.bytes_done,
             read_seconds + loaded - started,
             time.thread_time() - loaded,
         )
@@ -81,27 +81,28 @@ def _jobs(
     start: int,
     scale: int,
 ) -> Iterator[Callable[[], Batch]]:
-    first_file = start // _PIECES_A_FILE
+    first_file = start // _CHUNKS_PER_FILE
     bytes_before = sum(file.stat().st_size for file in log.files[:first_file])
     for number in range(first_file, len(log.files)):
         part = log.part(number)
         parser, kept = bind(part.header), {name: part.header.position(name) for name in keep}
-        pieces = part.pieces([*parser.columns, *kept.values()], scale)
-        if first := next(pieces, None):
-            habits = parser.habits(first.load(), log.spelling.decimal)
-            encode = _FileEncoder(encoding, parser, habits, kept, bytes_before)
+        chunks = part.chunks([*parser.columns, *kept.values()], scale)
+        if first := next(chunks, None):
+            dialect = parser.detect_dialect(first.load(), log.read_options.decimal)
+            encode = _FileEncoder(encoding, parser, dialect, kept, bytes_before)
             started = time.thread_time()
-            numbered = enumerate(itertools.chain([first], pieces), number * _PIECES_A_FILE + 1)
-            for position, piece in numbered:
+            numbered = enumerate(itertools.chain([first], chunks), number * _CHUNKS_PER_FILE + 1)
+            for position, chunk in numbered:
                 if position > start:
-                    yield functools.partial(encode, piece, position, time.thread_time() - started)
+                    yield functools.partial(encode, chunk, position, time.thread_time() - started)
                 started = time.thread_time()
         bytes_before += log.files[number].stat().st_size
 
 
 def _in_order(jobs: Iterator[Callable[[], Batch]]) -> Iterator[Batch]:
+    """Run the jobs on a pool of threads, a few ahead of the caller, and yield them in order."""
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    # One thread reads ahead, so that the caller's is free for what it does with the batches.
+    # A separate thread reads from disk, so that the caller's is free to use the batches.
     reader, workers = ThreadPoolExecutor(1, "hotrow-read"), ThreadPoolExecutor(threads, "hotrow")
 
     def start_next() -> Future[Batch] | None:
@@ -131,7 +132,8 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Yield a few thousand rows at a time, with the `keep` columns passed through.
 
-    Batches `scale` times as large spare many cores the GIL. A `start` holds for one scale only.
+    `scale` multiplies the batch size, which reduces contention for the GIL on many cores. A
+    `start` is valid only with the scale that produced it.
     """
     bind = functools.partial(Parser, encoding, label=need_labels or None, time=time_column)
     for batch in _in_order(_jobs(log, encoding, bind, keep, start, scale)):

@@ -1,4 +1,4 @@
-"""What a file's first rows show about how its cells are written."""
+"""Detects from a file's first rows how its numbers and ids are written."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hotrow.features.encoding.keys import ROUNDED_ID
-from hotrow.features.readers.numbers import Mark, decimal_mark
+from hotrow.features.readers.ids import ROUNDED_ID
+from hotrow.features.readers.numbers import DecimalMark, decimal_mark
 from hotrow.features.readers.rows import Rows
 from hotrow.features.readers.typed import is_numeric
 
@@ -17,9 +17,9 @@ _FEWEST_HEX_DIGITS = 6
 
 
 @dataclass(frozen=True)
-class Habits:
-    marks: dict[int, Mark] = field(default_factory=lambda: defaultdict(lambda: "."))
-    """Of each column. A joined file need not write its numbers as the log does."""
+class FileDialect:
+    marks: dict[int, DecimalMark] = field(default_factory=lambda: defaultdict(lambda: "."))
+    """Each column's decimal mark. A joined file may use another than the log does."""
     hex_widths: dict[int, int] = field(default_factory=dict)
     """In a file that a spreadsheet has damaged, the length of each column's hexadecimal ids.
 
@@ -31,8 +31,8 @@ def _matching(text: pa.Array, pattern: str) -> pa.Array:
     return text.filter(pc.match_substring_regex(text, pattern))
 
 
-def mark_of(rows: Rows, numbers: Sequence[int]) -> Mark:
-    """Only columns of numbers count, since a point or a comma in an id says nothing."""
+def mark_of(rows: Rows, numbers: Sequence[int]) -> DecimalMark:
+    """Detect the decimal mark from columns of numbers. A point or comma in an id says nothing."""
     marked = []
     for column in numbers:
         if not is_numeric(rows.array(column)):
@@ -42,6 +42,7 @@ def mark_of(rows: Rows, numbers: Sequence[int]) -> Mark:
 
 
 def hex_widths_of(rows: Rows, ids: Sequence[int]) -> dict[int, int]:
+    """If a spreadsheet has rounded any id, return the width of each column of hexadecimal ids."""
     columns = {column: rows.strings(column).unique() for column in ids}
     if not any(len(_matching(text, f"^{ROUNDED_ID.pattern}$")) for text in columns.values()):
         return {}

@@ -1,4 +1,4 @@
-"""features.json: how raw rows become a trained model's inputs."""
+"""Turns parsed rows into a trained model's inputs, as its features.json describes."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 KEY_INPUT, DENSE_INPUT = "categorical_features", "numerical_features"
 FEATURES_PARAMETER = "features"
 """The parameter of a served model that carries its features.json to clients."""
-FARTHEST_NUMBER = 8.0
-"""In deviations. A wild value would otherwise swamp every other feature."""
+# Standardised values are clipped to this, because an outlier would swamp every other feature.
+_MOST_DEVIATIONS = 8.0
 
 
-def compress(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A signed logarithm, since counts span many magnitudes."""
+def signed_log(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return sign(x) * log(1 + |x|), which tames counts that span many orders of magnitude."""
     compressed: NDArray[np.float64] = np.copysign(np.log1p(np.abs(values)), values)
     return compressed
 
@@ -31,12 +31,11 @@ def compress(values: NDArray[np.float64]) -> NDArray[np.float64]:
 class Encoding(Schema):
     def standardise(self, numbers: NDArray[np.float64]) -> NDArray[np.float32]:
         columns = self.dense_columns
-        mean, deviation = (
-            np.array([getattr(c, n) for c in columns]) for n in ("mean", "deviation")
-        )
-        values = (compress(numbers) - mean) / deviation
+        mean = np.array([column.mean for column in columns])
+        deviation = np.array([column.deviation for column in columns])
+        values = (signed_log(numbers) - mean) / deviation
         if self.format_version > 1:
-            values.clip(-FARTHEST_NUMBER, FARTHEST_NUMBER, out=values)
+            values.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS, out=values)
         missing = [-c.mean / c.deviation if c.missing is None else c.missing for c in columns]
         return np.where(np.isnan(values), missing, values).astype(np.float32)
 
@@ -54,18 +53,19 @@ class Encoding(Schema):
         return self.key_inputs(parsed) | dense
 
     def encode(self, table: Any) -> Arrays:
-        """From the raw columns of an Arrow table, a DataFrame or a dict."""
+        """Encode the raw columns of an Arrow table, a DataFrame or a dict."""
         from hotrow.features.encoding.in_memory import parse_table
 
         return join_batches([self.inputs(parsed) for parsed in parse_table(self, table)])
 
     def row_id_columns(self, log: "Log") -> list[str]:
-        """The columns of `log` that identify its rows, as it spells them."""
+        """Name the columns of `log` that identify its rows, as it spells them."""
         wanted = {"ID", *self.row_ids} - set(self.feature_names)
         return [name for name in log.columns if canonical_name(name) in wanted]
 
 
 def encoding_of(bundle: Bundle) -> Encoding | None:
-    return (
-        Encoding.read(bundle.folder / FEATURES) if FEATURES in bundle.manifest.checksums else None
-    )
+    """Read the bundle's features.json. Only a bundle from `hotrow train` has one."""
+    if FEATURES not in bundle.manifest.checksums:
+        return None
+    return Encoding.read(bundle.folder / FEATURES)

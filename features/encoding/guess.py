@@ -11,7 +11,7 @@ import pyarrow as pa
 from hotrow.features.encoding.bags import split_bags
 from hotrow.features.readers.cells import as_strings
 from hotrow.features.readers.names import canonical_name, declared_type
-from hotrow.features.readers.numbers import MISSING_WORDS, Mark, read_number
+from hotrow.features.readers.numbers import MISSING_WORDS, DecimalMark, read_number
 
 Role = Literal["id", "number", "bag", "ignore"]
 IDENTIFIES_ROWS = "it identifies each row"
@@ -30,7 +30,7 @@ _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}")
 _CODE = re.compile(r"0\d+|-?\d{16,}")
 _EARLIEST_STAMP = 1e7
 _FEW_VALUES = 16
-_LONGEST_GUESSED_BAG = 64
+_SHORTEST_GUESSED_BAG, _LONGEST_GUESSED_BAG = 4, 64
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Guess:
 
 
 def count_cells(text: pa.Array) -> Counter[str]:
-    """How often each cell that is not missing occurs."""
+    """Count how often each value occurs, ignoring missing ones."""
     cells = Counter(cell.strip() for cell in text.to_pylist())
     return Counter({cell: n for cell, n in cells.items() if cell.lower() not in MISSING_WORDS})
 
 
 def _items(cells: Counter[str], separators: str) -> tuple[list[str], int]:
-    """The items of the distinct cells, and the most that one has."""
+    """Return the items of the distinct cells, and the largest number of items in one cell."""
     slots = split_bags(pa.array(list(cells), pa.string()), separators, _LONGEST_GUESSED_BAG)
     used = slots.ends > slots.starts
     return as_strings(slots.binary(used)).to_pylist(), int(used.sum(axis=1).max(initial=0))
@@ -58,7 +58,7 @@ def _is_listed(cells: Counter[str]) -> bool:
 
 def bag_separators(cells: Counter[str]) -> str:
     if _is_listed(cells):
-        # So that the same lists, joined in any usual way, read alike.
+        # Accept every usual separator, so that the same lists read alike when they come joined.
         inside = "".join(_items(cells, "|")[0])
         return "".join(s for s in ANY_SEPARATOR if s not in inside) or "|"
     holding = {s: sum(s in cell for cell in cells) for s in ANY_SEPARATOR}
@@ -69,12 +69,13 @@ def bag_separators(cells: Counter[str]) -> str:
 
 
 def bag_length(cells: Counter[str], separators: str) -> int:
-    """A power of two, which leaves room for longer cells than those seen."""
-    return 1 << max(_items(cells, separators)[1] - 1, 3).bit_length()
+    """Round the longest bag up to a power of two, which leaves room for longer ones."""
+    longest = max(_items(cells, separators)[1], _SHORTEST_GUESSED_BAG)
+    return 1 << (longest - 1).bit_length()
 
 
 def _is_bag(cells: Counter[str]) -> bool:
-    """Items come again in other cells, where the words of names such as New York do not."""
+    """A bag's items recur in other cells, unlike the words of a name such as New York."""
     if _is_listed(cells):
         return True
     separators = bag_separators(cells)
@@ -86,16 +87,20 @@ def _is_bag(cells: Counter[str]) -> bool:
     return len(set(items)) < len(cells) or (len(items) > 4 * len(cells) > 2 * cells.total())
 
 
-def _numbers(cells: Counter[str], mark: Mark) -> Counter[float] | None:
-    """None unless nearly all cells are numbers. The few others are then bad rows, not ids."""
-    values, allowed = Counter[float](), cells.total() // 50 + (cells.total() >= 20)
+def _numbers(cells: Counter[str], mark: DecimalMark) -> Counter[float] | None:
+    """Count the values if nearly all cells are numbers. The few others are then bad rows."""
+    values = Counter[float]()
+    allowed = cells.total() // 50
+    if cells.total() >= 20:
+        allowed += 1
     for cell, count in cells.items():
         if _CODE.fullmatch(cell) or cell.lower() in ("true", "false", "yes", "no"):
             return None
         try:
             values[read_number(cell, mark or ("," if re.search(r",\d*$", cell) else "."))] += count
         except ValueError:
-            if (allowed := allowed - count) < 0:
+            allowed -= count
+            if allowed < 0:
                 return None
     return values
 
@@ -110,11 +115,12 @@ def _is_quantity(values: Counter[float]) -> bool:
     low, high = np.searchsorted(np.cumsum(counts), np.array([0.1, 0.75]) * counts.sum())
     if 2 * (high - low) < ordered[high] - ordered[low]:
         return False
+    # The test is whether the log-counts of neighbouring values have a correlation above 0.5.
     level = np.log(counts) - np.log(counts).mean()
     return bool(2 * level[1:] @ level[:-1] > level @ level + 1e-9)
 
 
-def guess_role(name: str, cells: Counter[str], mark: Mark) -> Guess:
+def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
     words = canonical_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     declared = declared_type(name)
     if not cells:
@@ -122,8 +128,8 @@ def guess_role(name: str, cells: Counter[str], mark: Mark) -> Guess:
     if declared in ("token", "token_seq"):
         return Guess("id" if declared == "token" else "bag")
     values = _numbers(cells, mark)
-    stamped = values and min(values) > _EARLIEST_STAMP and _TIME_NAME.search(words)
-    if stamped or all(_DATE.match(cell) for cell in cells):
+    is_timestamp = values and min(values) > _EARLIEST_STAMP and _TIME_NAME.search(words)
+    if is_timestamp or all(_DATE.match(cell) for cell in cells):
         return Guess("ignore", "it is a time; --time splits the rows by one")
     if values is None and _is_bag(cells):
         return Guess("bag")
@@ -131,7 +137,7 @@ def guess_role(name: str, cells: Counter[str], mark: Mark) -> Guess:
     fractional = values and not all(value.is_integer() for value in values)
     if values and not named_id and (declared or fractional or _QUANTITY_NAME.search(words)):
         return Guess("number")
-    counted = values and max(values) - min(values) < 2 * len(values)
-    if len(cells) == cells.total() > _FEW_VALUES and (values is None or named_id or counted):
+    is_row_number = values and max(values) - min(values) < 2 * len(values)
+    if len(cells) == cells.total() > _FEW_VALUES and (values is None or named_id or is_row_number):
         return Guess("ignore", IDENTIFIES_ROWS)
     return Guess("number" if values and not named_id and _is_quantity(values) else "id")

@@ -1,4 +1,4 @@
-"""From raw rows to keys, numbers and labels: the one path that training and scoring share."""
+"""Parses raw rows into keys, numbers and labels. Training and scoring share this code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrow.features.encoding.bags import PADDING_KEY, split_bags
-from hotrow.features.encoding.dialect import Habits, hex_widths_of, mark_of
-from hotrow.features.encoding.keys import keys_of, missing_key, read_keys
+from hotrow.features.encoding.dialect import FileDialect, hex_widths_of, mark_of
+from hotrow.features.encoding.keys import keys_of, missing_key
 from hotrow.features.encoding.schema import BagColumn, Schema
 from hotrow.features.readers.bad_rows import BadRow, describe_row
 from hotrow.features.readers.cells import Cells, Problems, quote
+from hotrow.features.readers.ids import read_keys
 from hotrow.features.readers.names import Header
 from hotrow.features.readers.numbers import (
-    Mark,
+    DecimalMark,
     looks_like_a_number,
     read_number,
     read_numbers,
@@ -29,7 +30,7 @@ from hotrow.features.readers.typed import is_list, is_numeric
 _ZERO_OR_ONE = "0 or 1; train on other values with a rule, as in --label 'rating>=4' or 'act=click'"
 
 
-def _read_label(text: str, mark: Mark) -> float:
+def _read_label(text: str, mark: DecimalMark) -> float:
     try:
         return read_number(text, mark)
     except ValueError:
@@ -40,21 +41,21 @@ def _read_label(text: str, mark: Mark) -> float:
 
 @dataclass(frozen=True)
 class Parsed:
-    """The good rows."""
+    """The values of the rows that had no problem."""
 
     keys: NDArray[np.int64]
     bags: list[NDArray[np.int64]]
     numbers: NDArray[np.float64]
     labels: NDArray[np.float32] | None
-    """Both are NaN where missing."""
+    """`numbers` and `labels` are NaN where a value is missing."""
     times: NDArray[np.float64] | None
 
 
-class _Reading:
+class _ColumnReader:
     """Reads some rows column by column, and remembers the first problem of each row."""
 
-    def __init__(self, rows: Rows, habits: Habits, respell: bool) -> None:
-        self.rows, self._habits, self._respell = rows, habits, respell
+    def __init__(self, rows: Rows, dialect: FileDialect, respell: bool) -> None:
+        self.rows, self._dialect, self._respell = rows, dialect, respell
         self.problems = {row: ("", cause) for row, cause in rows.ragged().items()}
 
     def _note(self, problems: Problems, columns: list[int]) -> None:
@@ -62,22 +63,24 @@ class _Reading:
             self.problems.setdefault(row, (self.rows.header.names[columns[column]], cause))
 
     def refuse(self, wrong: NDArray[np.bool_], column: int, expected: str) -> None:
-        if wrong.any():
-            found, rows = self.rows.strings(column).filter(wrong), np.flatnonzero(wrong).tolist()
-            causes = (f"found {quote(text)}, expected {expected}" for text in found.to_pylist())
-            self._note({(row, 0): cause for row, cause in zip(rows, causes, strict=True)}, [column])
+        """Mark the `wrong` rows as bad because of their cell in `column`."""
+        if not wrong.any():
+            return
+        name, texts = self.rows.header.names[column], self.rows.strings(column).filter(wrong)
+        for row, text in zip(np.flatnonzero(wrong).tolist(), texts.to_pylist(), strict=True):
+            self.problems.setdefault(row, (name, f"found {quote(text)}, expected {expected}"))
 
     def _by_mark(
-        self, columns: list[int], read: Callable[[list[int], Mark], NDArray[Any]]
+        self, columns: list[int], read: Callable[[list[int], DecimalMark], NDArray[Any]]
     ) -> NDArray[Any]:
-        """All the columns at once, unless their decimal marks differ."""
-        marks = [self._habits.marks[column] for column in columns]
+        """Read all the columns in one call, unless their decimal marks differ."""
+        marks = [self._dialect.marks[column] for column in columns]
         if len(set(marks)) == 1:
             return read(columns, marks[0])
         return np.hstack([read([c], mark) for c, mark in zip(columns, marks, strict=True)])
 
     def _keys(
-        self, cells: Cells, columns: list[int], spaces: list[str], mark: Mark
+        self, cells: Cells, columns: list[int], spaces: list[str], mark: DecimalMark
     ) -> NDArray[np.int64]:
         keys, problems = read_keys(cells, spaces, mark, respell=self._respell)
         self._note(problems, columns)
@@ -97,12 +100,12 @@ class _Reading:
                 self.refuse(np.ones(len(typed), np.bool_), column, "one id, not a list")
         space_of = dict(zip(columns, spaces, strict=True))
 
-        def read(some: list[int], mark: Mark) -> NDArray[np.int64]:
+        def read(some: list[int], mark: DecimalMark) -> NDArray[np.int64]:
             return self._keys(self.rows.cells(some), some, [space_of[c] for c in some], mark)
 
         keys = self._by_mark(columns, read)
         for column in columns:
-            if width := self._habits.hex_widths.get(column):
+            if width := self._dialect.hex_widths.get(column):
                 short = pc.match_substring_regex(
                     self.rows.strings(column), rf"^\d{{1,{width - 1}}}$"
                 )
@@ -111,7 +114,7 @@ class _Reading:
         return keys
 
     def numbers(
-        self, columns: list[int], read: Callable[[str, Mark], float] = read_number
+        self, columns: list[int], read: Callable[[str, DecimalMark], float] = read_number
     ) -> NDArray[np.float64]:
         values, spelled = np.empty((len(self.rows), len(columns))), {}
         for place, column in enumerate(columns):
@@ -124,7 +127,7 @@ class _Reading:
         if not spelled:
             return values
 
-        def read_spelled(some: list[int], mark: Mark) -> NDArray[np.float64]:
+        def read_spelled(some: list[int], mark: DecimalMark) -> NDArray[np.float64]:
             found, problems = read_numbers(self.rows.cells(some), mark, read)
             self._note(problems, some)
             return found
@@ -137,12 +140,12 @@ class _Reading:
 
 
 class Parser:
-    """A schema, bound to the columns of one file."""
+    """Parses the rows of one file, whose header says where the schema's columns are."""
 
     def __init__(
         self, schema: Schema, header: Header, *, label: bool | None, time: str | None = None
     ) -> None:
-        """`label` is True if every row needs one, and None to read those that there are."""
+        """`label` is True to require labels, False to ignore them, and None to read any present."""
         self._schema, self._needs_label = schema, bool(label)
         self._ids = [header.position(name) for name in schema.id_columns]
         self._bags = [header.position(bag.name) for bag in schema.bag_columns]
@@ -152,53 +155,55 @@ class Parser:
         self._time = [header.position(time)] if time else []
         self.columns = [*self._ids, *self._bags, *self._numbers, *self._label, *self._time]
 
-    def habits(self, first_rows: Rows, mark: Mark) -> Habits:
-        """`mark` is the user's word on the decimal mark, if any."""
+    def detect_dialect(self, first_rows: Rows, mark: DecimalMark) -> FileDialect:
+        """`mark` is the decimal mark that the user gave, if any."""
         origin, numbers = first_rows.origin, [*self._numbers, *self._label, *self._time]
         marks = {
             file: mark or mark_of(first_rows, [c for c in numbers if origin(c) == file])
             for file in set(map(origin, self.columns))
         }
-        return Habits(
+        return FileDialect(
             {column: marks[origin(column)] for column in self.columns},
             hex_widths_of(first_rows, self._ids),
         )
 
-    def _labels(self, reading: _Reading) -> NDArray[np.float32]:
+    def _labels(self, reader: _ColumnReader) -> NDArray[np.float32]:
         rule, (column,) = self._schema.label, self._label
         if rule.equals is not None:
-            keys = reading.ids([column], [""])[:, 0]
+            keys = reader.ids([column], [""])[:, 0]
             wanted = keys_of("", pa.array([rule.equals]))[0]
             labels = np.where(keys == missing_key(""), np.nan, keys == wanted)
         else:
-            labels = reading.numbers([column], _read_label)[:, 0]
+            labels = reader.numbers([column], _read_label)[:, 0]
             if rule.at_least is not None:
                 labels = np.where(np.isnan(labels), np.nan, labels >= rule.at_least)
             wrong = (labels != 0) & (labels != 1) & ~np.isnan(labels)
-            reading.refuse(wrong, column, _ZERO_OR_ONE)
+            reader.refuse(wrong, column, _ZERO_OR_ONE)
         if self._needs_label:
-            reading.refuse(np.isnan(labels), column, "a label")
+            reader.refuse(np.isnan(labels), column, "a label")
         return labels.astype(np.float32)
 
-    def parse(self, rows: Rows, habits: Habits) -> tuple[Parsed, NDArray[np.bool_], list[BadRow]]:
-        """Also returns which rows are good, and what is wrong with the others."""
+    def parse(
+        self, rows: Rows, dialect: FileDialect
+    ) -> tuple[Parsed, NDArray[np.bool_], list[BadRow]]:
+        """Return the good rows' values, a mask of those rows, and the bad rows."""
         schema = self._schema
-        reading = _Reading(rows, habits, respell=schema.format_version > 1)
-        labels = self._labels(reading) if self._label else None
+        reader = _ColumnReader(rows, dialect, respell=schema.format_version > 1)
+        labels = self._labels(reader) if self._label else None
         times = None
         if self._time:
-            times = reading.numbers(self._time, read_time)[:, 0]
-            reading.refuse(np.isnan(times), self._time[0], "a time")
-        numbers = reading.numbers(self._numbers)
-        keys = reading.ids(self._ids, [schema.key_space(name) for name in schema.id_columns])
+            times = reader.numbers(self._time, read_time)[:, 0]
+            reader.refuse(np.isnan(times), self._time[0], "a time")
+        numbers = reader.numbers(self._numbers)
+        keys = reader.ids(self._ids, [schema.key_space(name) for name in schema.id_columns])
         bags = [
-            reading.bag(column, bag, schema.key_space(bag.name))
+            reader.bag(column, bag, schema.key_space(bag.name))
             for bag, column in zip(schema.bag_columns, self._bags, strict=True)
         ]
 
         good = np.ones(len(rows), np.bool_)
-        good[list(reading.problems)] = False
-        kept: Any = good if reading.problems else slice(None)
+        good[list(reader.problems)] = False
+        kept: Any = good if reader.problems else slice(None)
         parsed = Parsed(
             keys[kept],
             [bag[kept] for bag in bags],
@@ -206,5 +211,5 @@ class Parser:
             None if labels is None else labels[kept],
             None if times is None else times[kept],
         )
-        bad = [describe_row(rows, row, *why) for row, why in sorted(reading.problems.items())]
+        bad = [describe_row(rows, row, *why) for row, why in sorted(reader.problems.items())]
         return parsed, good, bad

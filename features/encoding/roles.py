@@ -1,4 +1,4 @@
-"""Gives each column of a log its role: from the user's word, Criteo's layout, or a guess."""
+"""Gives each column of a log its role, from the user's schema, Criteo's layout or a guess."""
 
 import itertools
 import json
@@ -37,14 +37,14 @@ from hotrow.features.encoding.schema import (
 )
 from hotrow.features.readers.criteo import DENSE_COLUMNS, ID_COLUMNS, has_criteo_columns
 from hotrow.features.readers.log import Log
-from hotrow.features.readers.names import canonical_name, counting_order, declared_type
+from hotrow.features.readers.names import canonical_name, declared_type, natural_sort_key
 from hotrow.features.readers.numbers import decimal_mark
 
 _SAMPLE_ROWS = 20_000
 _LABEL_RULE = re.compile(r"(.*?)\s*(?:(>=|==?|>|<=?)\s*(.*))?", re.DOTALL)
 
 
-class ColumnChoice(Document):
+class ColumnOverride(Document):
     model_config = ConfigDict(extra="forbid")
 
     role: Role | None = None
@@ -58,8 +58,8 @@ class ColumnChoice(Document):
         return bool(self.separators or self.length or self.pooling)
 
 
-class Choices(Document):
-    """The user's TOML file. What it leaves out is worked out."""
+class SchemaOverrides(Document):
+    """The contents of a --schema file. Whatever it leaves out is guessed."""
 
     model_config = ConfigDict(extra="forbid")
     NEWEST_VERSION: ClassVar[int] = 1
@@ -67,7 +67,7 @@ class Choices(Document):
     format_version: Literal[1] = 1
     label: str | None = None
     time: str | None = None
-    columns: dict[str, ColumnChoice] = Field(default_factory=dict)
+    columns: dict[str, ColumnOverride] = Field(default_factory=dict)
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -89,24 +89,29 @@ class Choices(Document):
 @dataclass(frozen=True)
 class Roles:
     encoding: Encoding
-    """Its numbers are yet to be standardised."""
+    """For a new model, the means and deviations of its dense columns are not yet fitted."""
     described: list[tuple[str, str]]
     """Each column as the log spells it, and its role in words."""
 
     def lines(self) -> list[str]:
-        roles = dict.fromkeys(role for _, role in self.described)
-        return [f"{r}: {', '.join(n for n, role in self.described if role == r)}" for r in roles]
+        """Return one line for each role, which lists its columns."""
+        columns: dict[str, list[str]] = {}
+        for name, role in self.described:
+            columns.setdefault(role, []).append(name)
+        return [f"{role}: {', '.join(names)}" for role, names in columns.items()]
 
 
 def _label_of(log: Log, rule: str | None) -> Label:
     if rule is None and "label" not in log.header:
         raise HotrowError(
-            f"{log.files[0]}: found no label column, expected one to train on; name it with "
+            f"{log.files[0]}: found no label column; name it with "
             f"--label (the columns are {', '.join(log.columns[:50])})"
         )
     parts = _LABEL_RULE.fullmatch(rule or "label")
-    name, sign, value = (rule, "", "") if not parts or rule in log.columns else parts.groups("")
-    name = canonical_name(log.columns[log.header.position(name or "")])
+    name, sign, value = rule or "label", "", ""
+    if parts and rule not in log.columns:
+        name, sign, value = parts.groups("")
+    name = canonical_name(log.columns[log.header.position(name)])
     if not sign:
         return Label(name=name)
     if sign in ("=", "==") and value:
@@ -117,29 +122,29 @@ def _label_of(log: Log, rule: str | None) -> Label:
 
 
 def _first_rows(log: Log) -> Iterator[pa.Table]:
-    """As text, less the ragged ones, for as long as the files have the same columns."""
+    """Yield the rows as text, except ragged ones, for as long as the files' columns are alike."""
     columns = range(len(log.columns))
     for part in map(log.part, range(len(log.files))):
         if part.header.names != log.columns:
             return
-        for piece in part.pieces(columns):
-            rows = piece.load()
+        for chunk in part.chunks(columns):
+            rows = chunk.load()
             whole = np.ones(len(rows), np.bool_)
             whole[list(rows.ragged())] = False
             yield pa.table([rows.strings(column) for column in columns], log.columns).filter(whole)
 
 
 def _sample(log: Log) -> list[Counter[str]]:
-    """The cells of each column in the first rows, less a fifth that may be the test rows."""
+    """Count each column's values in the first rows. The last fifth, maybe test rows, is unused."""
     tables, rows = [], 0
     for table in _first_rows(log):
         tables.append(table)
-        if (rows := rows + len(table)) >= _SAMPLE_ROWS:
+        rows += len(table)
+        if rows >= _SAMPLE_ROWS:
             break
     if rows == 0:
         raise HotrowError(
-            f"{log.files[0]}: found no rows of {len(log.columns)} fields below the header, "
-            "expected some to train on"
+            f"{log.files[0]}: found no rows of {len(log.columns)} fields below the header"
         )
     taken = pa.concat_tables(tables)[: math.ceil(min(rows, _SAMPLE_ROWS) * 4 / 5)]
     return [count_cells(column) for column in taken.columns]
@@ -151,43 +156,41 @@ def _criteo_role(name: str) -> Guess:
     return Guess("ignore", IDENTIFIES_ROWS if name == "ID" else "it is not in Criteo's layout")
 
 
-def _bag(column: str, choice: ColumnChoice, cells: Counter[str], number: int) -> BagColumn:
+def _bag(column: str, choice: ColumnOverride, cells: Counter[str], number: int) -> BagColumn:
     name, declared = canonical_name(column), declared_type(column) == "token_seq"
     separators = choice.separators or (" " if declared else bag_separators(cells))
-    plain = re.fullmatch(r"[A-Z0-9_]+", name)
+    stem = name.lower() if re.fullmatch(r"[A-Z0-9_]+", name) else f"bag-{number}"
     return BagColumn(
         name=name,
         separators=separators,
         length=choice.length or bag_length(cells, separators),
         pooling=choice.pooling or "mean",
-        input=f"{name.lower() if plain else f'bag-{number}'}_keys",
+        input=f"{stem}_keys",
     )
 
 
-def _decide(log: Log, column: int, choice: ColumnChoice, cells: Counter[str]) -> Guess:
+def _decide(log: Log, column: int, choice: ColumnOverride, cells: Counter[str]) -> Guess:
     name = log.columns[column]
     if choice.describes_a_bag and choice.role not in (None, "bag"):
-        raise HotrowError(f"columns.{name}: found a bag's settings, but the role {choice.role}")
+        raise HotrowError(f"columns.{name} has a bag's settings, but its role is {choice.role}")
     if choice.role or choice.describes_a_bag:
         return Guess(choice.role or "bag", "the schema says")
     if has_criteo_columns(log.header):
         return _criteo_role(canonical_name(name))
-    mark = log.spelling.decimal or decimal_mark(itertools.islice(cells, 500))
+    mark = log.read_options.decimal or decimal_mark(itertools.islice(cells, 500))
     return guess_role(name, cells, mark)
 
 
-def _key_space(log: Log, column: int, role: Role, chosen: dict[int, ColumnChoice]) -> str:
-    place, other = (
-        f"columns.{log.columns[column]}.keys_of",
-        log.header.position(chosen[column].keys_of or ""),
-    )
+def _key_space(log: Log, column: int, role: Role, chosen: dict[int, ColumnOverride]) -> str:
+    place = f"columns.{log.columns[column]}.keys_of"
+    other = log.header.position(chosen[column].keys_of or "")
     if role == "number":
-        raise HotrowError(f"{place}: found it on a column of numbers, expected ids or a bag")
-    further = chosen.get(other, ColumnChoice()).keys_of
+        raise HotrowError(f"{place} applies to ids and bags, but this is a column of numbers")
+    further = chosen.get(other, ColumnOverride()).keys_of
     if further and log.header.position(further) != other:
         raise HotrowError(
-            f"{place}: found {log.columns[other]}, which takes the keys of {further}, "
-            "expected a column with keys of its own"
+            f"{place} must name a column with keys of its own, but {log.columns[other]} "
+            f"takes the keys of {further}"
         )
     return canonical_name(log.columns[other])
 
@@ -205,21 +208,21 @@ def _described(log: Log, encoding: Encoding, time: str | None, others: dict[int,
     return Roles(encoding, columns)
 
 
-def assign_roles(log: Log, choices: Choices, key_type: KeyType = "int64") -> Roles:
+def assign_roles(log: Log, choices: SchemaOverrides, key_type: KeyType = "int64") -> Roles:
     header, label = log.header, _label_of(log, choices.label)
     if has_criteo_columns(header) and not choices.columns:
         for name in (*DENSE_COLUMNS, *ID_COLUMNS):
-            header.position(name)
+            header.position(name)  # This fails if the column is missing.
     chosen = {header.position(name): choice for name, choice in choices.columns.items()}
     names, sample = [canonical_name(name) for name in log.columns], _sample(log)
     taken = {header.position(name) for name in (label.name, choices.time) if name}
     why_ignored = {}
     ids, numbers, bags, row_ids, spaces = [], [], list[BagColumn](), [], {}
-    # In an order of their own, so that the file's does not change the model.
-    for column, name in sorted(enumerate(names), key=lambda pair: counting_order(pair[1])):
+    # The columns are sorted by name, so that their order in the file does not change the model.
+    for column, name in sorted(enumerate(names), key=lambda pair: natural_sort_key(pair[1])):
         if column in taken or not name:
             continue
-        choice = chosen.get(column, ColumnChoice())
+        choice = chosen.get(column, ColumnOverride())
         guess = _decide(log, column, choice, sample[column])
         why_ignored[column] = f"ignored, as {guess.why}"
         if guess.role == "id":
@@ -234,8 +237,7 @@ def assign_roles(log: Log, choices: Choices, key_type: KeyType = "int64") -> Rol
             spaces[name] = _key_space(log, column, guess.role, chosen)
     if not ids and not bags:
         raise HotrowError(
-            f"{log.files[0]}: found no column of ids, expected at least one; "
-            'give one the role "id" in a --schema file'
+            f'{log.files[0]}: found no column of ids; give one the role "id" in a --schema file'
         )
     encoding = Encoding(
         format_version=2,
@@ -250,20 +252,21 @@ def assign_roles(log: Log, choices: Choices, key_type: KeyType = "int64") -> Rol
     return _described(log, encoding, choices.time, why_ignored)
 
 
-def keep_roles(log: Log, choices: Choices, encoding: Encoding) -> Roles:
-    """Those of a model that trains further."""
+def keep_roles(log: Log, choices: SchemaOverrides, encoding: Encoding) -> Roles:
+    """Take the roles from a model that is trained further, and check that `choices` agree."""
     if choices.label and (label := _label_of(log, choices.label)) != encoding.label:
-        raise HotrowError(f"--label: found {label}, expected {encoding.label}, which the model has")
+        raise HotrowError(
+            f"--label cannot be {label}, as the model was trained on {encoding.label}"
+        )
     kept = {log.header.position(name): "id" for name in encoding.id_columns}
     kept |= {log.header.position(column.name): "number" for column in encoding.dense_columns}
     kept |= {log.header.position(bag.name): "bag" for bag in encoding.bag_columns}
+    taken = {log.header.position(name) for name in (encoding.label.name, choices.time) if name}
     for name, choice in choices.columns.items():
-        role = kept.get(column := log.header.position(name), "ignore")
-        is_taken = column in [
-            log.header.position(n) for n in (encoding.label.name, choices.time) if n
-        ]
-        if choice.role not in (None, role) and not is_taken:
+        column = log.header.position(name)
+        role = kept.get(column, "ignore")
+        if choice.role not in (None, role) and column not in taken:
             raise HotrowError(
-                f"columns.{name}: found {choice.role}, expected {role}, which the model has"
+                f"columns.{name} cannot be {choice.role}, as its role in the model is {role}"
             )
     return _described(log, encoding, choices.time, {})

@@ -1,4 +1,4 @@
-"""Which columns a model reads, and as what. Names here are canonical; see names.py."""
+"""The format of features.json. Its column names are in the form that `canonical_name` gives."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -29,7 +29,7 @@ class DenseColumn(Document):
     mean: float = 0.0
     deviation: Annotated[float, Field(gt=0)] = 1.0
     missing: float | None = None
-    """The model's input for a missing number. In version 1 that of zero."""
+    """The model's input for a missing number. Version 1 has none, and encodes it as zero is."""
 
 
 class BagColumn(Document):

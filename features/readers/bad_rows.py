@@ -1,4 +1,4 @@
-"""Rows that cannot be read: how they are reported, and the file that keeps the skipped ones."""
+"""Describes the rows that cannot be read, and saves the skipped ones in a CSV file."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ BAD_ROWS_HEADER = b"file,line,column,cause,text\n"
 class BadRow:
     file: str
     unit: str
-    """A text file counts by the line, and anything else by the row."""
+    """What `number` counts: "line" in a text file, and "row" in anything else."""
     number: int
     column: str
     cause: str
@@ -29,7 +29,7 @@ class BadRow:
 
 
 def describe_row(rows: Rows, row: int, column: str, cause: str) -> BadRow:
-    return BadRow(str(rows.header.source), *rows.place(row), column, cause, rows.text(row))
+    return BadRow(str(rows.header.source), *rows.location(row), column, cause, rows.text(row))
 
 
 def as_csv(bad: Sequence[BadRow]) -> bytes:
@@ -37,6 +37,8 @@ def as_csv(bad: Sequence[BadRow]) -> bytes:
 
 
 class BadRowSaver:
+    """Call this with each batch's bad rows. It creates its file when the first one arrives."""
+
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.count, self._path, self._stack = 0, path, stack
         self._file: BinaryIO | None = None
@@ -53,7 +55,7 @@ class BadRowSaver:
 
 
 def remove_stale_bad_rows(path: Path) -> None:
-    """An earlier run's would pass for this one's. A file that we did not write stays."""
+    """Delete an earlier run's file, which would pass for this run's. Any other file is kept."""
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(BAD_ROWS_HEADER)) == BAD_ROWS_HEADER:
@@ -62,8 +64,9 @@ def remove_stale_bad_rows(path: Path) -> None:
 
 @contextmanager
 def saving_bad_rows(path: Path) -> Iterator[BadRowSaver]:
-    """Writes `path` only if there are any."""
+    """Yield a saver. Afterwards `path` holds bad rows only if this run had some."""
     with ExitStack() as stack:
-        yield (saver := BadRowSaver(path, stack))
+        saver = BadRowSaver(path, stack)
+        yield saver
     if not saver.count:
         remove_stale_bad_rows(path)

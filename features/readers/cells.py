@@ -1,35 +1,29 @@
-"""Text as spans of one buffer, so that compiled loops read many columns without a copy."""
+"""Holds cells as spans of one buffer, so that compiled loops read many columns without a copy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hotrow.common.jit import compiled
+
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int32]
 Problems = dict[tuple[int, int], str]
 """What is wrong with the cell at each (row, column)."""
-NOT_UTF8 = "expected UTF-8; name the file's encoding, as in --encoding cp1252"
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def compiled(function: _Function) -> _Function:
-    """Compile a function to machine code that releases the GIL, and cache that code on disk."""
-    try:
-        return cast(_Function, numba.njit(nogil=True, cache=True)(function))
-    except RuntimeError:
-        # Numba found nowhere to write, as for a user with no home folder in a container.
-        return cast(_Function, numba.njit(nogil=True)(function))
+NOT_UTF8 = "which is not UTF-8; name the file's encoding, as in --encoding cp1252"
+_SPACE, _TAB, _RETURN = b" \t\r"
+_QUOTED_CHARACTERS = 60
 
 
 @compiled
 def is_blank(byte: int) -> bool:
-    return byte == 32 or 9 <= byte <= 13
+    """Tell whether a byte is ASCII white space."""
+    return byte == _SPACE or _TAB <= byte <= _RETURN
 
 
 @compiled
@@ -50,8 +44,8 @@ def _pack(data: Bytes, starts: Offsets, ends: Offsets, packed: Bytes) -> None:
             written += 1
 
 
-def frozen_bytes(buffer: Any) -> Bytes:
-    """Read-only, since a writable array would have every loop compiled a second time."""
+def readonly_bytes(buffer: Any) -> Bytes:
+    """View a buffer as read-only. Numba would compile each loop again for a writable array."""
     data = np.frombuffer(buffer, np.uint8)
     data.flags.writeable = False
     return data
@@ -62,22 +56,23 @@ class Cells:
     data: Bytes
     starts: Offsets
     ends: Offsets
-    """Both are [rows, columns], and contiguous."""
+    """`starts` and `ends` are contiguous, and have the shape [rows, columns]."""
 
     @classmethod
     def of(cls, columns: Sequence[pa.Array]) -> Self:
-        """From equally long arrays of strings or bytes. A null is empty."""
+        """Build cells from equally long arrays of strings or bytes. A null becomes empty."""
         joined = pa.concat_arrays([column.cast(pa.binary()) for column in columns]).fill_null(b"")
         _, offsets, data = joined.buffers()
         bounds = np.frombuffer(offsets, np.int32, len(joined) + 1)
-        starts, ends = (b.reshape(len(columns), -1).T.copy() for b in (bounds[:-1], bounds[1:]))
-        return cls(frozen_bytes(data or b""), starts, ends)
+        starts = bounds[:-1].reshape(len(columns), -1).T.copy()
+        ends = bounds[1:].reshape(len(columns), -1).T.copy()
+        return cls(readonly_bytes(data or b""), starts, ends)
 
     def select(self, columns: Sequence[int]) -> "Cells":
         return Cells(self.data, self.starts.take(columns, axis=1), self.ends.take(columns, axis=1))
 
     def binary(self, where: Any) -> pa.Array:
-        """A copy of the cells at a NumPy index that gives one dimension."""
+        """Copy some cells into an Arrow array. `where` is a NumPy index with a 1-D result."""
         starts, ends = self.starts[where].copy(), self.ends[where].copy()
         offsets = np.zeros(len(starts) + 1, np.int32)
         np.cumsum(ends - starts, out=offsets[1:])
@@ -86,14 +81,15 @@ class Cells:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(packed)]
         return pa.Array.from_buffers(pa.binary(), len(starts), buffers)
 
-    def reread(
-        self, odd: NDArray[np.bool_], read: Callable[[str], Any]
+    def parse_distinct(
+        self, mask: NDArray[np.bool_], read: Callable[[str], Any]
     ) -> tuple[list[Any], NDArray[np.int32], Problems]:
-        """Call `read`, which raises ValueError to say what it expected, on each distinct odd cell.
+        """Call `read` once on each distinct cell in `mask`. This is the compiled loops' slow path.
 
-        Returns its results (None for a failure), and which of them each odd cell has.
+        `read` raises ValueError to say what it expected. This returns its results (None for a
+        failure), each masked cell's index into those results, and the problems.
         """
-        distinct = pc.dictionary_encode(self.binary(odd))
+        distinct = pc.dictionary_encode(self.binary(mask))
         results, failures = [], {}
         for number, cell in enumerate(distinct.dictionary.to_pylist()):
             try:
@@ -104,17 +100,20 @@ class Cells:
                 failures[number] = f"found {quote(cell.decode(errors='replace'))}, {cause}"
         which = distinct.indices.to_numpy()
         failed = np.isin(which, list(failures))
-        places = np.argwhere(odd)[failed].tolist() if failures else []
-        problems = {(r, c): failures[n] for (r, c), n in zip(places, which[failed], strict=True)}
+        problems = {}
+        if failures:
+            places = np.argwhere(mask)[failed].tolist()
+            for (row, column), number in zip(places, which[failed], strict=True):
+                problems[row, column] = failures[number]
         return results, which, problems
 
 
 def quote(text: str) -> str:
-    return repr(text if len(text) <= 60 else f"{text[:60]}...")
+    return repr(text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}...")
 
 
 def as_strings(values: pa.Array) -> pa.Array:
-    """For showing. Bytes that are not UTF-8 become replacement characters."""
+    """Decode cells for display. Bytes that are not UTF-8 become replacement characters."""
     try:
         return values.cast(pa.string())
     except pa.ArrowInvalid:

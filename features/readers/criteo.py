@@ -1,4 +1,4 @@
-"""Criteo's click logs: an optional label, 13 numbers and 26 ids a row; empty means missing."""
+"""Recognises Criteo's layout, in which a row has an optional label, 13 numbers and 26 ids."""
 
 import itertools
 import math
@@ -9,12 +9,15 @@ from hotrow.features.readers.numbers import MISSING_WORDS, looks_like_a_number, 
 DENSE_COLUMNS = [f"I{n}" for n in range(1, 14)]
 ID_COLUMNS = [f"C{n}" for n in range(1, 27)]
 _FEATURES = DENSE_COLUMNS + ID_COLUMNS
-_LONGEST_TITLE = 3
+_MOST_TITLE_CELLS = 3
 
 
 def has_criteo_columns(header: Header) -> bool:
-    """Most of them is enough, so that a missing one is reported rather than trained without."""
-    return all(2 * sum(n in header for n in ns) > len(ns) for ns in (DENSE_COLUMNS, ID_COLUMNS))
+    """A majority of the columns is enough, so that a missing one is reported and not ignored."""
+    for names in (DENSE_COLUMNS, ID_COLUMNS):
+        if sum(name in header for name in names) <= len(names) / 2:
+            return False
+    return True
 
 
 def _is_numeric(cell: str) -> bool:
@@ -23,24 +26,31 @@ def _is_numeric(cell: str) -> bool:
 
 def _is_label(cell: str) -> bool:
     try:
-        return math.isnan(value := read_number(cell, None)) or value in (0, 1)
+        value = read_number(cell, None)
     except ValueError:
         return False
+    return math.isnan(value) or value in (0, 1)
+
+
+def _is_title(row: list[str]) -> bool:
+    return sum(map(bool, row)) <= _MOST_TITLE_CELLS and not _is_numeric(row[0])
 
 
 def headerless_columns(rows: list[list[str]], width: int) -> tuple[int, list[str]] | None:
-    """The first data row and the columns' names, if `rows` are Criteo's with no header.
+    """If `rows` are Criteo's with no header, return the first data row and the columns' names.
 
-    Beside the features, a row of `width` cells may have an id, a label and a last separator.
+    Besides the features, a row of `width` cells may have an id, a label and a trailing separator.
     """
-    if not 0 <= (spare := width - len(_FEATURES)) <= 3:
+    spare = width - len(_FEATURES)
+    if not 0 <= spare <= 3:
         return None
     full = [row for row in rows if len(row) == width]
-    # Names where the numbers belong are a header.
+    # A row that has names where the numbers belong is a header.
     if any(sum(not _is_numeric(cell) for cell in row[2:13]) > 8 for row in rows[:30]):
         return None
 
     def misfits(leading: int) -> float:
+        """Count the non-numbers in the dense columns, if `leading` columns come before them."""
         if spare - leading > 1 or any(any(row[leading + len(_FEATURES) :]) for row in full):
             return math.inf
         return sum(not _is_numeric(c) for row in full for c in row[leading:][: len(DENSE_COLUMNS)])
@@ -51,7 +61,7 @@ def headerless_columns(rows: list[list[str]], width: int) -> tuple[int, list[str
     names = ["Id", "label"][2 - leading :]
     if leading == 1 and 2 * sum(_is_label(row[0]) for row in full) < len(full):
         names = ["Id"]
-    titles = itertools.takewhile(
-        lambda row: sum(map(bool, row)) <= _LONGEST_TITLE and not _is_numeric(row[0]), rows[:-1]
-    )
-    return len(list(titles)), [*names, *_FEATURES, *[""] * (spare - leading)]
+    names += _FEATURES
+    if spare > leading:
+        names.append("")
+    return len(list(itertools.takewhile(_is_title, rows[:-1]))), names

@@ -1,7 +1,8 @@
 """Splits delimited text into cells.
 
-Arrow's CSV reader takes twice as long for this step alone as all of our encoding may, and it drops
-a ragged row where scoring must keep its place.
+We do not use pyarrow's CSV reader. With this splitter, a Criteo log is read and encoded 1.5 times
+as fast (`hotrow bench training`), because the cells stay in one buffer and are never copied into
+columns. It also keeps a ragged row in its place, which scoring needs.
 
 A quote opens a cell only if another closes it just before a separator or the end of a line. Any
 other quote is an ordinary character, as tab-separated logs intend.
@@ -12,20 +13,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.features.readers.cells import Bytes, Cells, Offsets, compiled, frozen_bytes, is_blank
+from hotrow.common.jit import compiled
+from hotrow.features.readers.cells import Bytes, Cells, Offsets, is_blank, readonly_bytes
 
 LONGEST_CELL = 1 << 20
 _NEWLINE, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 _UNQUOTED, _UNDECIDED = -1, -2
+# The columns of the array in which `_split` describes each row.
+_FIELDS, _LINE, _FIRST_BYTE, _END_BYTE = range(4)
 
 
 @dataclass(frozen=True)
 class Records:
-    """The rows that hold anything but blanks and separators."""
+    """The rows of a chunk, except those that have only white space and separators."""
 
     cells: Cells
     """A row's missing cells are empty, and its extra ones are left out."""
     fields: Offsets
+    """How many cells each row has in the file."""
     lines: Offsets
     """The line that each row starts on, from 0."""
     spans: Offsets
@@ -42,7 +47,10 @@ def count_lines(data: Bytes) -> int:
 
 @compiled
 def _quotes(data: Bytes, start: int, separator: int) -> tuple[int, int]:
-    """Where the quotes around the cell at `start` are. `_UNDECIDED` needs more of the file."""
+    """Find the opening and closing quotes of the cell at `start`.
+
+    The second result is `_UNQUOTED` if there are none, or `_UNDECIDED` if the data ends too soon.
+    """
     size, opening = len(data), start
     while opening < size and data[opening] == _SPACE and separator != _SPACE:
         opening += 1
@@ -68,7 +76,7 @@ def _quotes(data: Bytes, start: int, separator: int) -> tuple[int, int]:
 
 @compiled
 def whole_rows(data: Bytes, separator: int) -> int:
-    """How many leading bytes hold only whole rows, given that a quoted cell may span lines."""
+    """Count the leading bytes that hold only whole rows. A quoted cell may span lines."""
     at = whole = 0
     while at < len(data):
         closing = _quotes(data, at, separator)[1]
@@ -85,7 +93,7 @@ def whole_rows(data: Bytes, separator: int) -> int:
 
 @compiled
 def _unescape(data: Bytes, opening: int, closing: int, text: Bytes) -> int:
-    """Copy a quoted cell to the same place in `text`, less doubled quotes. Returns its end."""
+    """Copy a quoted cell to the same place in `text`, undoubling its quotes, and return its end."""
     end = at = opening + 1
     while at < closing:
         text[end] = data[at]
@@ -98,11 +106,12 @@ def _unescape(data: Bytes, opening: int, closing: int, text: Bytes) -> int:
 def _split(
     data: Bytes, separator: int, text: Bytes, starts: Offsets, ends: Offsets, facts: Offsets
 ) -> int:
-    # Unsigned positions spare the inner loop NumPy's test for a negative index.
+    """Fill `starts`, `ends` and `facts`, and return the number of rows."""
+    # With unsigned positions, Numba omits the test for a negative index from the inner loop.
     size, at, one = np.uint64(len(data)), np.uint64(0), np.uint64(1)
     row = line = 0
     while at < size:
-        facts[row, 1], facts[row, 2] = line, at
+        facts[row, _LINE], facts[row, _FIRST_BYTE] = line, at
         fields, filled, ended = 0, False, False
         while not ended:
             start, end = int(np.int64(at)), -1
@@ -129,17 +138,17 @@ def _split(
         line += 1
         if filled:
             starts[row, fields:] = ends[row, fields:] = 0
-            facts[row, 0], facts[row, 3] = fields, at - one
+            facts[row, _FIELDS], facts[row, _END_BYTE] = fields, at - one
             row += 1
     return row
 
 
 def split(chunk: bytes, separator: str, columns: int) -> Records:
-    # The loops rely on a last line end to stop them.
-    data = frozen_bytes(chunk if chunk.endswith(b"\n") else chunk + b"\n")
+    # The loops have no bounds checks, and rely on a final newline to stop them.
+    data = readonly_bytes(chunk if chunk.endswith(b"\n") else chunk + b"\n")
     text, most = data.copy(), count_lines(data)
     starts, ends = np.empty((2, most, columns), np.int32)
     facts: NDArray[np.int32] = np.empty((most, 4), np.int32)
     rows = _split(data, ord(separator), text, starts, ends, facts)
-    cells = Cells(frozen_bytes(text), starts[:rows], ends[:rows])
-    return Records(cells, facts[:rows, 0], facts[:rows, 1], facts[:rows, 2:])
+    cells = Cells(readonly_bytes(text), starts[:rows], ends[:rows])
+    return Records(cells, facts[:rows, _FIELDS], facts[:rows, _LINE], facts[:rows, _FIRST_BYTE:])

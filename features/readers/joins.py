@@ -1,4 +1,4 @@
-"""Side files, such as a catalogue of items, that add their columns to a log's rows."""
+"""Left-joins side files, such as a catalogue of items, to a log's rows."""
 
 import functools
 from collections.abc import Sequence
@@ -8,30 +8,32 @@ import numpy as np
 import pyarrow as pa
 
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.keys import read_keys
 from hotrow.features.readers.bad_rows import describe_row
 from hotrow.features.readers.cells import Cells
 from hotrow.features.readers.files import File
+from hotrow.features.readers.ids import read_keys
 from hotrow.features.readers.names import Header
-from hotrow.features.readers.numbers import Mark
+from hotrow.features.readers.numbers import DecimalMark
 from hotrow.features.readers.rows import Rows
 
 
-class Side:
-    """Held in memory. Its first column holds the ids that the log's column of that name has."""
+class SideFile:
+    """A file that is held in memory, and joined on the log column that its first is named after."""
 
-    def __init__(self, file: File, mark: Mark) -> None:
+    def __init__(self, file: File, mark: DecimalMark) -> None:
         self.header, self._mark = file.header, mark
         self.key_column = self.header.names[0]
         columns = range(len(self.header.names))
-        blocks = [piece.load() for piece in file.pieces(columns)]
+        blocks = [chunk.load() for chunk in file.chunks(columns)]
         if not sum(map(len, blocks)):
-            raise HotrowError(f"{file.path}: found no rows, expected some to join")
+            raise HotrowError(f"{file.path}: found no rows to join")
         keys = []
         for rows in blocks:
             found, problems = read_keys(rows.cells([0]), [""], mark)
-            for row, cause in (rows.ragged() | {r: c for (r, _), c in problems.items()}).items():
-                raise HotrowError(str(describe_row(rows, row, "", cause)))
+            causes = rows.ragged() | {row: cause for (row, _), cause in problems.items()}
+            if causes:
+                row = min(causes)
+                raise HotrowError(str(describe_row(rows, row, "", causes[row])))
             keys.append(found[:, 0])
         self.arrays = [pa.concat_arrays([rows.array(c) for rows in blocks]) for c in columns]
         self._keys, self._rows, counts = np.unique(
@@ -41,13 +43,13 @@ class Side:
             ids = pa.concat_arrays([rows.strings(0) for rows in blocks])
             raise HotrowError(
                 f"{file.path}: found {counts.max()} rows whose {self.key_column} is "
-                f"{ids[self._rows[counts.argmax()]].as_py()!r}, expected one to join"
+                f"{ids[self._rows[counts.argmax()]].as_py()!r}, but a join needs unique ids"
             )
 
     def rows_for(self, log_rows: Rows) -> tuple[pa.Array, dict[int, str]]:
-        """Null for an id that this file lacks, whose added cells are then missing.
+        """Return this file's row for each log row, and the problems of unreadable ids.
 
-        Also returns what is wrong with the ids that cannot be read.
+        An id that this file lacks gets null, so the cells that the join adds are missing values.
         """
         cells = log_rows.cells([log_rows.header.position(self.key_column)])
         found, problems = read_keys(cells, [""], self._mark)
@@ -59,16 +61,18 @@ class Side:
     def extend(self, header: Header) -> Header:
         if self.key_column not in header:
             raise HotrowError(
-                f"{self.header.source}: found {self.key_column} as its first column, expected "
-                f"one that {header.source} has too, to join them by"
+                f"{self.header.source}: cannot join on its first column, {self.key_column}, "
+                f"because {header.source} has no such column"
             )
         return Header(header.source, [*header.names, *self.header.names[1:]])
 
 
 @dataclass(frozen=True)
 class JoinedRows(Rows):
+    """The log's own rows, followed by all but the first column of a side file."""
+
     own: Rows
-    side: Side
+    side: SideFile
 
     @functools.cached_property
     def _matches(self) -> tuple[pa.Array, dict[int, str]]:
@@ -96,8 +100,8 @@ class JoinedRows(Rows):
     def origin(self, column: int) -> int:
         return self.own.origin(column) if column < self._first_added else self._first_added
 
-    def place(self, row: int) -> tuple[str, int]:
-        return self.own.place(row)
+    def location(self, row: int) -> tuple[str, int]:
+        return self.own.location(row)
 
     def text(self, row: int) -> str:
         return self.own.text(row)

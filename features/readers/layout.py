@@ -1,4 +1,4 @@
-"""Works out from a text file's first lines how it is laid out."""
+"""Detects a text file's separator, title rows and header from its first lines."""
 
 import re
 from collections import Counter
@@ -20,17 +20,18 @@ class Layout:
     separator: str
     names: list[str]
     data_start: int
-    """The bytes of title and header to pass over."""
+    """The number of bytes that the title and the header take."""
 
 
 def _commonest_width(fields: list[int]) -> int:
-    """Weighted by cells, so that in a short file the table outvotes its title."""
+    """Return the row width that covers the most cells, so that a short table outvotes its title."""
     rows = Counter(fields)
     return max(rows, key=lambda width: width * rows[width], default=0)
 
 
 def _likeliest_separator(sample: bytes) -> str:
     def evenness(separator: str) -> tuple[bool, int, int]:
+        """A separator is likelier if it cuts most rows into one number of fields."""
         fields = split(sample, separator, 1).fields.tolist()
         width = _commonest_width(fields)
         even = fields.count(width)
@@ -42,18 +43,19 @@ def _likeliest_separator(sample: bytes) -> str:
 
 
 def _name_count(row: list[str]) -> int:
+    """Count the distinct cells that could be column names."""
     names = {cell for cell in row if cell and not looks_like_a_number(cell)}
-    # pandas leaves its index without a name.
-    return len(names) + (row[0] == "" and all(row[1:]))
+    has_pandas_index = row[0] == "" and all(row[1:])  # pandas gives its index no name.
+    return len(names) + 1 if has_pandas_index else len(names)
 
 
-def recognise(path: Path, head: bytes, separator: str | None) -> Layout:
+def detect_layout(path: Path, head: bytes, separator: str | None) -> Layout:
     """`head` is the start of the file in UTF-8, up to the end of a line."""
     sample = b"\n".join(head.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]) + b"\n"
     separator = separator or _likeliest_separator(sample)
     fields = split(sample, separator, 1).fields.tolist()
     if not fields:
-        raise HotrowError(f"{path}: found no rows, expected a log")
+        raise HotrowError(f"{path}: found no rows")
     records, width = split(sample, separator, max(fields)), _commonest_width(fields)
     rows = [
         [cell.strip() for cell in as_strings(records.cells.binary((n, slice(count)))).to_pylist()]
@@ -69,7 +71,7 @@ def recognise(path: Path, head: bytes, separator: str | None) -> Layout:
     names, below = rows[header], rows[header + 1 :]
     place = f"{path}: line {records.lines[header] + 1}"
     if any("\N{REPLACEMENT CHARACTER}" in name for name in names):
-        raise HotrowError(f"{place}: found other bytes in the header, {NOT_UTF8}")
+        raise HotrowError(f"{place}: the header has text {NOT_UTF8}")
     if 2 * _name_count(names) <= sum(map(bool, names)) or _is_data(names, below):
         raise HotrowError(
             f"{place}: found {len(names)} fields that look like data, expected a header, or "
@@ -84,7 +86,7 @@ def recognise(path: Path, head: bytes, separator: str | None) -> Layout:
 
 
 def _is_data(names: list[str], below: list[list[str]]) -> bool:
-    """A header's names do not come again in their columns, unless the whole header does."""
+    """Tell whether most of `names` recur in their own columns, as a real header's do not."""
     others = [row for row in below if row != names and len(row) == len(names)]
     repeated = sum(bool(n) and any(row[i] == n for row in others) for i, n in enumerate(names))
     return 2 * repeated > len(names)

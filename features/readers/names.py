@@ -1,4 +1,4 @@
-"""Column names, as files spell them and as models know them."""
+"""Normalises column names, and finds a column however its name is spelled."""
 
 import difflib
 import functools
@@ -14,23 +14,27 @@ _MOST_LISTED = 12
 
 @functools.lru_cache(maxsize=4096)
 def canonical_name(name: str) -> str:
-    """`User id`, `user-id` and `user_id:token` are all `USER_ID`. It is part of every key."""
+    """Turn `User id`, `user-id` or `user_id:token` into `USER_ID`. Keys are hashed from this."""
     bare = _DECLARED_TYPE.sub("", unicodedata.normalize("NFKC", name))
     return re.sub(r"[\s_-]+", "_", bare.upper()).strip("_")
 
 
 def declared_type(name: str) -> str | None:
-    """The type in a header such as RecBole's `genres:token_seq`."""
+    """Return the type in a RecBole column name such as `genres:token_seq`."""
     found = _DECLARED_TYPE.search(name)
     return found[1].lower() if found else None
 
 
-def counting_order(name: object) -> list[str | int]:
-    """A sort key that puts day_2 before day_10."""
-    return [int(p) if n % 2 else p for n, p in enumerate(re.split(r"([0-9]+)", str(name)))]
+def natural_sort_key(name: object) -> list[str | int]:
+    """Return a sort key that puts day_2 before day_10."""
+    parts: list[str | int] = list(re.split(r"([0-9]+)", str(name)))
+    parts[1::2] = [int(digits) for digits in parts[1::2]]
+    return parts
 
 
 class Header:
+    """A file's column names. `source` names the file in errors."""
+
     def __init__(self, source: object, names: Sequence[str]) -> None:
         self.source, self.names = source, list(names)
         self._exact: dict[str, list[int]] = {}
@@ -55,5 +59,7 @@ class Header:
             by_likeness = difflib.get_close_matches(canonical_name(name), self._exact, 99, 0)
             nearest = sorted(self._exact[near][0] for near in by_likeness[:_MOST_LISTED])
             listed = ", ".join(self.names[position][:40] for position in nearest)
-            message += f"; it has {listed}{', ...' if len(self.names) > len(nearest) else ''}"
+            message += f"; it has {listed}"
+            if len(self.names) > len(nearest):
+                message += ", ..."
         raise HotrowError(message)

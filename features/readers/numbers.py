@@ -1,4 +1,7 @@
-"""Numbers, labels and times, however a file spells them."""
+"""Parses numbers, labels and times.
+
+A compiled loop reads the plain numbers, and leaves every other spelling to Python.
+"""
 
 import math
 import re
@@ -10,17 +13,18 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.features.readers.cells import Bytes, Cells, Offsets, Problems, compiled, trim
+from hotrow.common.jit import compiled
+from hotrow.features.readers.cells import Bytes, Cells, Offsets, Problems, trim
 
-Mark = Literal[".", ","] | None
-"""A file's decimal mark, or None where nothing shows it."""
+DecimalMark = Literal[".", ","] | None
+"""A file's decimal mark, or None if it is unknown."""
 
 MISSING_WORDS = frozenset(
     ["", "na", "n/a", "nan", "null", "none", "nil", "\\n", "#n/a", "<na>", "(null)", "-", "?"]
 )
 _TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
-"""A fraction to one reader, and thousands to another."""
+AMBIGUOUS_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+"""Matches a number such as 2.382, whose mark may be a decimal or a thousands separator."""
 _NAME_THE_MARK = "pass --decimal point or --decimal comma to name the file's decimal mark"
 
 _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _NINE, _E = b"+,-.09e"
@@ -45,7 +49,7 @@ def _tidy(text: str) -> str:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """The value under each decimal mark that fits."""
+    """Return the text's value under each decimal mark with which it is a valid number."""
     return {
         mark: float(re.sub(rf"[^\de+\-{mark}]", "", text).replace(",", "."))
         for mark, spelling in _SPELLINGS.items()
@@ -57,14 +61,20 @@ def looks_like_a_number(text: str) -> bool:
     return bool(_readings(_tidy(text)))
 
 
-def decimal_mark(texts: Iterable[str]) -> Mark:
-    """The mark that some of these numbers need, unless others need the other."""
-    needed = {next(iter(found)) for text in texts if len(found := _readings(_tidy(text))) == 1}
-    return "." if needed == {"."} else "," if needed == {","} else None
+def decimal_mark(texts: Iterable[str]) -> DecimalMark:
+    """Detect the decimal mark. The result is None if the numbers are ambiguous or disagree."""
+    needed: set[str] = set()
+    for text in texts:
+        readings = _readings(_tidy(text))
+        if len(readings) == 1:
+            needed.update(readings)
+    if len(needed) != 1:
+        return None
+    return "." if "." in needed else ","
 
 
-def read_number(text: str, mark: Mark) -> float:
-    """NaN if it is missing."""
+def read_number(text: str, mark: DecimalMark) -> float:
+    """Return NaN for a missing value, and raise ValueError for a wrong or ambiguous one."""
     text = _tidy(text)
     if text in MISSING_WORDS:
         return math.nan
@@ -76,13 +86,14 @@ def read_number(text: str, mark: Mark) -> float:
         raise ValueError(f"which may be {readings['.']:g} or {readings[',']:g}; {_NAME_THE_MARK}")
     if mark is not None and mark not in readings:
         raise ValueError(f"expected a number with {mark!r} as its decimal mark, like the others")
-    if math.isinf(value := readings[mark] if mark else readings.popitem()[1]):
+    value = readings[mark] if mark else next(iter(readings.values()))
+    if math.isinf(value):
         raise ValueError("expected a finite number")
     return value
 
 
-def read_time(text: str, mark: Mark) -> float:
-    """A number stays as it is, and a date becomes seconds. One without a zone is in UTC."""
+def read_time(text: str, mark: DecimalMark) -> float:
+    """A number stays as it is, and a date becomes Unix time. A date without a zone is in UTC."""
     if looks_like_a_number(text) or _tidy(text) in MISSING_WORDS:
         return read_number(text, mark)
     try:
@@ -96,28 +107,36 @@ def read_time(text: str, mark: Mark) -> float:
 
 @compiled
 def _plain_number(data: Bytes, at: int, end: int, mark: int) -> float:
-    """Digits with at most a sign, a mark and an exponent. Anything else gives infinity."""
-    sign = -1.0 if data[at] == _MINUS else 1.0
-    first = at = at + (data[at] == _MINUS)
+    """Parse digits with an optional sign, decimal mark and exponent, or else return infinity.
+
+    `mark` is 0 if the file's decimal mark is unknown.
+    """
+    sign = 1.0
+    if data[at] == _MINUS:
+        sign = -1.0
+        at += 1
+    first = at
     digits = power = 0
-    marked = -1
+    marked = -1  # The position of the decimal mark, once it has been seen.
     while at < end:
         byte = data[at]
         if _ZERO <= byte <= _NINE:
             if digits < _MOST_DIGITS:
-                digits, power = digits * 10 + (byte - _ZERO), power - (marked >= 0)
-            else:
-                power += marked < 0
+                digits = digits * 10 + (byte - _ZERO)
+                if marked >= 0:
+                    power -= 1
+            elif marked < 0:
+                power += 1
         elif marked < 0 and (byte == mark or (mark == 0 and byte in (_POINT, _COMMA))):
             marked = at
         else:
             break
         at += 1
-    if at - first == (marked >= 0):
+    has_no_digits = at - first == (1 if marked >= 0 else 0)
+    is_ambiguous = mark == 0 and at == end == marked + 4 and first < marked <= first + 3
+    if has_no_digits or is_ambiguous:
         return np.inf
-    if mark == 0 and at == end == marked + 4 and first < marked <= first + 3:
-        return np.inf
-    if at < end:
+    if at < end:  # The rest must be an exponent such as e+03 or E-12.
         if end - at != 4 or data[at] | 32 != _E or data[at + 1] not in (_PLUS, _MINUS):
             return np.inf
         if not (_ZERO <= data[at + 2] <= _NINE and _ZERO <= data[at + 3] <= _NINE):
@@ -141,12 +160,13 @@ def _plain_numbers(data: Bytes, starts: Offsets, ends: Offsets, mark: int) -> ND
 
 
 def read_numbers(
-    cells: Cells, mark: Mark, read: Callable[[str, Mark], float] = read_number
+    cells: Cells, mark: DecimalMark, read: Callable[[str, DecimalMark], float] = read_number
 ) -> tuple[NDArray[np.float64], Problems]:
-    """NaN where missing or wrong. `read` takes the cells that are not plain numbers."""
+    """Parse cells, giving NaN where missing or wrong. `read` takes those that are not plain."""
     values = _plain_numbers(cells.data, cells.starts, cells.ends, ord(mark or "\0"))
-    if not (odd := np.isinf(values)).any():
+    unusual = np.isinf(values)
+    if not unusual.any():
         return values, {}
-    results, which, problems = cells.reread(odd, lambda text: read(text, mark))
-    values[odd] = np.array(results, np.float64)[which]
+    results, which, problems = cells.parse_distinct(unusual, lambda text: read(text, mark))
+    values[unusual] = np.array(results, np.float64)[which]
     return values, problems

@@ -1,4 +1,4 @@
-"""A Parquet file, a few thousand rows at a time whatever the size of its row groups."""
+"""Reads a Parquet file a few thousand rows at a time, whatever the size of its row groups."""
 
 import functools
 from collections.abc import Collection, Iterator
@@ -10,11 +10,11 @@ import pyarrow.parquet as parquet
 
 from hotrow.common.errors import HotrowError
 from hotrow.features.readers.names import Header
-from hotrow.features.readers.rows import Piece, TypedRows
+from hotrow.features.readers.rows import Chunk, TypedRows
 from hotrow.features.readers.typed import as_array
 
 SIGNATURE = b"PAR1"
-_PIECE_ROWS = 16384
+_CHUNK_ROWS = 16384
 
 
 class ParquetFile:
@@ -33,17 +33,19 @@ class ParquetFile:
 
     def _load(self, batch: pa.RecordBatch, first_row: int) -> TypedRows:
         def fetch(column: int) -> pa.Array:
-            if (count := self.header.names.count(name := self.header.names[column])) > 1:
+            name = self.header.names[column]
+            if (count := self.header.names.count(name)) > 1:
                 raise HotrowError(f"{self.path}: found {count} columns named {name!r}, expected 1")
             return as_array(batch[name])
 
         return TypedRows(self.header, batch.num_rows, fetch, first_row)
 
-    def pieces(self, columns: Collection[int], scale: int = 1) -> Iterator[Piece]:
+    def chunks(self, columns: Collection[int], scale: int = 1) -> Iterator[Chunk]:
         """Only `columns` are read."""
-        names, size, rows = [self.header.names[c] for c in columns], self.path.stat().st_size, 0
+        names = [self.header.names[column] for column in columns]
+        size, rows = self.path.stat().st_size, 0
         with self._opened() as file:
-            for batch in file.iter_batches(_PIECE_ROWS * scale, columns=names):
+            for batch in file.iter_batches(_CHUNK_ROWS * scale, columns=names):
                 load = functools.partial(self._load, batch, rows + 1)
                 rows += batch.num_rows
-                yield Piece(load, size * rows // file.metadata.num_rows)
+                yield Chunk(load, size * rows // file.metadata.num_rows)

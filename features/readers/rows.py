@@ -1,4 +1,4 @@
-"""Some rows of a log, before any column has a meaning."""
+"""Holds a chunk of a log's rows, before any column has been given a role."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from hotrow.features.readers.typed import id_text
 
 @dataclass(frozen=True)
 class Rows(ABC):
-    """Columns go by their position in the header."""
+    """A column is identified by its position in the header."""
 
     header: Header
 
@@ -26,14 +26,14 @@ class Rows(ABC):
     def array(self, column: int) -> pa.Array: ...
 
     @abstractmethod
-    def place(self, row: int) -> tuple[str, int]:
-        """Where a person finds the row: ("line", 7) or ("row", 6), counting from 1."""
+    def location(self, row: int) -> tuple[str, int]:
+        """Tell where the row is in its file: ("line", 7) or ("row", 6), counting from 1."""
 
     @abstractmethod
     def text(self, row: int) -> str: ...
 
     def typed(self, column: int) -> pa.Array | None:
-        """None for a column of a text file."""
+        """Return the column with its own type, or None if it comes from a text file."""
         return self.array(column)
 
     def cells(self, columns: Sequence[int]) -> Cells:
@@ -43,11 +43,11 @@ class Rows(ABC):
         return as_strings(id_text(self.array(column))).fill_null("")
 
     def origin(self, column: int) -> int:
-        """Equal for the columns of one file, and 0 for the log's own."""
+        """Identify the file that a column comes from. The log is 0, and side files are not."""
         return 0
 
     def ragged(self) -> dict[int, str]:
-        """What is wrong with each row that has too few or too many cells, or cannot be joined."""
+        """Describe each row that has too few or too many cells, or that cannot be joined."""
         return {}
 
 
@@ -63,7 +63,7 @@ class TextRows(Rows):
     def array(self, column: int) -> pa.Array:
         return self.records.cells.binary((slice(None), column))
 
-    def place(self, row: int) -> tuple[str, int]:
+    def location(self, row: int) -> tuple[str, int]:
         return "line", self.first_line + int(self.records.lines[row])
 
     def text(self, row: int) -> str:
@@ -85,6 +85,8 @@ class TextRows(Rows):
 
 @dataclass(frozen=True)
 class TypedRows(Rows):
+    """Rows from Parquet or from memory. Each column is fetched when it is first needed."""
+
     count: int
     fetch: Callable[[int], pa.Array]
     first_row: int = 1
@@ -98,11 +100,11 @@ class TypedRows(Rows):
             self._fetched[column] = self.fetch(column)
         return self._fetched[column]
 
-    def place(self, row: int) -> tuple[str, int]:
+    def location(self, row: int) -> tuple[str, int]:
         return "row", self.first_row + row
 
     def text(self, row: int) -> str:
-        """The columns that have been read."""
+        """Show the row's cells in the columns that have been fetched."""
         return "; ".join(
             f"{self.header.names[column]}={as_strings(id_text(values[row : row + 1]))[0]}"
             for column, values in sorted(self._fetched.items())
@@ -110,8 +112,8 @@ class TypedRows(Rows):
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Rows that have been read but not yet split, which is work for any thread."""
+class Chunk:
+    """Rows that have been read from disk but not yet split. Any thread may call `load`."""
 
     load: Callable[[], Rows]
     bytes_done: int

@@ -1,18 +1,19 @@
-"""A delimited file, compressed or not and in any encoding, as chunks of whole rows in UTF-8."""
+"""Reads a delimited file, compressed or not, as chunks of whole rows in UTF-8."""
 
 import codecs
 import functools
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from hotrow.common.errors import HotrowError
-from hotrow.features.readers.cells import frozen_bytes
+from hotrow.features.readers.cells import readonly_bytes
 from hotrow.features.readers.delimited import LONGEST_CELL, count_lines, split, whole_rows
-from hotrow.features.readers.layout import recognise
+from hotrow.features.readers.layout import detect_layout
 from hotrow.features.readers.names import Header
-from hotrow.features.readers.rows import Piece, TextRows
+from hotrow.features.readers.rows import Chunk, TextRows
 
 CHUNK_BYTES = 2 << 20
 _LONGEST_ROW = 16 * LONGEST_CELL
@@ -23,50 +24,41 @@ _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\xfd7zXZ": "xz compression",
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS_WITH_A_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_SAMPLE_BYTES = 4096
 
 
 def _named_by(start: bytes, signatures: dict[bytes, str]) -> str | None:
     return next((name for magic, name in signatures.items() if start.startswith(magic)), None)
 
 
-def _unmarked_encoding(start: bytes) -> str:
-    """In UTF-16, every other byte of separators and digits is zero."""
-    even, odd = start[0:4096:2], start[1:4096:2]
-    if 3 * odd.count(0) > len(odd) and 10 * even.count(0) < len(even):
-        return "utf-16-le"
-    if 3 * even.count(0) > len(even) and 10 * odd.count(0) < len(odd):
-        return "utf-16-be"
-    return "utf-8"
-
-
 class TextFile:
     def __init__(
         self, path: Path, signature: bytes, separator: str | None, encoding: str | None
     ) -> None:
-        self.path, self._encoding = path, encoding
-        self._compression = _named_by(signature, _COMPRESSIONS)
+        self.path, self._compression = path, _named_by(signature, _COMPRESSIONS)
         expected = "expected CSV, TSV or Parquet (text may be in gzip, zstd or bzip2)"
         if other := _named_by(signature, _OTHER_FORMATS):
             raise HotrowError(f"{path}: found {other}, {expected}")
+        # Despite its module, this tells UTF-8, 16 and 32 apart for any text with an ASCII start.
+        self._encoding = json.detect_encoding(next(self._bytes(_SAMPLE_BYTES), (b"", 0))[0])
+        if encoding and self._encoding not in _ENCODINGS_WITH_A_BOM:
+            self._encoding = codecs.lookup(encoding).name
         head, _ = next(self._text(CHUNK_BYTES), (b"", 0))
-        if 100 * head[:4096].count(0) > len(head[:4096]):
-            raise HotrowError(f"{path}: found binary data, {expected}")
+        sample = head[:_SAMPLE_BYTES]
+        if sample.count(0) > len(sample) / 100:
+            raise HotrowError(
+                f"{path}: found binary data, {expected}; if it is UTF-16 with no byte-order mark, "
+                "pass --encoding utf-16-le or utf-16-be"
+            )
         if head.lstrip().startswith((b'{"', b'[{"')):
             raise HotrowError(f"{path}: found JSON, {expected}")
         whole_lines = head if len(head) < CHUNK_BYTES // 4 else head[: head.rfind(b"\n") + 1]
-        self._layout = recognise(path, whole_lines or head, separator)
+        self._layout = detect_layout(path, whole_lines or head, separator)
         self.header = Header(path, self._layout.names)
 
     def _bytes(self, size: int) -> Iterator[tuple[bytes, int]]:
-        """Each block comes with how far into the file on disk it reaches."""
+        """Yield decompressed blocks, each with the number of bytes read from disk so far."""
         try:
             with pa.OSFile(str(self.path)) as file:
                 stream = pa.input_stream(file, self._compression)
@@ -76,14 +68,13 @@ class TextFile:
             raise HotrowError(f"{self.path}: cannot read: {error}") from None
 
     def _text(self, size: int) -> Iterator[tuple[bytes, int]]:
-        decoder, name, returns_end_lines = None, "", False
+        """Yield the same blocks in UTF-8, with a newline at the end of each line."""
+        decoder, returns_end_lines = None, False
+        # UTF-8 is validated later, cell by cell, so that a stray byte spoils only its own row.
+        if self._encoding not in ("utf-8", "utf-8-sig"):
+            decoder = codecs.getincrementaldecoder(self._encoding)()
         try:
             for number, (block, done) in enumerate(self._bytes(size)):
-                if number == 0:
-                    name = _named_by(block, _MARKS) or self._encoding or _unmarked_encoding(block)
-                    # UTF-8 is checked cell by cell, so that a stray byte spoils only its row.
-                    if codecs.lookup(name).name != "utf-8":
-                        decoder = codecs.getincrementaldecoder(name)()
                 text = decoder.decode(block).encode() if decoder else block
                 if number == 0:
                     text = text.removeprefix(codecs.BOM_UTF8)
@@ -92,28 +83,33 @@ class TextFile:
             if decoder:
                 decoder.decode(b"", final=True)
         except UnicodeError as error:
-            raise HotrowError(f"{self.path}: expected {name} text: {error}") from None
+            raise HotrowError(
+                f"{self.path}: cannot read it as {self._encoding} text ({error}); "
+                "if it has another encoding, name that with --encoding"
+            ) from None
 
-    def _chunks(self, size: int) -> Iterator[tuple[bytes, int, int]]:
-        """Whole rows, the line that they start on, and the bytes read so far."""
+    def _whole_rows(self, size: int) -> Iterator[tuple[bytes, int, int]]:
+        """Yield chunks of whole rows, each with its first line's number and the bytes read."""
         start, line, rest, done = self._layout.data_start, 1, b"", 0
         for text, done in self._text(size):
-            if start:
-                line, text, start = line + text.count(b"\n", 0, start), text[start:], 0
+            if start:  # Skip the title and the header.
+                line += text.count(b"\n", 0, start)
+                text, start = text[start:], 0
             if b'"' in text or b'"' in rest:
                 text, rest = rest + text, b""
-                end = whole_rows(frozen_bytes(text), ord(self._layout.separator))
+                end = whole_rows(readonly_bytes(text), ord(self._layout.separator))
             else:
                 end = text.rfind(b"\n") + 1
             if end:
                 chunk, rest = b"".join((rest, memoryview(text)[:end])), text[end:]
                 yield chunk, line, done
-                line += count_lines(frozen_bytes(chunk))
-            elif len(rest := rest + text) > _LONGEST_ROW:
-                raise HotrowError(
-                    f"{self.path}: line {line}: found no line end in {len(rest):,} bytes, "
-                    "expected one after each row"
-                )
+                line += count_lines(readonly_bytes(chunk))
+            else:
+                rest += text
+                if len(rest) > _LONGEST_ROW:
+                    raise HotrowError(
+                        f"{self.path}: line {line}: found no line end in {len(rest):,} bytes"
+                    )
         if rest:
             yield rest, line, done
 
@@ -121,7 +117,7 @@ class TextFile:
         records = split(chunk, self._layout.separator, len(self.header.names))
         return TextRows(self.header, chunk, records, first_line)
 
-    def pieces(self, columns: Collection[int], scale: int = 1) -> Iterator[Piece]:
-        """Every column is there, since text has no cheaper way to read only `columns`."""
-        for chunk, line, done in self._chunks(CHUNK_BYTES * scale):
-            yield Piece(functools.partial(self._load, chunk, line), done)
+    def chunks(self, columns: Collection[int], scale: int = 1) -> Iterator[Chunk]:
+        """Each chunk has every column, because text offers no cheaper way to read `columns`."""
+        for chunk, line, done in self._whole_rows(CHUNK_BYTES * scale):
+            yield Chunk(functools.partial(self._load, chunk, line), done)

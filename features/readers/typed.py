@@ -1,4 +1,4 @@
-"""Columns that have a type, from Parquet or from memory, spelled as a text file would have them."""
+"""Converts typed columns, from Parquet or from memory, to the text that a CSV file would have."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,12 +26,12 @@ def _spell(value: Any) -> Any:
 
 
 def as_array(values: Any) -> pa.Array:
-    """One plain array from a column of Arrow, pandas, NumPy or Python."""
+    """Convert an Arrow, pandas, NumPy or Python column to one plain Arrow array."""
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         try:
             values = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):
-            # Integers past int64, or numbers among strings.
+            # The column has integers beyond int64, or mixes numbers with strings.
             values = pa.array(_spell(values))
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
@@ -41,7 +41,10 @@ def as_array(values: Any) -> pa.Array:
 
 
 def _float_text(values: pa.Array) -> pa.Array:
-    """Whole ones as integers. Those too large to be exact get an exponent, which shows it."""
+    """Write whole floats as integers.
+
+    A float too large to be an exact integer gets an exponent, so that it is refused as an id.
+    """
     numbers = values.to_numpy(zero_copy_only=False)
     exact = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
     whole, rounded = (np.floor(numbers) == numbers), np.abs(numbers) >= exact
@@ -53,7 +56,7 @@ def _float_text(values: pa.Array) -> pa.Array:
 
 
 def id_text(values: pa.Array) -> pa.Array:
-    """Strings or bytes. A list is spelled as Python would."""
+    """Convert a column of any type to strings or bytes. A list is written as Python prints it."""
     values = as_array(values)
     kind = values.type
     if pa.types.is_floating(kind):

@@ -4,7 +4,7 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotrow.features.readers.cells import frozen_bytes
+from hotrow.features.readers.cells import readonly_bytes
 from hotrow.features.readers.delimited import split, whole_rows
 
 ROWS = st.lists(st.lists(st.text('a,"\n é', max_size=4), min_size=3, max_size=3), min_size=1)
@@ -21,7 +21,7 @@ def test_what_python_writes_is_read_back_wherever_it_is_cut(rows, quoting, cut):
     text = io.StringIO()
     csv.writer(text, quoting=quoting).writerows(rows)
     data = text.getvalue().encode()
-    end = whole_rows(frozen_bytes(data[:cut]), ord(","))
+    end = whole_rows(readonly_bytes(data[:cut]), ord(","))
     assert cells_of(data[:end]) + cells_of(data[end:]) == [r for r in rows if "".join(r).strip()]
 
 

@@ -9,7 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.features.encoding.keys import canonical_id, fold_to_int32, keys_of
+from hotrow.features.encoding.keys import fold_to_int32, keys_of
+from hotrow.features.readers.ids import canonical_id
 from hotrow.features.readers.names import canonical_name
 
 PIECES = [

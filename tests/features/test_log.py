@@ -18,7 +18,8 @@ from hotrow.features.encoding.schema import DenseColumn
 from hotrow.features.readers import text_file
 from hotrow.features.readers.bad_rows import BadRow, saving_bad_rows
 from hotrow.features.readers.criteo import DENSE_COLUMNS, ID_COLUMNS
-from hotrow.features.readers.log import Log, Spelling
+from hotrow.features.readers.files import ReadOptions
+from hotrow.features.readers.log import Log
 from support.logs import read_whole
 
 HEADER = ["label", *DENSE_COLUMNS, *ID_COLUMNS]
@@ -100,16 +101,29 @@ def test_another_encoding_must_be_named(tmp_path):
     path = write(tmp_path / "log", text(TABLE).encode("cp1252"))
     with pytest.raises(HotrowError, match=r"line 2, column C4: .* --encoding cp1252"):
         read_whole(path, ENCODING)
-    assert_clean(Log.open(path, Spelling(encoding="cp1252")))
+    assert_clean(Log.open(path, ReadOptions(encoding="cp1252")))
 
 
-def test_an_open_decimal_mark_must_be_named(tmp_path):
+def test_unmarked_utf_16_that_does_not_start_in_ascii_must_be_named(tmp_path):
+    path = write(tmp_path / "log", ("\u70b9\u51fb\n" + text(TABLE)).encode("utf-16-le"))
+    with pytest.raises(HotrowError, match="--encoding utf-16-le"):
+        Log.open(path)
+    assert_clean(Log.open(path, ReadOptions(encoding="utf-16-le")))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_overrules_the_named_encoding(tmp_path, encoding):
+    path = write(tmp_path / "log", text(TABLE).encode(encoding))
+    assert_clean(Log.open(path, ReadOptions(encoding="cp1252")))
+
+
+def test_an_ambiguous_decimal_mark_must_be_named(tmp_path):
     path = write(tmp_path / "log", text(TABLE).replace("0.5", "0.500").replace("2600", "2600.0"))
     assert_clean(path)
     write(path, text(TABLE).replace("0.5", "5e-1").replace("2600", "2.600"))
     with pytest.raises(HotrowError, match=r"line 2, column I4: found '2.600', which may be"):
         read_whole(path, ENCODING)
-    assert_clean(Log.open(path, Spelling(decimal=",")))
+    assert_clean(Log.open(path, ReadOptions(decimal=",")))
 
 
 def typed_table(rows):
@@ -157,7 +171,7 @@ def test_tables_in_memory_encode_like_the_file(tmp_path):
         (gzip.compress(text(ROWS).encode())[:-20], "cannot read"),
         (b"PAR1 and no more", "cannot read as Parquet"),
         (b"PK\x03\x04", "Excel workbook"),
-        (bytes(range(20)) * 50, "binary data"),
+        (b"\x7fELF" + bytes(range(20)) * 50, "binary data"),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) else "bytes",
 )

@@ -9,7 +9,7 @@ from hotrow import HotrowError
 from hotrow.features.encoding.encoder import KEY_INPUT
 from hotrow.features.encoding.guess import guess_role
 from hotrow.features.encoding.keys import keys_of
-from hotrow.features.encoding.roles import Choices, assign_roles, keep_roles
+from hotrow.features.encoding.roles import SchemaOverrides, assign_roles, keep_roles
 from hotrow.features.readers.log import Log
 from support.logs import read_whole, shop_log, write_csv
 
@@ -49,7 +49,7 @@ def test_guesses(name, cells, role):
 def roles_of(path, toml='label = "bought"', **how):
     (choices := path.with_suffix(".toml")).write_text(toml, encoding="utf-8-sig")
     log = Log.open(path, **how)
-    encoding = assign_roles(log, Choices.read_toml(choices)).encoding
+    encoding = assign_roles(log, SchemaOverrides.read_toml(choices)).encoding
     return encoding, *read_whole(log, encoding)
 
 
@@ -93,7 +93,7 @@ def test_a_toml_file_overrides_the_guesses(tmp_path):
 @pytest.mark.parametrize(
     ("toml", "cause"),
     [
-        ("", "found no label column, .* --label .*bought"),
+        ("", "found no label column; .* --label .*bought"),
         ('label = "bougth"', "found 0 columns named bougth"),
         ('label = "price>3"', "expected COLUMN, COLUMN>=NUMBER or COLUMN=VALUE"),
         ("label = bought", "not valid TOML"),
@@ -121,7 +121,7 @@ def test_a_side_file_adds_its_columns(tmp_path):
     np.testing.assert_array_equal(inputs[KEY_INPUT][:, 0], keys_of("brand", brands))
     for columns, cause in (
         ({"item": [1, 1], "brand": "ab"}, "found 2 rows whose item is '1'"),
-        ({"sku": [1, 2], "brand": "ab"}, "found sku as its first column"),
+        ({"sku": [1, 2], "brand": "ab"}, "cannot join on its first column, sku"),
     ):
         with pytest.raises(HotrowError, match=cause):
             roles_of(path, joins=[write_csv(tmp_path / "items.csv", columns)])
@@ -159,8 +159,8 @@ def test_a_column_twice_in_parquet_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ('price.keys_of = "item"', "found it on a column of numbers"),
-        ('tags.keys_of = "item"\nitem.keys_of = "user_id"', "which takes the keys of user_id"),
+        ('price.keys_of = "item"', "this is a column of numbers"),
+        ('tags.keys_of = "item"\nitem.keys_of = "user_id"', "item takes the keys of user_id"),
     ],
 )
 def test_keys_that_cannot_be_shared(tmp_path, columns, cause):
@@ -170,7 +170,9 @@ def test_keys_that_cannot_be_shared(tmp_path, columns, cause):
 
 def test_a_model_that_trains_further_keeps_its_roles(tmp_path):
     encoding, *_ = roles_of(path := write_csv(tmp_path / "log.csv", LOG))
-    same, other = (Choices.model_validate({"columns": {"price": r}}) for r in ("number", "ignore"))
+    same, other = (
+        SchemaOverrides.model_validate({"columns": {"price": r}}) for r in ("number", "ignore")
+    )
     assert keep_roles(Log.open(path), same, encoding).encoding == encoding
-    with pytest.raises(HotrowError, match="price: found ignore, expected number"):
+    with pytest.raises(HotrowError, match="price cannot be ignore, as its role .* is number"):
         keep_roles(Log.open(path), other, encoding)

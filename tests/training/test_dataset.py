@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow import HotrowError
-from hotrow.features.encoding.encoder import compress
-from hotrow.features.encoding.roles import Choices, assign_roles
+from hotrow.features.encoding.encoder import signed_log
+from hotrow.features.encoding.roles import SchemaOverrides, assign_roles
 from hotrow.features.readers.log import Log
 from hotrow.training import spool as spools
 from hotrow.training import vocabulary as vocabularies
@@ -95,7 +95,7 @@ def test_a_column_that_tells_little_is_penalised_more():
 
 def encoded(tmp_path, columns):
     log = Log.open(write_csv(tmp_path / "log.csv", columns))
-    encoding = assign_roles(log, Choices(label="bought")).encoding
+    encoding = assign_roles(log, SchemaOverrides(label="bought")).encoding
     return encoding, encode_log(log, encoding, tmp_path)
 
 
@@ -105,7 +105,7 @@ def test_numbers_are_standardised_over_the_values_that_are_there(tmp_path):
     assert [len(part) for part in (dataset.train, dataset.validation, dataset.test)] == [72, 8, 20]
     encoding, values = (
         fit_numbers(encoding, dataset.known),
-        compress(np.array(columns["price"][1:80])),
+        signed_log(np.array(columns["price"][1:80])),
     )
     (price,) = encoding.dense_columns
     assert (price.mean, price.deviation) == pytest.approx((values.mean(), values.std()))

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hotrow.features.encoding.roles import Choices
+from hotrow.features.encoding.roles import SchemaOverrides
 from hotrow.training.checkpoint import Checkpoints
 
 
@@ -13,6 +13,6 @@ def test_version_1_of_a_checkpoint(fixtures):
 
 
 def test_version_1_of_a_schema(fixtures):
-    choices = Choices.read_toml(fixtures / "schema_v1.toml")
+    choices = SchemaOverrides.read_toml(fixtures / "schema_v1.toml")
     assert (choices.label, choices.columns["zip"].role) == ("rating>=4", "id")
     assert choices.columns["history"].length == 50

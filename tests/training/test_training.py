@@ -20,7 +20,7 @@ from hotrow.bundle.table_files import map_table
 from hotrow.common.metrics import auc
 from hotrow.features.encoding.encoder import Encoding
 from hotrow.features.encoding.keys import keys_of
-from hotrow.features.encoding.roles import Choices
+from hotrow.features.encoding.roles import SchemaOverrides
 from hotrow.features.readers.log import Log
 from hotrow.features.synthetic import write_synthetic_log
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
@@ -240,7 +240,9 @@ def test_what_is_refused_before_training(shop, fixtures, tmp_path):
 def test_an_option_that_is_named_wins_over_the_bundles_even_at_its_default(shop):
     def epochs(**asked):
         log = Log.open(shop / "log.csv")
-        return Plan.continued(log, Choices(), asked, "int64", shop / "shop").settings.max_epochs
+        return Plan.continued(
+            log, SchemaOverrides(), asked, "int64", shop / "shop"
+        ).settings.max_epochs
 
     assert (epochs(), epochs(max_epochs=30)) == (3, PRESETS["small"].max_epochs)
 
@@ -250,6 +252,6 @@ def test_other_frozen_vectors_start_afresh(shop, tmp_path):
     for keys in ([1, 2], [3, 4]):
         hotrow.write_table(tmp_path / "vectors", keys, np.ones((2, 4)))
         frozen = {"item": tmp_path / "vectors"}
-        plan = Plan.fresh(log, Choices(label="bought"), PRESETS["small"], "int64", frozen)
+        plan = Plan.fresh(log, SchemaOverrides(label="bought"), PRESETS["small"], "int64", frozen)
         digests.append(plan.digest(log))
     assert digests[0] != digests[1]

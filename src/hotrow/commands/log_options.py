@@ -8,19 +8,26 @@ import typer
 if TYPE_CHECKING:
     from hotrow.features.readers.log import Log
 
+_DECIMAL_MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
+
 Separator = Annotated[
-    str | None, typer.Option(metavar="CHAR", help="Between cells, if the guess is wrong; or tab.")
+    str | None,
+    typer.Option(
+        metavar="CHAR", help="The character between cells, or `tab`. It is detected by default."
+    ),
 ]
 Decimal = Annotated[
     Literal["point", "comma"] | None,
-    typer.Option(help="The decimal mark, where the numbers leave it open."),
+    typer.Option(help="The decimal mark, for a log whose numbers are ambiguous."),
 ]
 TextEncoding = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text that is neither UTF-8 nor UTF-16.")
+    str | None, typer.Option(metavar="NAME", help="The text encoding, if not UTF-8 or UTF-16.")
 ]
 Join = Annotated[
     list[Path] | None,
-    typer.Option(metavar="FILE", help="Add this file's columns, matched on its first. Repeatable."),
+    typer.Option(
+        metavar="FILE", help="Join this file to the log on its first column. It may be repeated."
+    ),
 ]
 SkipBadRows = Annotated[
     bool, typer.Option("--skip-bad-rows", help="Count and save unreadable rows, and carry on.")
@@ -30,11 +37,10 @@ SkipBadRows = Annotated[
 def open_log(
     path: Path, separator: Separator, decimal: Decimal, encoding: TextEncoding, join: Join
 ) -> "Log":
-    from hotrow.features.readers.log import Log, Spelling
+    from hotrow.features.readers.files import ReadOptions
+    from hotrow.features.readers.log import Log
 
-    spelling = Spelling(
-        "\t" if separator in ("tab", "\\t") else separator,
-        None if decimal is None else "." if decimal == "point" else ",",
-        encoding,
-    )
-    return Log.open(path, spelling, join or [])
+    if separator in ("tab", "\\t"):
+        separator = "\t"
+    mark = _DECIMAL_MARKS[decimal] if decimal else None
+    return Log.open(path, ReadOptions(separator, mark, encoding), join or [])

@@ -138,7 +138,7 @@ def train(
     The last 20% of the rows are the test set, which training never sees. After a kill, the same
     command resumes. With TF_CONFIG set, run it on each worker.
     """
-    from hotrow.features.encoding.roles import Choices
+    from hotrow.features.encoding.roles import SchemaOverrides
     from hotrow.pipelines.training import ModelOptions, RunOptions, train_bundle
 
     settings: dict[str, Any] = {
@@ -152,7 +152,7 @@ def train(
         "max_epochs": epochs,
         "seed": seed,
     }
-    columns = Choices.read_toml(schema) if schema else Choices()
+    columns = SchemaOverrides.read_toml(schema) if schema else SchemaOverrides()
     flags = {"label": label or columns.label, "time": time or columns.time}
     model = ModelOptions(
         preset=preset,

@@ -27,7 +27,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.common.atomic import check_replaceable, check_spares, replacing_folder
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.progress import progress
-from hotrow.features.encoding.roles import Choices
+from hotrow.features.encoding.roles import SchemaOverrides
 from hotrow.features.encoding.schema import KeyType
 from hotrow.features.readers.bad_rows import saving_bad_rows
 from hotrow.features.readers.log import Log
@@ -56,7 +56,7 @@ class ModelOptions:
     """The default is `small`, or the shape of the model in `continue_from`."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Settings` that the user gave."""
-    columns: Choices = field(default_factory=Choices)
+    columns: SchemaOverrides = field(default_factory=SchemaOverrides)
     key_type: KeyType = "int64"
     frozen: Mapping[str, Path] = field(default_factory=dict)
     """For some columns, a folder of fixed vectors."""
