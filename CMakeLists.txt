@@ -49,7 +49,10 @@ target_link_options(hotrow_gate PRIVATE "LINKER:--no-undefined"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/triton/gate/exports.map")
 
 pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings/host.cpp
-                    plugin/bindings/updates.cpp)
+                    plugin/bindings/dlpack.cpp plugin/bindings/updates.cpp)
+find_path(DLPACK_INCLUDE arrow/c/dlpack_abi.h PATH_SUFFIXES pyarrow/include
+          HINTS ${CMAKE_PREFIX_PATH} "${Python_SITEARCH}" REQUIRED NO_CACHE)
+target_include_directories(_native SYSTEM PRIVATE "${DLPACK_INCLUDE}")
 target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 

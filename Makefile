@@ -75,7 +75,7 @@ demo-setup dev-setup: %-setup: .venv/tools.installed
 .venv/tools.installed: constraints.txt
 	@echo "Installing into .venv and compiling the plugin. The first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(PIP_INSTALL) cmake ninja nlohmann-json pybind11 scikit-build-core
+	$(PIP_INSTALL) cmake ninja nlohmann-json pyarrow pybind11 scikit-build-core
 	touch $@
 
 # The libraries are installed beside their sources, where the editable package finds them. Ninja

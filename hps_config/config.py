@@ -12,7 +12,6 @@ from pydantic import AfterValidator, Field, model_validator
 
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError, warn
-from hotrow.hps_config.fields import Count as Count
 from hotrow.hps_config.fields import (
     Flag,
     MayBeQuoted,
@@ -155,9 +154,9 @@ class HpsConfig(Section):
 
     @model_validator(mode="after")
     def _check_distinct_names(self) -> Self:
-        first_places: dict[str, int] = {}
-        for position, name in enumerate(entry.model for entry in self.models):
-            if first_places.setdefault(name, position) != position:
+        names = [entry.model for entry in self.models]
+        for position, name in enumerate(names):
+            if name in names[:position]:
                 raise ValueError(
                     f'models[{position}].model: found "{name}", '
                     "expected a name that no other model has"
@@ -229,7 +228,7 @@ class HpsConfig(Section):
             changes["persistent_db"] = with_paths(self.persistent_db, "path")
         return self.model_copy(update=changes)
 
-    def remarks(self) -> list[str]:
+    def key_warnings(self) -> list[str]:
         """Warnings about the keys that are unknown, and about those that have no effect."""
         reasons = {}
         for model in self.models:
@@ -282,6 +281,6 @@ def _warn_once(message: str) -> None:
 def read_config(path: Path) -> HpsConfig:
     """Read a configuration and warn about ignored keys. It opens no table or connection."""
     config = HpsConfig.read(path)
-    for remark in config.remarks():
-        _warn_once(f"{path.absolute()}: {remark}")
+    for message in config.key_warnings():
+        _warn_once(f"{path.absolute()}: {message}")
     return config

@@ -84,6 +84,14 @@ class HostTable:
 class Snapshot:
     def __init__(self, table: HostTable, /) -> None: ...
 
+class DlpackTensor:
+    address: int
+    shape: list[int]
+    strides: list[int] | None
+    dtype: str
+    device: int | None
+    def __init__(self, capsule: object, /) -> None: ...
+
 class LogRecord:
     version: int
     upserts: int

@@ -50,7 +50,7 @@ class _Model:
     def __init__(self, folder: Path) -> None:
         self.name, self.right_replies = folder.name, 0
         self._config = _native.find_table(str(folder / CONFIG), self.name, 0)
-        self._live = LiveTable(self._config, patience=2)
+        self._live = LiveTable(self._config, timeout=2)
         self._contents = [0]
         """For each version of the log, the version that its rows name. A rollback repeats one."""
         self._acknowledged = 0

@@ -47,6 +47,7 @@ Array<T> to_array(const std::vector<T>& values) {
 }
 
 void bind_host(py::module_& module);
+void bind_dlpack(py::module_& module);
 void bind_updates(py::module_& module);
 void bind_gpu(py::module_& module);
 

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_native, module) {
       py::module_::import("hotrow.common.logs").attr("receive_native_messages")().cast<int>());
   module.def("register_plugins", &hotrow::register_plugins);
   hotrow::bind_host(module);
+  hotrow::bind_dlpack(module);
   hotrow::bind_updates(module);
 #ifdef HOTROW_WITH_CUDA
   hotrow::bind_gpu(module);

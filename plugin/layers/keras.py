@@ -7,16 +7,17 @@ import keras
 import tensorflow as tf
 
 from hotrow.common.errors import HotrowError
-from hotrow.plugin.layers.shared import rows_of_width, shared_hps
+from hotrow.plugin.layers.shared import check_width, shared_hps
 
 _COMBINERS = ("mean", "sqrtn", "sum")
-_initialised: list[str] = []
+_default_config = ""
 
 
 def Init(*, ps_config_file: str | os.PathLike[str], global_batch_size: int | None = None) -> str:
-    """Load a configuration for the layers that name none. A batch may have any size."""
+    """Load a configuration for the layers that have none. `global_batch_size` has no effect."""
+    global _default_config
     shared_hps(os.fspath(ps_config_file))
-    _initialised[:] = [os.fspath(ps_config_file)]
+    _default_config = os.fspath(ps_config_file)
     return "OK"
 
 
@@ -33,10 +34,8 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
     ) -> None:
         super().__init__(**options)
         self.model_name, self.table_id, self.emb_vec_size = model_name, table_id, emb_vec_size
-        self.emb_vec_dtype, self.ps_config_file = (
-            tf.as_dtype(emb_vec_dtype),
-            os.fspath(ps_config_file),
-        )
+        self.emb_vec_dtype = tf.as_dtype(emb_vec_dtype)
+        self.ps_config_file = os.fspath(ps_config_file)
         if self.emb_vec_dtype not in (tf.float32, tf.float16):
             raise HotrowError(f"emb_vec_dtype: found {emb_vec_dtype}, expected float32 or float16")
         self.supports_jit = False  # XLA cannot call back into Python.
@@ -47,12 +46,15 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
         return {**super().get_config(), **own, "emb_vec_dtype": self.emb_vec_dtype.name}
 
     def _look_up(self, keys: Any) -> Any:
-        if not (self.ps_config_file or _initialised):
-            raise HotrowError("expected a ps_config_file, given to the layer or to Init")
-        hps = shared_hps(self.ps_config_file or _initialised[0])
+        config = self.ps_config_file or _default_config
+        if not config:
+            raise HotrowError(
+                "the layer needs a ps_config_file; pass one to it, or call Init first"
+            )
+        hps = shared_hps(config)
         dtype = self.emb_vec_dtype.as_numpy_dtype
         rows = hps.lookup(keys, self.model_name, self.table_id, dtype=dtype)
-        return rows_of_width(rows, self.emb_vec_size, self.model_name, self.table_id)
+        return check_width(rows, self.emb_vec_size, self.model_name, self.table_id)
 
     def _rows(self, ids: Any) -> Any:
         ids = tf.convert_to_tensor(ids)
@@ -62,7 +64,7 @@ class _TableLayer(keras.layers.Layer):  # type: ignore[misc]
 
 @keras.saving.register_keras_serializable("hotrow")
 class LookupLayer(_TableLayer):
-    """Integer ids [...] give rows [..., emb_vec_size], none longer than `max_norm`."""
+    """Integer ids [...] give rows [..., emb_vec_size], clipped to the L2 norm `max_norm`."""
 
     def call(self, ids: Any, max_norm: float | None = None) -> Any:
         rows = self._rows(ids)
@@ -71,7 +73,7 @@ class LookupLayer(_TableLayer):
 
 @keras.saving.register_keras_serializable("hotrow")
 class SparseLookupLayer(_TableLayer):
-    """One row for each row of a SparseTensor of ids, as `tf.nn.embedding_lookup_sparse` gives."""
+    """Pools each row of a SparseTensor of ids, like `tf.nn.embedding_lookup_sparse`."""
 
     def call(
         self,
@@ -89,6 +91,6 @@ class SparseLookupLayer(_TableLayer):
         pooled = tf.nn.embedding_lookup_sparse(
             self._rows(keys), sp_ids.with_values(places), sp_weights, combiner, max_norm, name
         )
-        # TensorFlow stops at the last row that has an id.
+        # TensorFlow leaves out the rows after the last one that has an id, so pad with zeros.
         missing = tf.cast(sp_ids.dense_shape[0], tf.int32) - tf.shape(pooled)[0]
         return tf.ensure_shape(tf.pad(pooled, [[0, missing], [0, 0]]), [None, self.emb_vec_size])

@@ -18,7 +18,8 @@ def shared_hps(ps_config_file: str) -> HPS:
         return _opened[ps_config_file]
 
 
-def rows_of_width(rows: Any, emb_vec_size: int, model_name: str, table_id: int) -> Any:
+def check_width(rows: Any, emb_vec_size: int, model_name: str, table_id: int) -> Any:
+    """Return `rows`, unless the layer was declared with another width."""
     if rows.shape[-1] != emb_vec_size:
         raise HotrowError(
             f"emb_vec_size: found {emb_vec_size}, expected {rows.shape[-1]}, "

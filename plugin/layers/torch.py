@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from hotrow.plugin.layers.shared import rows_of_width, shared_hps
+from hotrow.plugin.layers.shared import check_width, shared_hps
 
 
 @torch.library.custom_op("hps_torch::hps_embedding_lookup", mutates_args=())
@@ -12,7 +12,7 @@ def _lookup(
     keys: torch.Tensor, ps_config_file: str, model_name: str, table_id: int, emb_vec_size: int
 ) -> torch.Tensor:
     rows = shared_hps(ps_config_file).lookup(keys.contiguous(), model_name, table_id)
-    return torch.as_tensor(rows_of_width(rows, emb_vec_size, model_name, table_id))
+    return torch.as_tensor(check_width(rows, emb_vec_size, model_name, table_id))
 
 
 @_lookup.register_fake

@@ -1,4 +1,4 @@
-"""A pooled lookup's arguments, checked."""
+"""The arguments of a pooled lookup, which reduces each bag of keys to one row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,29 @@ from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 
 
+def _check_offsets(offsets: ArrayLike, key_count: int) -> NDArray[np.int64]:
+    bounds = np.asarray(offsets)
+    if bounds.dtype.kind not in "iu" or bounds.ndim != 1 or bounds.size == 0:
+        raise HotrowError(f"offsets: found {bounds}, expected a list of bags + 1 integers")
+    if bounds[0] != 0 or bounds[-1] != key_count or (bounds[1:] < bounds[:-1]).any():
+        raise HotrowError(
+            f"offsets: found {bounds}, expected values that run from 0 to {key_count} and never "
+            "decrease"
+        )
+    return np.ascontiguousarray(bounds, np.int64)
+
+
+def _check_weights(weights: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    array = np.ascontiguousarray(as_array(weights, "weights"), np.float32)
+    if array.shape != shape:
+        raise HotrowError(f"weights: found shape {list(array.shape)}, expected {list(shape)}")
+    return array
+
+
 @dataclass(frozen=True)
 class Bags:
+    """Without `offsets`, the keys are divided into `count` bags of equal size."""
+
     count: int
     combiner: _native.Combiner
     offsets: NDArray[np.int64] | None
@@ -29,6 +50,7 @@ class Bags:
         weights: ArrayLike | None,
         padding_key: int | None,
     ) -> Self:
+        """Check a user's arguments."""
         combiners = _native.Combiner.__members__
         if combiner not in combiners:
             raise HotrowError(f"combiner: found {combiner!r}, expected one of {list(combiners)}")
@@ -38,27 +60,8 @@ class Bags:
             )
         if padding_key is not None and not -(2**63) <= padding_key < 2**63:
             raise HotrowError(f"padding_key: found {padding_key}, expected an int64")
-        bounds = factors = None
-        if offsets is not None:
-            bounds = np.asarray(offsets)
-            if (
-                bounds.dtype.kind not in "iu"
-                or bounds.ndim != 1
-                or bounds.size == 0
-                or (bounds[0], bounds[-1]) != (0, keys.size)
-                or (bounds[1:] < bounds[:-1]).any()
-            ):
-                raise HotrowError(
-                    f"offsets: found {bounds}, expected bags + 1 integers that run from 0 to "
-                    f"{keys.size} and never fall"
-                )
-            bounds = np.ascontiguousarray(bounds, np.int64)
-        if weights is not None:
-            factors = np.ascontiguousarray(as_array(weights, "weights"), np.float32)
-            if factors.shape != keys.shape:
-                raise HotrowError(
-                    f"weights: found shape {list(factors.shape)}, expected {list(keys.shape)}"
-                )
+        bounds = None if offsets is None else _check_offsets(offsets, keys.size)
+        factors = None if weights is None else _check_weights(weights, keys.shape)
         count = len(keys) if bounds is None else len(bounds) - 1
         return cls(count, combiners[combiner], bounds, factors, padding_key)
 
@@ -66,7 +69,7 @@ class Bags:
     def unchecked(
         cls, keys: int, combiner: str, offsets: NDArray[Any], weights: NDArray[Any] | None
     ) -> Self:
-        """For offsets that a model computed. As on a GPU, they are clamped to the keys."""
+        """Take offsets that a model computed. They are clamped to the keys, as on a GPU."""
         if weights is not None and weights.size != keys:
             raise HotrowError(f"weights: found {weights.size}, expected {keys}, one for each key")
         bounds = np.ascontiguousarray(offsets.clip(0, keys), np.int64)
@@ -75,7 +78,7 @@ class Bags:
         return cls(max(len(bounds) - 1, 0), kind, bounds, factors, None)
 
     def pooling(self, address_of: Callable[[str, NDArray[Any]], int]) -> _native.Pooling:
-        """The core's form. `address_of` puts a named array where the lookup can read it."""
+        """Convert to the native struct. `address_of` says where the lookup can read an array."""
         return _native.Pooling(
             self.combiner,
             self.count,

@@ -19,8 +19,8 @@ from hotrow.hps_config.config import HpsConfig, read_config
 from hotrow.hps_config.parameters import ParameterServerConfig
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.bags import Bags
-from hotrow.plugin.lookup.foreign_arrays import View, empty_beside, is_on_a_gpu, view_of
-from hotrow.plugin.lookup.in_place import look_up_from_host, look_up_in_place, on_host
+from hotrow.plugin.lookup.foreign_arrays import ArrayView, empty_on_same_gpu, is_on_a_gpu, view_of
+from hotrow.plugin.lookup.in_place import look_up_from_host, look_up_in_place, to_numpy
 from hotrow.plugin.lookup.table import Table, why_no_gpu
 from hotrow.plugin.updates.log import check_32_bit
 
@@ -28,7 +28,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def _also_named(
+def _with_keyword_aliases(
     **aliases: str,
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """Accept HPS's keywords for some arguments."""
@@ -36,7 +36,8 @@ def _also_named(
     def decorate(method: Callable[..., _Result]) -> Callable[..., _Result]:
         @functools.wraps(method)
         def call(*positional: Any, **named: Any) -> _Result:
-            return method(*positional, **{aliases.get(name, name): x for name, x in named.items()})
+            renamed = {aliases.get(name, name): value for name, value in named.items()}
+            return method(*positional, **renamed)
 
         return call
 
@@ -44,10 +45,13 @@ def _also_named(
 
 
 def _as_json(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else os.fspath(value)
+    """Convert the NumPy values and paths that `json` does not know."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return os.fspath(value)
 
 
-def _is_below(number: Any, limit: int) -> bool:
+def _is_index(number: Any, limit: int) -> bool:
     try:
         return 0 <= operator.index(number) < limit
     except TypeError:
@@ -68,12 +72,13 @@ class HPS:
     defaults to the first of the model's `deployed_device_list`. Threads may share an instance.
     """
 
-    @_also_named(hps_json_config_file="ps_config")
+    @_with_keyword_aliases(hps_json_config_file="ps_config")
     def __init__(self, ps_config: str | os.PathLike[str] | ParameterServerConfig) -> None:
         if isinstance(ps_config, ParameterServerConfig):
             # The core and the store read only files. This one may hold a password, and is private.
             self._file = tempfile.NamedTemporaryFile("w", prefix="hps-", suffix=".json")  # noqa: SIM115
-            self._file.write(text := json.dumps(ps_config.document, default=_as_json))
+            text = json.dumps(ps_config.document, default=_as_json)
+            self._file.write(text)
             self._file.flush()
             HpsConfig.parse(text, "ParameterServerConfig")
             ps_config = self._file.name
@@ -84,7 +89,7 @@ class HPS:
             self._tables[config.model].append(Table(config))
         self._has_gpu = not why_no_gpu()
 
-    @_also_named(h_keys="keys")
+    @_with_keyword_aliases(h_keys="keys")
     def lookup(
         self,
         keys: Any,
@@ -97,15 +102,15 @@ class HPS:
         """Keys [n], or of any other shape, give rows [n, D], as float32 or float16.
 
         Keys on the host give a NumPy array. PyTorch, CuPy or Numba keys on a GPU give an array of
-        that library, there: the lookup is queued on the caller's stream, and nothing waits.
+        that library on that GPU. Such a lookup is asynchronous, on the caller's stream.
         """
         table, device = self._table(model_name, table_id), self._device(model_name, device_id)
         as_fp16 = _is_fp16(dtype)
         if not is_on_a_gpu(keys):
             return table.lookup(self._keys(keys, table), device, None, as_fp16)
         given = view_of(keys, "keys")
-        rows = empty_beside(keys, (*given.shape, table.config.width), dtype)
-        self._fill(table, given, view_of(rows, "rows"), device_id)
+        rows = empty_on_same_gpu(keys, (*given.shape, table.config.width), dtype)
+        self._look_up_into_gpu(table, given, view_of(rows, "rows"), device_id)
         return rows
 
     def lookup_fromdlpack(
@@ -118,36 +123,36 @@ class HPS:
     ) -> None:
         """Write the rows into `out_tensor`. Both are DLPack capsules or arrays, on a GPU or not.
 
-        With arrays that both lie on a GPU, the lookup is queued on the caller's stream. A capsule
-        names no stream, so the lookup then takes the default one and waits for it.
+        If both are arrays on a GPU, the lookup is asynchronous, on the caller's stream. A capsule
+        has no stream, so its lookup runs on the default stream and waits for it.
         """
         table, device = self._table(model_name, table_id), self._device(model_name, device_id)
         given, out = view_of(keys, "keys"), view_of(out_tensor, "out_tensor", is_written=True)
         needed, as_fp16 = given.size * table.config.width, _is_fp16(out.dtype)
-        if out.size < needed or out.step("out_tensor") != 1:
+        if out.size < needed or out.flat_stride("out_tensor") != 1:
             raise HotrowError(
                 f"out_tensor: found shape {list(out.shape)}, expected at least {needed} "
                 "contiguous values"
             )
         if out.device is not None:
-            self._fill(table, given, out, device_id)
+            self._look_up_into_gpu(table, given, out, device_id)
         else:
-            rows = table.lookup(self._keys(on_host(given), table), device, None, as_fp16)
-            out.on_host().reshape(-1)[:needed] = rows.reshape(-1)
+            rows = table.lookup(self._keys(to_numpy(given), table), device, None, as_fp16)
+            out.as_numpy().reshape(-1)[:needed] = rows.reshape(-1)
 
-    def _fill(self, table: Table, keys: View, out: View, device_id: int | None) -> None:
-        """`out` is on a GPU."""
+    def _look_up_into_gpu(
+        self, table: Table, keys: ArrayView, out: ArrayView, device_id: int | None
+    ) -> None:
         assert out.device is not None
-        if {keys.device, device_id} - {None, out.device}:
-            raise HotrowError(
-                f"found keys on GPU {keys.device} and device_id {device_id}, "
-                f"expected GPU {out.device} as of the rows"
-            )
+        if keys.device not in (None, out.device):
+            raise HotrowError(f"the keys are on GPU {keys.device}, but the output on {out.device}")
+        if device_id not in (None, out.device):
+            raise HotrowError(f"device_id is {device_id}, but the output is on GPU {out.device}")
         if keys.device is None:
-            look_up_from_host(table, self._keys(keys.on_host(), table), out)
+            look_up_from_host(table, self._keys(keys.as_numpy(), table), out)
             return
         if table.config.keys_are_32_bit and keys.dtype.itemsize == 8:
-            self._keys(on_host(keys), table)  # Only the host can refuse a key that does not fit.
+            self._keys(to_numpy(keys), table)  # Only the host can refuse a key that does not fit.
         look_up_in_place(table, keys, out)
 
     def lookup_pooled(
@@ -163,7 +168,7 @@ class HPS:
         padding_key: int | None = None,
         dtype: DTypeLike = np.float32,
     ) -> NDArray[Any]:
-        """One row for each bag of keys; an empty bag gives zeros.
+        """Return one row for each bag of keys. An empty bag gives zeros.
 
         Bags are the rows of `keys` [bags, size], or, with `offsets` [bags + 1], ranges of `keys`
         [n]. `padding_key` is left out of every bag. `combiner` is "sum" of weight x row, "mean"
@@ -177,7 +182,7 @@ class HPS:
     def prefetch(
         self, keys: ArrayLike, model_name: str, table_id: int, device_id: int | None = None
     ) -> None:
-        """Cache these keys' rows, earliest first, as far as they fit. Without a GPU, a no-op."""
+        """Cache as many of these keys' rows as fit, in order. It does nothing without a GPU."""
         table = self._table(model_name, table_id)
         array = self._keys(keys, table)
         if (device := self._device(model_name, device_id)) is not None:
@@ -186,13 +191,13 @@ class HPS:
     def counters(
         self, model_name: str, table_id: int, device_id: int | None = None
     ) -> dict[str, int]:
-        """A GPU cache's `hits`, `misses`, `absent`, `admissions` and `evictions` so far."""
+        """Return a GPU cache's `hits`, `misses`, `absent`, `admissions` and `evictions`."""
         counters = self._cache(model_name, table_id, device_id).counters()
         names = ("hits", "misses", "absent", "admissions", "evictions")
         return {name: getattr(counters, name) for name in names}
 
     def save_hot_keys(self, model_name: str, table_id: int, device_id: int | None = None) -> None:
-        """Write what a GPU's cache holds to the table's folder, for later caches to start from."""
+        """Write the cached keys to the table's folder, so that later caches start with them."""
         keys = self._cache(model_name, table_id, device_id).hot_keys()
         _native.write_hot_keys(self._table(model_name, table_id).config.folder, keys)
 
@@ -203,7 +208,7 @@ class HPS:
                 f"expected one of {', '.join(self._tables)}"
             )
         tables = self._tables[model_name]
-        if not _is_below(table_id, len(tables)):
+        if not _is_index(table_id, len(tables)):
             raise HotrowError(
                 f"{self._path}: found table_id {table_id!r} for model {model_name!r}, "
                 f"expected 0 to {len(tables) - 1}"
@@ -212,7 +217,7 @@ class HPS:
 
     def _device(self, model_name: str, device_id: int | None) -> int | None:
         model = self._models[model_name]
-        if device_id is not None and not _is_below(device_id, 2**31):
+        if device_id is not None and not _is_index(device_id, 2**31):
             raise HotrowError(f"device_id: found {device_id!r}, expected a GPU's number")
         if not (self._has_gpu and model.gpucache):
             return None

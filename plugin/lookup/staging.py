@@ -1,4 +1,4 @@
-"""GPU buffers for callers who hold NumPy arrays."""
+"""Staging buffers on the GPU, for lookups whose keys and rows are NumPy arrays."""
 
 import threading
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from hotrow.plugin import _native
 
 THREAD_STREAM = 2
-"""cudaStreamPerThread: each thread's own stream, which needs no creating."""
+"""The handle cudaStreamPerThread, which CUDA maps to a separate stream for each thread."""
 
 _SMALLEST_BYTES = 256
 
 
 @contextmanager
 def using_device(device: int) -> Iterator[None]:
-    """Make a GPU current, for a library that works on whichever is."""
+    """Make `device` the current GPU until the block ends."""
     previous = _native.exchange_device(device)
     try:
         yield
@@ -26,7 +26,11 @@ def using_device(device: int) -> Iterator[None]:
 
 
 def stay_on_device(device: int | None) -> None:
-    """A thread starts on GPU 0, and each return to that would give the process a context there."""
+    """Make `device` this thread's current GPU for good.
+
+    A thread starts on GPU 0. Switching back to it after each call would create a CUDA context
+    there, which takes memory on a GPU that this process does not use.
+    """
     if device:
         _native.exchange_device(device)
 
@@ -50,5 +54,5 @@ class Staging(threading.local):
         return address
 
     def download(self, name: str, into: NDArray[Any]) -> None:
-        """Waits for the work queued on this thread's stream."""
+        """Copy a buffer to the host, after the work that is queued on this thread's stream."""
         self._buffers[name].download(into.ctypes.data, into.nbytes, THREAD_STREAM)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _RELOAD_RETRY_SECONDS = 30
 # With "files replaced", new rows might not suit the dense graph that the caller has loaded.
-_CURED_BY_REOPENING = ("no room", "log replaced", "failed")
+_FIXED_BY_RELOAD = ("no room", "log replaced", "failed")
 
 _Snapshots = dict["Table", tuple[_native.HostTable, _native.Snapshot]]
 _snapshots: ContextVar[_Snapshots | None] = ContextVar("snapshots", default=None)
@@ -86,7 +86,7 @@ class Table:
 
         A table with a GPU cache stays as it is, because CUDA graphs may hold the cache's addresses.
         """
-        if self.host.obstacle not in _CURED_BY_REOPENING or self._caches:
+        if self.host.obstacle not in _FIXED_BY_RELOAD or self._caches:
             return
         if time.monotonic() < self._next_reload:
             return

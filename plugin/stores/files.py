@@ -17,7 +17,7 @@ from hotrow.common.progress import progress
 from hotrow.plugin import _native
 from hotrow.plugin.stores.layout import Layout
 from hotrow.plugin.stores.tier import Answer, LogPosition, Tier, rows_per_chunk
-from hotrow.plugin.updates.log import Keys, check_32_bit, last_places
+from hotrow.plugin.updates.log import Keys, check_32_bit, last_positions
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
@@ -87,7 +87,7 @@ class TableFiles:
         """The numbers of the first rows, without those whose key appears again later."""
         count = round(len(self.keys) * share)
         leading = self.keys[:count].astype(self.layout.key_type)
-        numbers = last_places(leading.astype(np.int64))
+        numbers = last_positions(leading.astype(np.int64))
         later = self.keys[count:]
         step = max(count, 1 << 23)
         for first in range(0, len(later), step):

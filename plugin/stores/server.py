@@ -6,7 +6,6 @@ import socket
 import socketserver
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.stores.log_index import LogView
 from hotrow.plugin.stores.protocol import HEALTH_CHECK, REPLY, REQUEST, STUCK
+from hotrow.plugin.stores.tier import LogPosition
 from hotrow.plugin.stores.tiered_table import TieredTable
 
 _MAX_REQUEST_BYTES = 1024
@@ -82,6 +82,11 @@ def _parse(message: bytes) -> _Request:
     return _Request(key_count, min_version, width, tag.decode(errors="replace"))
 
 
+def _error_reply(problem: str) -> bytes:
+    text = problem.encode(errors="replace")
+    return REPLY.pack(0, 0, len(text)) + text
+
+
 class _Connection(socketserver.BaseRequestHandler):
     server: RowServer
     _buffer: mmap.mmap | None = None
@@ -93,37 +98,36 @@ class _Connection(socketserver.BaseRequestHandler):
                 message, descriptors, *_ = socket.recv_fds(self.request, _MAX_REQUEST_BYTES, 1)
                 if not message:
                     return
-                lineage, problem = self._handle_message(message, descriptors)
-                text = problem.encode(errors="replace")
-                self.request.sendall(REPLY.pack(lineage, len(text)) + text)
+                self.request.sendall(self._reply_to(message, descriptors))
         except ConnectionError:
             pass  # The client has timed out and closed the connection.
 
-    def _handle_message(self, message: bytes, descriptors: list[int]) -> tuple[int, str]:
+    def _reply_to(self, message: bytes, descriptors: list[int]) -> bytes:
         try:
             if message == HEALTH_CHECK:
-                return 0, self.server.problem()
-            return self._answer(_parse(message), descriptors), ""
+                return _error_reply(self.server.problem())
+            position = self._answer(_parse(message), descriptors)
+            return REPLY.pack(position.lineage, position.version, 0)
         except (HotrowError, OSError, MemoryError) as error:
-            return 0, str(error) or repr(error)  # An empty message would mean success.
+            return _error_reply(str(error) or repr(error))  # An empty message would mean success.
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _answer(self, request: _Request, descriptors: list[int]) -> int:
-        """Returns the lineage of the log that the answer comes from."""
+    def _answer(self, request: _Request, descriptors: list[int]) -> LogPosition:
+        """Write the rows to the client's buffer, and return the version that they belong to."""
         table = self.server.tables.get(request.tag)
         if table is None or table.layout.width != request.width:
             raise HotrowError(
                 f"the store has no table {request.tag} of width {request.width}; reload the model"
             )
-        view = table.view_at(request.min_version)
+        with table.reading(request.min_version) as view:
+            if request.key_count:
+                buffer = self._map(descriptors, request.key_count * (8 + 4 + 4 * request.width))
+                self._write_rows(table, view, buffer, request.key_count)
         if request.key_count == 0:
             table.write_updates_unless_busy(_WRITE_WAIT_SECONDS)
-        else:
-            buffer = self._map(descriptors, request.key_count * (8 + 4 + 4 * request.width))
-            self._write_rows(table, view, buffer, request.key_count)
-        return view.position.lineage
+        return view.position
 
     def _write_rows(self, table: TieredTable, view: LogView, buffer: mmap.mmap, count: int) -> None:
         keys = np.frombuffer(buffer, "<i8", count)
@@ -137,8 +141,8 @@ class _Connection(socketserver.BaseRequestHandler):
                 for positions, rows in table.read(keys[step], view):
                     row_numbers[step][positions] = np.arange(written, written + len(rows))
                     written += len(rows)
-                    # This is itertools' recipe for running a loop in C.
-                    deque(map(buffer.write, rows), maxlen=0)
+                    for row in rows:
+                        buffer.write(row)
 
     def _map(self, descriptors: list[int], needed_bytes: int) -> mmap.mmap:
         if not descriptors:

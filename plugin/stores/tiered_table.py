@@ -1,8 +1,18 @@
-"""One table in the store process: its update log on top of its tiers."""
+"""One table in the store process: its update log on top of its tiers.
+
+Reads have snapshot isolation. A read takes a view of the log at one version, and gets from the log
+every row that has changed since the version that all tiers hold. It gets the rest from the tiers.
+
+Invariant: while a read is in progress, no change later than its version is written to a tier.
+
+Why it holds: a read takes the latest view and registers its version in one step. The writer first
+advances the latest view to the version that it will write, and then waits for a grace period, until
+no read of an earlier version is left. Reads never wait for the writer.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import cast
 
 import numpy as np
@@ -32,16 +42,26 @@ class TieredTable:
         self.layout, self.tiers, self._promote = source.layout, tiers, promote
         self.log: LogIndex = source.log
         self._writing = threading.Lock()
+        self._versions_being_read: list[int] = []
+        self._reads_changed = threading.Condition()
         self._narrow_index()
 
-    def view_at(self, min_version: int) -> LogView:
-        """The state to read from. This waits only if `min_version` has not been indexed yet."""
-        view = self.log.view
-        if view.position.version < min_version:
-            view = self.log.refresh()
-        if view.position.version < min_version != LATEST:
-            raise HotrowError(f"the store cannot find version {min_version}; reload the model")
-        return view
+    @contextmanager
+    def reading(self, min_version: int) -> Iterator[LogView]:
+        """Yield a view to `read` from. This waits only if `min_version` is not indexed yet."""
+        if self.log.view.position.version < min_version:
+            latest = self.log.refresh().position.version
+            if min_version != LATEST and latest < min_version:
+                raise HotrowError(f"the store cannot find version {min_version}; reload the model")
+        with self._reads_changed:
+            view = self.log.view
+            self._versions_being_read.append(view.position.version)
+        try:
+            yield view
+        finally:
+            with self._reads_changed:
+                self._versions_being_read.remove(view.position.version)
+                self._reads_changed.notify_all()
 
     def read(self, keys: Keys, view: LogView) -> Iterator[FoundRows]:
         """Yield the positions and rows of the keys that exist."""
@@ -75,17 +95,27 @@ class TieredTable:
         if self._writing.acquire(timeout=wait_seconds):
             try:
                 with suppress(HotrowError):
-                    self._write_updates()
+                    self._write_updates(wait_seconds)
             finally:
                 self._writing.release()
 
-    def _write_updates(self) -> None:
+    def _write_updates(self, wait_seconds: float | None = None) -> None:
         # The lowest tier goes first, so that a row is never only in a tier that may evict it.
         for tier in reversed(self.tiers):
             position = self.log.view.position
             if tier.version < position.version and tier.accepts_updates(position):
-                tier.write_updates(*self.log.changes_after(tier.version))
+                deltas, position = self.log.changes_after(tier.version)
+                if not self._wait_for_reads_before(position.version, wait_seconds):
+                    return
+                tier.write_updates(deltas, position)
                 self._narrow_index()
+
+    def _wait_for_reads_before(self, version: int, seconds: float | None) -> bool:
+        def have_ended() -> bool:
+            return all(each >= version for each in self._versions_being_read)
+
+        with self._reads_changed:
+            return self._reads_changed.wait_for(have_ended, seconds)
 
     def _narrow_index(self) -> None:
         self.log.set_required_version(min(tier.version for tier in self.tiers))

@@ -85,14 +85,14 @@ def check_not_refused(folder: Path) -> None:
 
 
 class LiveTable:
-    """`patience` is how many seconds to wait for running servers."""
+    """`timeout` is how many seconds to wait for running servers."""
 
-    def __init__(self, config: _native.TableConfig, patience: float = 30) -> None:
+    def __init__(self, config: _native.TableConfig, timeout: float = 30) -> None:
         self._config = config
         if not config.is_tiered:
             count_rows(Path(config.folder), config.width)  # Checks that the files are there.
         self.log = TableLog(config.folder, config.width)
-        self._servers = Servers(self.log.folder, patience)
+        self._servers = Servers(self.log.folder, timeout)
 
     def update(
         self, delta: Delta, source: str, force: bool = False, base: DeltaBase | None = None

@@ -43,7 +43,7 @@ def key_note(config: _native.TableConfig) -> dict[str, int]:
     return {"key_bits": 32} if config.keys_are_32_bit else {}
 
 
-def last_places(keys: Keys) -> NDArray[np.intp]:
+def last_positions(keys: Keys) -> NDArray[np.intp]:
     """The position of each distinct key's last occurrence, in ascending order."""
     _, from_the_end = np.unique(keys[::-1], return_index=True)
     return np.sort(len(keys) - 1 - from_the_end)

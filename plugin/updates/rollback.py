@@ -5,7 +5,7 @@ import numpy as np
 from hotrow.bundle.delta import Delta
 from hotrow.bundle.table_files import KEY_FILE, chunk_slices, map_table
 from hotrow.common.errors import HotrowError
-from hotrow.plugin.updates.log import Keys, TableLog, last_places, signed_keys
+from hotrow.plugin.updates.log import Keys, TableLog, last_positions, signed_keys
 
 _FLOATS_PER_KEY = 2
 
@@ -44,5 +44,5 @@ def _read_from_files(wanted: Keys, log: TableLog, keys_are_32_bit: bool) -> Delt
         for chunk in chunk_slices(len(keys), _FLOATS_PER_KEY)
     ]
     rows = np.concatenate(found)
-    rows = rows[last_places(as_logged(keys[rows]))]
+    rows = rows[last_positions(as_logged(keys[rows]))]
     return Delta.of(as_logged(keys[rows]), vectors[rows])

@@ -17,10 +17,10 @@ _POLL_SECONDS = 0.002
 # The keys are the names in plugin/core/table/obstacle.h.
 _EXPLANATIONS = {
     "": "did not catch up in time; one of its processes may be stopped",
-    "no room": "has too few spare rows for the next; it needs a reload, which makes room",
+    "no room": "has too few spare rows for the next version; it needs a reload, which makes room",
     "shared": "shares this table with another version of the model; it goes on when one unloads",
     "bad log": "cannot follow the log; its own output says why",
-    "log missing": "its log has been deleted; restore the log, or reload the model",
+    "log missing": "has lost its log; restore the log, or reload the model",
     "log replaced": "cannot follow the log, which has been replaced; it needs a reload",
     "files replaced": "cannot follow the log, which is for newer table files; it needs a reload",
     "failed": "has stopped applying updates; it needs a reload",
@@ -30,10 +30,10 @@ _OTHER_HISTORY = ("log missing", "log replaced", "files replaced")
 
 
 class Servers:
-    """`patience` is how many seconds each wait may take. That includes a server's own reload."""
+    """`timeout` is how many seconds each wait may take. That includes a server's own reload."""
 
-    def __init__(self, folder: Path, patience: float) -> None:
-        self._folder, self._patience = folder, patience
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self._folder, self._timeout = folder, timeout
 
     def statuses(self) -> list[Status]:
         return _native.read_statuses(str(self._folder))
@@ -53,7 +53,7 @@ class Servers:
         self._wait(lambda server: server.version <= version or has_other_history(server))
 
     def _wait(self, is_ready: Callable[[Status], bool]) -> None:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while unready := [server for server in self.statuses() if not is_ready(server)]:
             if all(map(self._needs_an_operator, unready)) or time.monotonic() > deadline:
                 raise HotrowError(

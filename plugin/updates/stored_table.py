@@ -12,7 +12,7 @@ from hotrow.bundle.integrity import check_table, find_bundle_of
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import MAX_WIDTH
-from hotrow.plugin.updates.log import Keys, NetChange, Rows, TableLog, last_places
+from hotrow.plugin.updates.log import Keys, NetChange, Rows, TableLog, last_positions
 
 
 def _width_of(folder: Path) -> int:
@@ -50,7 +50,7 @@ class StoredTable:
         if log.has_32_bit_keys and file_keys.max() >= 2**31:
             # The log's keys are signed and the file's are not. Use the file's form for both.
             keys, deleted = keys % 2**32, deleted % 2**32
-        kept = last_places(keys)
+        kept = last_positions(keys)
         kept = kept[~np.isin(keys[kept], deleted)]
         return cls(keys[kept], log.version, kept, file_keys, file_rows, updates)
 

@@ -18,7 +18,7 @@ from support.updates import Mirror
 SCHEMA = json.loads(resources.files("hotrow.hps_config").joinpath("hps.schema.json").read_text())
 
 
-def remarks(path):
+def key_warnings(path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         read_config(path)
         read_config(path)
@@ -28,7 +28,7 @@ def remarks(path):
 def test_an_unknown_key_is_a_warning_with_a_suggestion(tmp_path):
     entry = model_entry("t", 4, gpucachper=0.1, colour="red", supportlonglong=True)
     top = {"peristent_db": {}, "volatile_db": {"adress": "x"}, "$schema": "hps.schema.json"}
-    assert remarks(write_config(tmp_path / "c.json", entry, **top)) == [
+    assert key_warnings(write_config(tmp_path / "c.json", entry, **top)) == [
         "peristent_db is unknown, and ignored; did you mean persistent_db?",
         "models[0].gpucachper is unknown, and ignored; did you mean gpucacheper?",
         "models[0].colour is unknown, and ignored",
@@ -40,12 +40,12 @@ def test_an_unknown_key_is_a_warning_with_a_suggestion(tmp_path):
 def test_a_key_without_effect_is_reported_once_with_its_reason(tmp_path, fixtures):
     idle = {"thread_pool_size": 4, "num_of_worker_buffer_in_pool": 2, "hit_rate_threshold": 0.5}
     models = [model_entry("t", 4, model=name, **idle) for name in "ab"]
-    assert remarks(write_config(tmp_path / "c.json", *models)) == [
+    assert key_warnings(write_config(tmp_path / "c.json", *models)) == [
         "hit_rate_threshold has no effect: lookups are exact at any hit rate",
         "num_of_worker_buffer_in_pool, thread_pool_size have no effect: "
         "lookups need no pool of workspaces or threads",
     ]
-    assert HpsConfig.read(fixtures / "bundle_v1" / "hps.json").remarks() == []
+    assert HpsConfig.read(fixtures / "bundle_v1" / "hps.json").key_warnings() == []
 
 
 def test_the_shipped_schema_is_current_and_catches_mistakes(tmp_path):
@@ -61,7 +61,7 @@ def test_hps_samples_have_no_unknown_key_and_fit_the_schema(real_data):
     assert "line 20" in hotrow_error("config", "check", "--no-tables", folder / "light.json")
     assert "is valid" in hotrow("config", "check", "--no-tables", folder / "backend_old_tiers.json")
     for path in set(folder.glob("*.json")) - {folder / "light.json"}:
-        assert not any("unknown" in remark for remark in HpsConfig.read(path).remarks())
+        assert not any("unknown" in message for message in HpsConfig.read(path).key_warnings())
         jsonschema.validate(json.loads(path.read_text()), SCHEMA)
 
 

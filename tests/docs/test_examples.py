@@ -166,4 +166,4 @@ def test_the_sections_of_hps_json_are_valid():
         for block in blocks(ROOT / "docs" / page, "json"):
             text = json.dumps(json.loads(whole) | json.loads(f"{{{block}}}"))
             config = HpsConfig.parse(text, page)
-            assert config.stores_of(config.models[0]) and not config.remarks()
+            assert config.stores_of(config.models[0]) and not config.key_warnings()

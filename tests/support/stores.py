@@ -51,8 +51,9 @@ def read_directly(store, keys):
 
 def read_rows(table, keys):
     out = np.full((len(keys), table.layout.width), DEFAULT, np.float32)
-    for positions, rows in table.read(np.asarray(keys), table.view_at(LATEST)):
-        out[positions] = np.frombuffer(b"".join(rows), "<f4").reshape(-1, table.layout.width)
+    with table.reading(LATEST) as view:
+        for positions, rows in table.read(np.asarray(keys), view):
+            out[positions] = np.frombuffer(b"".join(rows), "<f4").reshape(-1, table.layout.width)
     return out
 
 

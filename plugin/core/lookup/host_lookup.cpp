@@ -73,8 +73,7 @@ class HostTable::RowFinder {
 
   void find_in_all_tiers(uint64_t count, const Pooling& pooling) {
     found_.resize(count);
-    std::vector<int64_t> missed;
-    std::vector<uint64_t> positions;
+    std::vector<uint64_t> missed;
     for (uint64_t i = 0; i < count; ++i) {
       if (i + kBatch < count) index_.prefetch(key_at(i + kBatch));
       if (!pooling.is_member(keys_[i])) continue;
@@ -83,11 +82,25 @@ class HostTable::RowFinder {
       if (found_[i]) {
         note_use(table_.memory(), table_.config_.tier.policy, held.entry);
       } else {
-        missed.push_back(key_at(i));
-        positions.push_back(i);
+        missed.push_back(i);
       }
     }
-    from_store_.emplace(table_.fetch(missed));
+    fetch(missed);
+    if (missed.empty() || from_store_->version() == table_.memory().version_at(epoch_)) return;
+    // The store has a later version than the hits, so the whole lookup is answered from that one.
+    std::vector<uint64_t> all;
+    for (uint64_t i = 0; i < count; ++i) {
+      if (pooling.is_member(keys_[i])) all.push_back(i);
+    }
+    if (all.size() > missed.size()) fetch(all);
+  }
+
+  void fetch(const std::vector<uint64_t>& positions) {
+    std::vector<int64_t> keys;
+    keys.reserve(positions.size());
+    for (const uint64_t position : positions) keys.push_back(key_at(position));
+    from_store_.reset();  // This frees its connection for the next request.
+    from_store_.emplace(table_.fetch(keys));
     for (uint64_t i = 0; i < positions.size(); ++i) found_[positions[i]] = from_store_->rows[i];
   }
 

@@ -63,6 +63,13 @@ std::unique_ptr<Segment> find_segment(const std::string& prefix, const std::stri
 
 bool follows_its_log(const Segment& segment) { return !TableMemory(segment).header().is_stalled(); }
 
+// A copy whose log was deleted serves on, but a new load must give what the folder holds now.
+bool is_up_to_date(const Segment& segment) {
+  const TableMemory memory(segment);
+  const bool has_log = !identity_of(concat(memory.header().folder, "/updates.log")).empty();
+  return follows_its_log(segment) && (memory.version() == 0 || has_log);
+}
+
 bool has_updates(const TableConfig& config) {
   const auto log = UpdateLog::open(config.folder, config.format.width);
   return log && !log->read_new().empty();
@@ -95,7 +102,9 @@ std::shared_ptr<HostTable> HostTable::open(const TableConfig& as_written,
       [&] {
         return std::shared_ptr<HostTable>(new HostTable(config, as_written.folder, progress));
       },
-      [](const HostTable& table) { return follows_its_log(table.segment()); });
+      [&](const HostTable& table) {
+        return config.frozen ? follows_its_log(table.segment()) : is_up_to_date(table.segment());
+      });
 }
 
 HostTable::HostTable(const TableConfig& config, const std::string& folder_as_written,
@@ -155,7 +164,7 @@ void HostTable::attach_or_load(const std::string& folder_as_written, const Progr
   const std::string role = role_suffix(config_);
 
   segment_ = find_segment(prefix, "", [&](const Segment& segment) {
-    return follows_its_log(segment) && TableMemory(segment).header().epochs.has_source(source_);
+    return is_up_to_date(segment) && TableMemory(segment).header().epochs.has_source(source_);
   });
   if (segment_) return register_handle();
 
@@ -195,7 +204,7 @@ std::string HostTable::describe_obstacle() const {
 }
 
 std::string HostTable::needs_reload() const {
-  return is_cured_by_reload(obstacle()) ? describe_obstacle() : "";
+  return is_fixed_by_reload(obstacle()) ? describe_obstacle() : "";
 }
 
 void HostTable::fail_after_grace_period() const {

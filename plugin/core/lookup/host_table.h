@@ -16,6 +16,9 @@ class Follower;
 // Rows from a tiered table's store, in the table's storage format.
 struct FetchedRows {
   std::vector<const std::byte*> rows;  // One for each requested key; null if the key is absent.
+  // The log version of the rows. It is later than the table's while an update is being applied.
+  uint64_t version() const { return answer.version; }
+
   // These two own the memory that `rows` points into.
   StoreClient::Answer answer;
   std::vector<std::byte> converted;

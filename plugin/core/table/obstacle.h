@@ -21,14 +21,14 @@ constexpr const char* kObstacleNames[] = {
     "", "no room", "shared", "bad log", "log missing", "log replaced", "files replaced", "failed"};
 
 // Whether loading the table again would bring it up to date.
-inline bool is_cured_by_reload(Obstacle obstacle) {
+inline bool is_fixed_by_reload(Obstacle obstacle) {
   return obstacle == Obstacle::kNoRoom || obstacle == Obstacle::kLogReplaced ||
          obstacle == Obstacle::kFilesReplaced || obstacle == Obstacle::kFailed;
 }
 
 // Whether the log has versions that this copy of the table may never serve.
 inline bool is_stall(Obstacle obstacle) {
-  return is_cured_by_reload(obstacle) || obstacle == Obstacle::kBadLog;
+  return is_fixed_by_reload(obstacle) || obstacle == Obstacle::kBadLog;
 }
 
 }  // namespace hotrow

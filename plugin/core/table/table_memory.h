@@ -71,7 +71,7 @@ static_assert(sizeof(TableHeader) <= Segment::kAlignment);
 // admission, so a stale or lost one changes no answer.
 struct Miss {
   std::atomic<int64_t> key;
-  std::atomic<uint32_t> sightings;
+  std::atomic<uint32_t> count;
 };
 
 // The host index as readers use it. These methods are safe while the writer changes the index.
@@ -143,6 +143,8 @@ class TableMemory {
   std::atomic<uint32_t>* uses() const { return at<std::atomic<uint32_t>>(shape().uses_offset()); }
   std::byte* rows() const { return data_ + shape().rows_offset(); }
   uint64_t version() const { return header().versions[header().epochs.generation % 2]; }
+  // The caller must hold a Snapshot of this epoch.
+  uint64_t version_at(Epoch epoch) const { return header().versions[epoch.parity]; }
 
  private:
   template <typename T>

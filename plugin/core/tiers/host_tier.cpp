@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <iterator>
 #include <random>
 
 #include "core/table/hot_keys.h"
@@ -62,9 +63,9 @@ void note_use(const TableMemory& memory, OverflowPolicy policy, const IndexEntry
 void note_miss(const TableMemory& memory, int64_t key) {
   const uint64_t hash = key * 0x9E3779B97F4A7C15 >> 32;
   Miss& miss = memory.misses()[hash * memory.shape().miss_slots() >> 32];
-  const uint32_t sightings = miss.sightings.load(kRelaxed);
-  if (sightings > 1) return;
-  miss.sightings.store(miss.key.load(kRelaxed) == key ? sightings + 1 : 1, kRelaxed);
+  const uint32_t count = miss.count.load(kRelaxed);
+  if (count > 1) return;
+  miss.count.store(miss.key.load(kRelaxed) == key ? count + 1 : 1, kRelaxed);
   miss.key.store(key, kRelaxed);
   memory.header().has_misses.store(true, kRelaxed);
 }
@@ -95,7 +96,7 @@ const IndexEntry* HostTier::find(int64_t key) const {
 bool HostTier::maintain() {
   const Clock::time_point now = Clock::now();
   memory_.header().clock = now.time_since_epoch() / kClockTick;
-  if (now < next_attempt_) return false;
+  if (now < next_attempt_ || store_is_ahead()) return false;
   try {
     admit_misses();
     return warm() || refresh();
@@ -113,14 +114,14 @@ void HostTier::admit_misses() {
   Miss* const misses = memory_.misses();
   const uint32_t required_misses = has_overflowed_ || free_rows() == 0 ? 2 : 1;
   for (Miss *miss = misses, *end = misses + memory_.shape().miss_slots(); miss < end; ++miss) {
-    if (miss->sightings.load(kRelaxed) < required_misses) continue;
-    miss->sightings.store(0, kRelaxed);
+    if (miss->count.load(kRelaxed) < required_misses) continue;
+    miss->count.store(0, kRelaxed);
     if (const int64_t key = miss->key.load(kRelaxed); !find(key)) keys.push_back(key);
   }
   if (keys.empty()) return;
   if (free_rows() == 0) evict();
   keys.resize(std::min(keys.size(), free_rows()));
-  reload(keys, memory_.version());
+  reload(keys);
 }
 
 bool HostTier::warm() {
@@ -129,7 +130,7 @@ bool HostTier::warm() {
     warm_keys_ = std::vector<int64_t>();
     return false;
   }
-  reload({warm_keys_.rbegin(), warm_keys_.rbegin() + count}, memory_.version());
+  if (!reload({warm_keys_.rbegin(), warm_keys_.rbegin() + count})) return false;
   warm_keys_.resize(warm_keys_.size() - count);
   return true;
 }
@@ -144,7 +145,7 @@ bool HostTier::refresh() {
   for (uint64_t i = refreshed_entries_; i < end; ++i) {
     if (index_.entries[i].location != kNowhere) keys.push_back(index_.entries[i].key);
   }
-  reload(keys, memory_.version());
+  if (!reload(keys)) return false;
   refreshed_entries_ = end % index_.size();
   if (refreshed_entries_ == 0) next_refresh_ = Clock::now() + seconds(settings.interval_seconds);
   return true;
@@ -172,11 +173,14 @@ void HostTier::evict() {
   drop(victims);
 }
 
-void HostTier::reload(const std::vector<int64_t>& all_keys, uint64_t min_version) {
+bool HostTier::reload(const std::vector<int64_t>& all_keys) {
   const RowFormat format = config_.format;
   std::vector<std::byte> encoded(format.bytes());
   for_each_batch(all_keys, step_, [&](const std::vector<int64_t>& keys) {
-    const StoreClient::Answer answer = store_.fetch(keys, min_version);
+    if (store_is_ahead()) return;
+    const StoreClient::Answer answer = store_.fetch(keys, memory_.version());
+    store_version_ = answer.version;
+    if (store_is_ahead()) return;
     Delta delta;
     std::vector<const float*> rows;
     std::vector<int64_t> admitted;
@@ -202,6 +206,7 @@ void HostTier::reload(const std::vector<int64_t>& all_keys, uint64_t min_version
       note_use(memory_, config_.tier.policy, entry);
     }
   });
+  return !store_is_ahead();
 }
 
 void HostTier::drop(const std::vector<int64_t>& all_keys) {
@@ -210,22 +215,49 @@ void HostTier::drop(const std::vector<int64_t>& all_keys) {
   });
 }
 
-void HostTier::apply(const Delta& delta, uint64_t version) {
-  std::vector<int64_t> held;
+std::vector<int64_t> HostTier::find_cached(const Delta& delta) const {
+  std::vector<int64_t> cached;
   for (const std::vector<int64_t>* keys : {&delta.keys, &delta.deleted}) {
     for (const int64_t key : *keys) {
       const IndexEntry* entry = find(index_key(key, config_.keys_are_32_bit));
-      if (entry) held.push_back(entry->key);
+      if (entry) cached.push_back(entry->key);
     }
   }
+  std::sort(cached.begin(), cached.end());
+  cached.erase(std::unique(cached.begin(), cached.end()), cached.end());
+  return cached;
+}
+
+void HostTier::apply(const Delta& delta, uint64_t version) {
   try {
     // Lookups ask for this version once it is published, and must not have to wait for it.
-    store_.wait_for_version(version);
-    reload(held, version);
+    store_version_ = store_.wait_for_version(version);
   } catch (const Error&) {
-    drop(held);  // Lookups of these keys then go to the store, and never get stale rows.
+    // The cached rows come from the log. Lookups that need the store report its failure.
   }
-  writer_.apply({}, version);
+  // One generation can change only so many rows. The others are evicted, and return as they miss.
+  const std::vector<int64_t> cached = find_cached(delta);
+  const uint64_t room = writer_.room();
+  if (cached.size() > room) drop({cached.begin() + room, cached.end()});
+
+  const auto is_cached = [&](int64_t key) { return find(index_key(key, config_.keys_are_32_bit)); };
+  Delta changes;
+  std::copy_if(delta.deleted.begin(), delta.deleted.end(), std::back_inserter(changes.deleted),
+               is_cached);
+  std::vector<bool> is_taken;
+  for (const int64_t key : delta.keys) {
+    is_taken.push_back(is_cached(key));
+    if (is_taken.back()) changes.keys.push_back(key);
+  }
+  if (!changes.keys.empty()) {
+    changes.read_rows = [&](const RowSink& sink) {
+      uint64_t position = 0;
+      delta.read_rows([&](uint64_t i, const float* row) {
+        if (is_taken[i]) sink(position++, row);
+      });
+    };
+  }
+  if (!writer_.apply(changes, version)) fail("an update did not fit in the host tier");
 }
 
 }  // namespace hotrow

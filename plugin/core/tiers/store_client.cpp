@@ -92,7 +92,7 @@ StoreClient::Answer StoreClient::fetch(const std::vector<int64_t>& keys, uint64_
   return request(keys, min_version);
 }
 
-void StoreClient::wait_for_version(uint64_t version) { request({}, version); }
+uint64_t StoreClient::wait_for_version(uint64_t version) { return request({}, version).version; }
 
 StoreClient::Answer StoreClient::request(const std::vector<int64_t>& keys, uint64_t min_version) {
   // A table that has just been opened is still at version 0, but must serve all that was logged.
@@ -123,6 +123,7 @@ StoreClient::Answer StoreClient::request(const std::vector<int64_t>& keys, uint6
   if (!reply.error.empty()) throw StoreError(concat("table '", config_.name, "': ", reply.error));
   check_lineage(reply.lineage, known_lineage);
   has_seen_latest_ = true;
+  answer.version = reply.version;
   answer.rows.resize(keys.size());
   for (uint64_t i = 0; i < keys.size(); ++i) {
     answer.rows[i] = numbers[i] < 0 ? nullptr : values + int64_t{numbers[i]} * width;

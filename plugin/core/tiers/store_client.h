@@ -30,6 +30,8 @@ class StoreClient {
 
     // For each key, its float32 row, or null if the table does not have the key.
     std::vector<const float*> rows;
+    // The version of the update log that all the rows belong to.
+    uint64_t version = 0;
 
    private:
     StoreClient& client_;
@@ -42,8 +44,8 @@ class StoreClient {
   // Returns rows from version `min_version` of the update log or a later one. Throws StoreError
   // within store_timeout_ms unless every tier that it needs answers.
   Answer fetch(const std::vector<int64_t>& keys, uint64_t min_version = kLatestVersion);
-  // Returns when a fetch of this version would not have to wait for the store to read its log.
-  void wait_for_version(uint64_t version);
+  // Waits until the store has read its log up to `version`, and returns the version that it is at.
+  uint64_t wait_for_version(uint64_t version);
 
  private:
   class CircuitBreaker;

@@ -1,7 +1,7 @@
 // The protocol. A request is a RequestHeader followed by the table's tag, and carries the
 // descriptor of a shared buffer. The buffer holds the int64 keys, then one int32 for each key,
 // which the store sets to the number of its row or to -1, and then room for the rows. The reply is
-// a uint64 lineage, a uint32 length and an error message of that length.
+// a ReplyHeader followed by an error message.
 //
 // A request without keys waits until the store has `min_version`. One that is all zeros is a health
 // check, whose error message says why the databases cannot answer.
@@ -29,6 +29,12 @@ struct RequestHeader {
   uint64_t min_version;
   uint32_t width;
   uint32_t tag_bytes;
+};
+
+struct __attribute__((packed)) ReplyHeader {
+  uint64_t lineage;
+  uint64_t version;
+  uint32_t error_bytes;
 };
 
 [[noreturn]] void fail_with_errno() { fail(std::strerror(errno)); }
@@ -80,14 +86,10 @@ bool StoreConnection::wait_for_reply(Clock::time_point deadline) const {
 }
 
 StoreConnection::Reply StoreConnection::receive(Clock::time_point deadline) const {
-  Reply reply;
-  uint32_t length;
-  char header[sizeof reply.lineage + sizeof length];
-  receive_bytes(header, sizeof header, deadline);
-  std::memcpy(&reply.lineage, header, sizeof reply.lineage);
-  std::memcpy(&length, header + sizeof reply.lineage, sizeof length);
-  reply.error.resize(length);
-  receive_bytes(reply.error.data(), length, deadline);
+  ReplyHeader header;
+  receive_bytes(&header, sizeof header, deadline);
+  Reply reply{header.lineage, header.version, std::string(header.error_bytes, '\0')};
+  receive_bytes(reply.error.data(), reply.error.size(), deadline);
   return reply;
 }
 

@@ -17,10 +17,11 @@ class StoreConnection {
   using Clock = std::chrono::steady_clock;
 
   // This is part of the socket's name, so builds that disagree about the protocol never meet.
-  static constexpr int kProtocolVersion = 2;
+  static constexpr int kProtocolVersion = 3;
 
   struct Reply {
     uint64_t lineage;   // Identifies the update log that the rows come from. Zero without a log.
+    uint64_t version;   // All the rows belong to this version of the log.
     std::string error;  // Empty on success.
   };
 

@@ -21,7 +21,7 @@ def _print_history(table: "LiveTable") -> None:
             f"{note['time']}, {note['source']}"
         )
     for server in table.servers():
-        obstacle = f" (held up: {server.obstacle})" if server.obstacle else ""
+        obstacle = f" (stalled: {server.obstacle})" if server.obstacle else ""
         print(f"served: version {server.version}, room for {server.room:,} keys{obstacle}")
 
 

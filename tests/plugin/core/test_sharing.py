@@ -131,7 +131,7 @@ def test_versions_share_an_unchanged_table_and_updates_wait_for_one_to_go(tmp_pa
         old, new, *others = (case.open() for case in (first, second, changed, reordered, unrelated))
     assert len(segments() - before) == 4
 
-    live, row = live_table(second.config, patience=0.5), old.lookup(np.array([1]))
+    live, row = live_table(second.config, timeout=0.5), old.lookup(np.array([1]))
     with pytest.raises(hotrow.HotrowError, match="shares this table with another version"):
         live.wait_until_served(live.update(Delta.of([1], np.ones((1, 16))), "test"))
     assert_same_bits(old.lookup(np.array([1])), row)

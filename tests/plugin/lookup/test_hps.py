@@ -71,7 +71,7 @@ def test_threads_share_an_instance(tmp_path):
         (lambda hps: hps.lookup_pooled([1], "m", 0), r"expected \[bags, size\]"),
         (lambda hps: hps.lookup_pooled([[1]], "m", 0, combiner="max"), "combiner: found 'max'"),
         (lambda hps: hps.lookup_pooled([1], "m", 0, offsets=[0, 2]), "run from 0 to 1"),
-        (lambda hps: hps.lookup_pooled([1], "m", 0, offsets=[0, 5, 1]), "never fall"),
+        (lambda hps: hps.lookup_pooled([1], "m", 0, offsets=[0, 5, 1]), "never decrease"),
         (lambda hps: hps.lookup_pooled([[1]], "m", 0, weights=[1]), "weights: found shape"),
     ],
 )

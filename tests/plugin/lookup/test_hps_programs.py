@@ -69,6 +69,17 @@ def test_dlpack(case, device, wrap, moved):
     assert_same_bits(out.cpu().numpy(), expected)
 
 
+def test_a_capsule_can_still_be_used_after_a_lookup(case):
+    hps, keys = HPS(case.config), case.queries(4)
+    capsule = to_dlpack(torch.zeros(4, 16))
+    hps.lookup_fromdlpack(to_dlpack(torch.tensor(keys)), capsule, "m", 0)
+    assert_same_bits(torch.from_dlpack(capsule).numpy(), case.expected(keys))
+    with pytest.raises(HotrowError, match="an unused DLPack capsule"):
+        hps.lookup_fromdlpack(keys, capsule, "m", 0)
+    with pytest.raises(HotrowError, match="out_tensor: the elements must be plain"):
+        hps.lookup_fromdlpack(keys, torch.zeros(4, 16, dtype=torch.bfloat16), "m", 0)
+
+
 def test_dlpack_takes_numpy_and_refuses_what_it_cannot_fill(case):
     hps, keys, out = HPS(case.config), case.queries(4), np.zeros((4, 16), np.float16)
     hps.lookup_fromdlpack(keys, out, "m", 0)

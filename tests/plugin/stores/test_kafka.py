@@ -251,20 +251,20 @@ def test_any_message_is_decoded_exactly_or_refused_with_a_cause(message, key_typ
             decode_message(layout, message)
 
 
-def test_empty_and_unloadable_messages_are_skipped_with_their_causes(tmp_path, faulty, capfd):
+def test_empty_and_unloadable_messages_are_skipped_with_their_causes(tmp_path, faulty, caplog):
     config = table_config(make_case(tmp_path, storage="int8"))
     unloadable = hps_message(Delta.of([7], np.full((1, 16), np.inf)))
     faulty.send(None, b"", b"HCTR\xff\xff\xff\xff.", unloadable, hps_message(some_delta(1)))
     with consuming(faulty.source.model_copy(update={"max_commit_interval": 1}), config):
         eventually(lambda: logged_offset(config) == 5)
-    said = capfd.readouterr().err
+    said = caplog.text
     for offset, cause in enumerate(["HCTR", "HCTR", "rows of 4294967295 bytes", "key 7"]):
         assert cause in said.partition(f"offset {offset}: skipped")[2].partition("\n")[0]
 
 
 @pytest.mark.parametrize(("offset", "cause"), [(None, "have deleted"), (99, "a new one")])
 def test_a_topic_that_does_not_go_on_from_the_log_is_reported(
-    tmp_path, faulty, capfd, offset, cause
+    tmp_path, faulty, caplog, offset, cause
 ):
     config = table_config(make_case(tmp_path))
     if offset:
@@ -274,7 +274,8 @@ def test_a_topic_that_does_not_go_on_from_the_log_is_reported(
     faulty.send(*[hps_message(some_delta(1, 12_000))] * (1 if offset else 8))
     with consuming(faulty.source, config):
         eventually(lambda: logged_offset(config) == (1 if offset else 8))
-    assert f"expected {offset or 0}; the" in (said := capfd.readouterr().err) and cause in said
+    assert f"expected {offset or 0}; the" in caplog.text
+    assert cause in caplog.text
 
 
 def test_sending_waits_for_a_topic_that_is_being_created(tmp_path, faulty):

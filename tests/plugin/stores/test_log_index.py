@@ -46,7 +46,7 @@ def test_updates_over_a_read_only_tier_take_no_lasting_memory(tmp_path):
         mirror.update(np.arange(first, first + 100_000))
     tracemalloc.start()
     try:
-        table.view_at(LATEST)
+        table.log.refresh()
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -69,7 +69,7 @@ def test_lookups_get_new_rows_while_the_database_is_still_being_written(tmp_path
     case = make_case(tmp_path, 200)
     table, mirror = open_over(case, SlowTier), Mirror(case)
     mirror.churn(20)
-    table.view_at(LATEST)
+    table.log.refresh()
     writer = threading.Thread(target=table.maintain)
     writer.start()
     try:
@@ -80,3 +80,26 @@ def test_lookups_get_new_rows_while_the_database_is_still_being_written(tmp_path
     finally:
         may_finish.set()
         writer.join()
+
+
+def test_an_update_is_not_written_to_the_database_under_an_earlier_read(tmp_path):
+    written = []
+
+    class WritableTier(FileTier):
+        def accepts_updates(self, log):
+            return True
+
+        def write_updates(self, deltas, log):
+            written.append(log.version)
+            self.version = log.version
+
+    case = make_case(tmp_path, 200)
+    table, mirror = open_over(case, WritableTier), Mirror(case)
+    with table.reading(LATEST):
+        mirror.churn(20)
+        table.log.refresh()
+        table.write_updates_unless_busy(0)
+        assert written == []
+    with table.reading(LATEST):
+        table.write_updates_unless_busy(0)
+        assert written == [1]

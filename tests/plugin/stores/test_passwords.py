@@ -46,7 +46,7 @@ def test_no_repr_or_remark_shows_it():
     config = parse(
         volatile_db=LOGIN | {"pasword": SECRET}, update_source={"sasl.password": SECRET}, **LOGIN
     )
-    shown = f"{config} {config!r} {config.volatile_db} {config.remarks()}"
+    shown = f"{config} {config!r} {config.volatile_db} {config.key_warnings()}"
     assert "127.0.0.1:7000" in shown and "did you mean password?" in shown
     assert SECRET not in shown
 

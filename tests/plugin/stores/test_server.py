@@ -67,7 +67,7 @@ def request(count, width=WIDTH, tag=None, extra=0):
 def ask(connection, message, *files):
     socket.send_fds(connection, [message], [file.fileno() for file in files])
     with connection.makefile("rb") as reply:
-        return reply.read(REPLY.unpack(reply.read(REPLY.size))[1]).decode()
+        return reply.read(REPLY.unpack(reply.read(REPLY.size))[-1]).decode()
 
 
 def check_a_lookup(connection, case):

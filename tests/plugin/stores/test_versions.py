@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import hotrow
 from hotrow import HotrowError
 from hotrow.benchmarks.stores.redis_servers import address_of, redis_program, running_redis
+from hotrow.bundle.delta import Delta
 from hotrow.plugin.stores.store import Store
 from hotrow.plugin.stores.watch import store_problem
 from support.stores import (
@@ -24,7 +27,7 @@ from support.stores import (
     with_stores,
 )
 from support.tables import assert_same_bits, make_case
-from support.updates import Mirror
+from support.updates import Mirror, live_table
 from support.waiting import eventually
 
 ALL_KEYS = np.arange(700)
@@ -174,6 +177,31 @@ def test_a_deleted_log_leaves_none_of_its_rows_behind(tmp_path, version):
     with pytest.raises(HotrowError, match="reload the model"):
         table.lookup(ALL_KEYS)
     check(case.open(), case)
+
+
+def test_a_lookup_sees_all_of_a_delta_or_none(tmp_path, database):
+    keys = np.arange(6000)
+    case = with_stores(make_case(tmp_path, keys=keys, **SMALL_TIER), **database.sections)
+    hotrow.write_table(tmp_path / "table", keys, np.zeros((len(keys), 16)))
+    table, live = case.open(), live_table(case.config)
+    assert 0 < table.host.row_count < len(keys)
+    seen, done = [0], threading.Event()
+
+    def check_lookups():
+        while not done.is_set():
+            rows = table.lookup(keys)
+            assert seen[-1] <= rows.min() == rows.max()
+            seen.append(rows.min())
+
+    with ThreadPoolExecutor() as pool:
+        checker = pool.submit(check_lookups)
+        try:
+            for value in range(1, 9):
+                live.update(Delta.of(keys, np.full((len(keys), 16), value)), "test")
+                eventually(lambda value=value: seen[-1] == value or checker.done())
+        finally:
+            done.set()
+    checker.result()
 
 
 def test_a_repeated_key_keeps_its_last_row(tmp_path, database, version):

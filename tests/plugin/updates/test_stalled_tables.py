@@ -33,7 +33,7 @@ def test_a_served_table_without_room_asks_for_a_reload(tmp_path, device, caplog)
     version = mirror.update(np.arange(6) + 200, force=True)
     assert "too few spare rows" in eventually(table.needs_reload)
     with pytest.raises(HotrowError, match=r"version 2 is safe in the log.*too few spare rows"):
-        live_table(case.config, patience=0).wait_until_served(version)
+        live_table(case.config, timeout=0).wait_until_served(version)
     eventually(lambda: "changes 6 keys, and there is room for 5" in caplog.text)
     assert_same_bits(table.lookup(keys, device), rows)
     fresh = case.open()
@@ -51,7 +51,16 @@ def test_a_table_in_a_program_makes_room_by_itself(tmp_path):
         mirror.check(table)
 
 
-def test_a_stalled_table_fails_after_the_grace_period_until_it_is_cured(tmp_path, monkeypatch):
+def test_a_load_after_the_log_was_deleted_gives_the_files(tmp_path):
+    case = make_case(tmp_path, 100)
+    updated, mirror = case.open(), Mirror(case)
+    mirror.churn(10)
+    (tmp_path / "table" / "updates.log").unlink()
+    assert_same_bits(case.open().lookup(case.keys), case.rows)
+    mirror.check(updated)
+
+
+def test_a_stalled_table_fails_after_the_grace_period_until_it_is_repaired(tmp_path, monkeypatch):
     case, log = make_case(tmp_path, 100), tmp_path / "table" / "updates.log"
     table, live = case.open(), live_table(case.config)
     live.wait_until_served(live.update(row(10), "test"))
@@ -82,7 +91,7 @@ def test_an_update_after_a_backup_was_restored(tmp_path, force, lost_versions, s
         live.wait_until_served(live.update(row(20), "test"))
     backup.replace(tmp_path / "table" / "updates.log")
     if served_as:  # Reloading it is the server's job, and there is no server here.
-        live = live_table(case.config, patience=0.3)
+        live = live_table(case.config, timeout=0.3)
         with pytest.raises(HotrowError, match="a running server is at version"):
             live.wait_until_served(live.update(row(99), "test", force))
         assert "its update log has been replaced" in eventually(table.needs_reload)
@@ -111,7 +120,7 @@ def test_a_log_that_has_lost_served_versions_is_not_followed(tmp_path, accident)
     mirror.churn(5)
     accident(tmp_path / "table" / "updates.log")
     eventually(lambda: table.host.obstacle in ("log missing", "log replaced"))
-    impatient = live_table(case.config, patience=0)
+    impatient = live_table(case.config, timeout=0)
     with pytest.raises(HotrowError, match="Nothing was changed"):
         impatient.update(row(1), "test")
     other = Mirror(case)
@@ -128,7 +137,7 @@ def test_an_update_to_files_that_replaced_the_loaded_ones_is_not_called_served(t
     case = make_case(tmp_path, 100)
     table = case.open()
     write_table(tmp_path / "table", case.keys, case.rows + 1)
-    live = live_table(case.config, patience=0)
+    live = live_table(case.config, timeout=0)
     eventually(live.servers)
     version = live.update(row(99), "test")
     assert "its files have been replaced" in eventually(table.needs_reload)

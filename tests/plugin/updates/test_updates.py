@@ -187,7 +187,7 @@ def test_every_process_sees_an_update_and_any_may_die(tmp_path):
             version = mirror.update(case.keys[:1000], force=True)
             eventually(lambda v=version: last.ask("table.host.version") == v)
             try:
-                live_table(case.config, patience=0.3).wait_until_served(version)
+                live_table(case.config, timeout=0.3).wait_until_served(version)
             except HotrowError:
                 break
             second.send_signal(signal.SIGCONT)
