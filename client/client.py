@@ -156,9 +156,11 @@ def _join_if_one_model(replies: list[Reply]) -> Reply | None:
     """Join the replies to a split call, or return None if different models gave them.
 
     That happens when a new version takes over during the call, and during a rollout behind a load
-    balancer, where connections lead to different servers.
+    balancer, where connections lead to different servers. A new version may also forbid splitting.
     """
     served = replies[-1].served
+    if len(replies) > 1 and not served.is_batched:
+        return None
     if any(reply.served.identity != served.identity for reply in replies):
         return None
     return Reply(join_batches([reply.outputs for reply in replies]), served)

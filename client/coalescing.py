@@ -133,6 +133,14 @@ class Coalescer:
                 for call in calls:
                     call.outcome = error
             return
+        if len(calls) > 1 and not served.can_coalesce:
+            # A new version has taken over whose rows may affect each other.
+            for call in calls:
+                self._send([call])
+            return
+        if len(calls) == 1:
+            calls[0].outcome = Reply(outputs, served)
+            return
         first = 0
         for call in calls:
             last = first + call.rows

@@ -97,8 +97,9 @@ class _PooledConnection:
             and time.monotonic() - self._last_reply_time > _METADATA_TTL_SECONDS
         ):
             served = self.describe()
+        limit = served.max_batch
         try:
-            outputs, versions = self._infer_within(served.max_batch, inputs)
+            outputs, versions = self._infer_within(limit, inputs)
         except RejectedError:
             # A new version may take smaller batches.
             if (newer := self.describe()).version == served.version:
@@ -106,6 +107,8 @@ class _PooledConnection:
             outputs, versions = self._infer_within(newer.max_batch, inputs)
         if versions != {served.version}:
             served = self.describe()
+            if served.max_batch > limit:  # The new version may forbid splitting.
+                outputs, versions = self._infer_within(served.max_batch, inputs)
         if versions != {served.version}:
             url = self.connection.endpoint.url
             raise UnavailableError(f"{url}: the model was replaced during the request")

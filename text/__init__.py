@@ -1,1 +1,1 @@
-"""Hugging Face text models as bundles: strings in, a tokeniser, the graph, and then answers."""
+"""Hugging Face text models as bundles: a tokeniser, the graph, and then post-processing."""

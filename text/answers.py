@@ -1,4 +1,4 @@
-"""From the graph's outputs to what callers asked for."""
+"""Post-processing: turns the graph's outputs into labels, spans or completions."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +11,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.text.description import NEW_IDS, OFFSETS, POOLED, Description
 from hotrow.text.tokens import NOT_IN_CONTEXT, read_tokenizer
 
-LONGEST_ANSWER = 30
-"""In tokens."""
+MAX_ANSWER_TOKENS = 30
 
 
 def strings(values: Sequence[str]) -> NDArray[Any]:
@@ -27,14 +26,18 @@ def _softmax(logits: NDArray[Any]) -> NDArray[Any]:
 def best_span(
     starts: NDArray[Any], ends: NDArray[Any], offsets: NDArray[Any]
 ) -> tuple[float, int, int]:
-    """The likeliest span of any window [windows, tokens]: its probability and its characters."""
+    """Return the probability and character range of the likeliest span in any window.
+
+    The logits have the shape [windows, tokens].
+    """
     best = (0.0, 0, 0)
     for start_logits, end_logits, places in zip(starts, ends, offsets, strict=True):
-        if not (tokens := np.flatnonzero(places[:, 0] != NOT_IN_CONTEXT)).size:
+        tokens = np.flatnonzero(places[:, 0] != NOT_IN_CONTEXT)
+        if tokens.size == 0:
             continue
         # The first token stands for "not in this window", and takes its share of the probability.
         first, last = (_softmax(x[[0, *tokens]])[1:] for x in (start_logits, end_logits))
-        spans = np.tril(np.triu(np.outer(first, last)), LONGEST_ANSWER - 1)
+        spans = np.tril(np.triu(np.outer(first, last)), MAX_ANSWER_TOKENS - 1)
         start, end = np.unravel_index(spans.argmax(), spans.shape)
         if spans[start, end] > best[0]:
             best = (
@@ -68,20 +71,21 @@ def label_outputs(labels: Sequence[str], probabilities: NDArray[Any]) -> Arrays:
 class Answers:
     def __init__(self, folder: Path, description: Description) -> None:
         self._description = description
-        self._library = read_tokenizer(folder) if description.task == "generate" else None
+        self._tokenizer = read_tokenizer(folder) if description.task == "generate" else None
 
     def __call__(self, values: Arrays) -> Arrays:
-        """`values` has the graph's outputs, the tokeniser's notes and the caller's inputs."""
+        """`values` has the graph's outputs, the tokens' offsets and the caller's inputs."""
         description = self._description
-        if self._library is not None:
+        if self._tokenizer is not None:
             ids = [row[row >= 0].tolist() for row in values[NEW_IDS]]
-            return {"completion": strings(self._library.decode_batch(ids))}
+            return {"completion": strings(self._tokenizer.decode_batch(ids))}
         if description.task == "answer":
             parts = (values[name] for name in ("start_logits", "end_logits", OFFSETS))
             return span_outputs(list(values["context"].flat), list(map(best_span, *parts)))
         if description.task == "classify":
             logits = values["logits"]
-            sigmoid = 0.5 + 0.5 * np.tanh(logits / 2)
-            exclusive = description.labels_exclude_each_other
-            return label_outputs(description.labels, _softmax(logits) if exclusive else sigmoid)
+            if description.labels_exclude_each_other:
+                return label_outputs(description.labels, _softmax(logits))
+            sigmoid = 0.5 + 0.5 * np.tanh(logits / 2)  # This form cannot overflow.
+            return label_outputs(description.labels, sigmoid)
         return {"embedding": values[POOLED]}

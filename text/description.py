@@ -1,4 +1,4 @@
-"""text.json: what a text bundle does around its graph. Imports nothing that needs NumPy 2."""
+"""text.json describes a text bundle's task. This module must also import under NumPy 1."""
 
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
@@ -12,7 +12,7 @@ from hotrow.common.document import Document
 Task = Literal["embed", "classify", "answer", "generate"]
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 POOLED, OFFSETS, NEW_IDS = "sentence_embedding", "offsets", "new_ids"
-MOST_WINDOWS = 32
+MAX_WINDOWS = 32
 _Positive = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -27,14 +27,14 @@ class Description(Document):
     task: Task
     source: str
     max_tokens: _Positive
-    """Of a text, of a window of a question with its context, or of a prompt with its completion."""
+    """The limit for a text, for a question with one window, or for a prompt with its completion."""
     pad_id: int
     truncation_side: Literal["left", "right"] = "right"
     has_token_types: bool = False
     is_int8: bool = False
     prefix: str = ""
     width: _Positive = 1
-    """Of an embedding."""
+    """The width of an embedding."""
     labels: list[str] = Field(default_factory=list)
     labels_exclude_each_other: bool = True
     max_new_tokens: _Positive = 1
@@ -51,7 +51,7 @@ class Description(Document):
 
     @property
     def signature(self) -> Signature:
-        """As callers see it."""
+        """The inputs and outputs that callers see."""
         score = _spec("score", "float32", 1)
         outputs = {
             "embed": [_spec("embedding", "float32", self.width)],
@@ -73,7 +73,7 @@ class Description(Document):
 
     @property
     def token_signature(self) -> Signature:
-        """Between the tokeniser and the answers. It is the graph's own, except in generation."""
+        """The interface of the middle step. It is the graph's own, except in generation."""
         axes = (DYNAMIC, DYNAMIC) if self.task == "answer" else (DYNAMIC,)
         names = (IDS, MASK, TYPES) if self.has_token_types else (IDS, MASK)
         outputs = {
@@ -87,13 +87,13 @@ class Description(Document):
         )
 
     @property
-    def notes(self) -> list[TensorSpec]:
-        """What the tokeniser tells the answers past the graph."""
+    def side_inputs(self) -> list[TensorSpec]:
+        """The tensors that go straight from the tokeniser to post-processing."""
         return [_spec(OFFSETS, "int64", DYNAMIC, DYNAMIC, 2)] if self.task == "answer" else []
 
     @property
     def axes(self) -> dict[str, tuple[int, int, int]]:
-        """The least, usual and greatest size of each free axis of the graph but the batch."""
+        """The minimum, optimal and maximum size of each dynamic axis, other than the batch."""
         tokens = (1, min(64, self.max_tokens), self.max_tokens)
-        further = {"answer": {"windows": (1, 1, MOST_WINDOWS)}, "generate": {"past": tokens}}
+        further = {"answer": {"windows": (1, 1, MAX_WINDOWS)}, "generate": {"past": tokens}}
         return {"tokens": tokens, **further.get(self.task, {})}

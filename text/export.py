@@ -1,4 +1,4 @@
-"""From a Hugging Face model to a bundle, whose table is the model's word embeddings."""
+"""Exports a Hugging Face model as a bundle, whose table is the model's word embeddings."""
 
 import tempfile
 from collections.abc import Iterator
@@ -17,17 +17,15 @@ from hotrow.text.samples import Samples, sample_inputs
 from hotrow.text.source import SourceText
 from hotrow.text.tokens import Tokeniser
 
-_CALIBRATION_TEXTS = 512
+_CALIBRATION_TEXTS, _CALIBRATION_BATCH = 512, 8
 _MAX_BATCHES = {"embed": 128, "classify": 128, "answer": 16, "generate": 16}
 
 
 def _calibration_batches(folder: Path, description: Description, texts: Arrays) -> Iterator[Arrays]:
-    tokenise, names = (
-        Tokeniser(folder, description),
-        [s.name for s in description.token_signature.inputs],
-    )
-    for tokens in map(tokenise, split(texts, len(next(iter(texts.values()))), 8)):
-        yield {name: tokens[name] for name in names}
+    tokenise, count = Tokeniser(folder, description), len(next(iter(texts.values())))
+    for batch in split(texts, count, _CALIBRATION_BATCH):
+        tokens = tokenise(batch)
+        yield {spec.name: tokens[spec.name] for spec in description.token_signature.inputs}
 
 
 def export_text(
@@ -44,7 +42,7 @@ def export_text(
     texts = None
     if calibration:
         if source.task == "generate":
-            raise HotrowError("--int8: found a model that generates, expected an encoder")
+            raise HotrowError("--int8 works only for encoders, and this model generates text")
         texts = read_texts(calibration, description.input_names, _CALIBRATION_TEXTS)
         description = description.model_copy(update={"is_int8": True})
     description.write(folder / TEXT)
@@ -52,12 +50,14 @@ def export_text(
     inputs = sample_inputs(description)
     Samples.of(inputs, source.predict(inputs, description)).write(folder / SAMPLES)
     with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
+        graph = Path(scratch, "model.onnx")
         with progress("export"):
-            export_onnx(source, description, graph := Path(scratch, "model.onnx"))
+            export_onnx(source, description, graph)
         if texts:
             with progress("calibrate"):
                 batches = _calibration_batches(folder, description, texts)
-                quantise(graph, graph := Path(scratch, "int8.onnx"), batches)
+                quantise(graph, Path(scratch, "int8.onnx"), batches)
+            graph = Path(scratch, "int8.onnx")
         with progress("convert"):
             return convert(
                 graph,

@@ -1,4 +1,4 @@
-"""Texts from users' files: the columns of a table, or the lines of a .txt."""
+"""Reads texts from files: the columns of a table, or the lines of a .txt."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _NOTHING_PARSED = Parsed(np.empty((0, 0), np.int64), [], np.empty((0, 0)), None,
 
 
 def _texts_in(rows: Rows, name: str, column: int, bad: dict[int, BadRow]) -> list[str]:
-    """A null is empty. Adds to `bad` the rows that are no text."""
+    """Return a column's texts, with a null as empty. Rows that are not UTF-8 are added to `bad`."""
     texts = []
     for row, cell in enumerate(id_text(rows.array(column)).cast(pa.large_binary()).to_pylist()):
         try:
@@ -38,7 +38,7 @@ def _texts_in(rows: Rows, name: str, column: int, bad: dict[int, BadRow]) -> lis
 
 @dataclass(frozen=True)
 class TextColumns:
-    """How a file's rows become a text model's inputs: each is the column of its name."""
+    """Reads a text model's inputs, each from the column that has its name."""
 
     names: list[str]
 
@@ -48,13 +48,17 @@ class TextColumns:
     def batches(
         self, log: Log, keep: Sequence[str] = (), skip_bad_rows: bool = False, start: int = 0
     ) -> Iterator[Batch]:
-        """As `read_batches` gives them."""
+        """Yield batches like those of `read_batches`, skipping the first `start` pieces."""
         position = bytes_before = 0
         for number, file in enumerate(log.files):
             part = log.part(number)
             places = {name: part.header.position(name) for name in (*self.names, *keep)}
             for piece in part.pieces(places.values()):
-                if (position := position + 1) <= start or not len(rows := piece.load()):
+                position += 1
+                if position <= start:
+                    continue
+                rows = piece.load()
+                if len(rows) == 0:
                     continue
                 bad = {row: describe_row(rows, row, "", why) for row, why in rows.ragged().items()}
                 texts = {name: _texts_in(rows, name, places[name], bad) for name in self.names}
@@ -75,8 +79,8 @@ class TextColumns:
             bytes_before += file.stat().st_size
 
 
-def read_texts(path: Path, names: Sequence[str], most: int) -> Arrays:
-    """The first `most` rows, as the inputs of these names."""
+def read_texts(path: Path, names: Sequence[str], limit: int) -> Arrays:
+    """Return the first `limit` rows, as the inputs of these names."""
     if path.suffix == ".txt" and len(names) == 1:
         data = path.read_bytes()
         try:
@@ -89,8 +93,9 @@ def read_texts(path: Path, names: Sequence[str], most: int) -> Arrays:
         batches, count = [], 0
         for batch in TextColumns(list(names)).batches(Log.open(path)):
             batches.append(batch.inputs)
-            if (count := count + len(batch.good)) >= most:
+            count += len(batch.good)
+            if count >= limit:
                 break
     if not batches:
-        raise HotrowError(f"{path}: found no texts, expected some")
-    return {name: array[:most] for name, array in join_batches(batches).items()}
+        raise HotrowError(f"{path}: found no texts")
+    return {name: array[:limit] for name, array in join_batches(batches).items()}

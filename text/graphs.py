@@ -1,4 +1,4 @@
-"""A Hugging Face model as ONNX, with free axes for the batch and the tokens."""
+"""Exports a Hugging Face model to ONNX, with dynamic axes for the batch and the tokens."""
 
 import logging
 import warnings
@@ -34,7 +34,7 @@ class _Encoder(torch.nn.Module):
 
 
 class _Decoder(torch.nn.Module):
-    """One step. The past is one tensor: [batch, tokens, layers, keys and values, heads, width]."""
+    """One decoding step. The KV cache is one tensor: [batch, tokens, layers, 2, heads, width]."""
 
     def __init__(self, source: SourceText) -> None:
         super().__init__()
@@ -58,12 +58,13 @@ class _Decoder(torch.nn.Module):
 
 
 def _stacked(cache: Any, first: int) -> Tensor:
+    """Return the keys and values of the tokens from `first` on, as one tensor."""
     pairs = [torch.stack([x.keys[:, :, first:], x.values[:, :, first:]], 1) for x in cache.layers]
     return torch.stack(pairs, 1).permute(0, 4, 1, 2, 3, 5)
 
 
 def export_onnx(source: SourceText, description: Description, path: Path) -> None:
-    """The weights go into a file beside it."""
+    """Write the graph to `path`, and its weights to a file beside it."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     signature, module = description.token_signature, torch.nn.Module()
     names = ["batch", "windows", "tokens"] if source.task == "answer" else ["batch", "tokens"]

@@ -1,4 +1,4 @@
-"""INT8 as QuantizeLinear and DequantizeLinear nodes, in the form that TensorRT builds."""
+"""Quantises to INT8 with QuantizeLinear and DequantizeLinear nodes, as TensorRT needs them."""
 
 import logging
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import blaming
 from hotrow.graph_surgery.ir.protos import read_model
 
-# TensorRT takes only symmetric scales, and wants a pair of nodes at each product's inputs alone.
+# TensorRT takes only symmetric scales, and needs a separate Q/DQ pair on each MatMul input.
 _OPTIONS = {
     "ActivationSymmetric": True,
     "WeightSymmetric": True,
@@ -33,9 +33,9 @@ def quantise(source: Path, target: Path, batches: Iterable[Arrays]) -> None:
     """Each activation's scale is the largest value that it takes on `batches`."""
     graph = read_model(source).graph
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    # A layer that narrows reads a feed-forward block's activations, whose few huge values would
-    # leave the others a step or two. Quantising those too doubles MiniLM's loss.
-    narrowing = [
+    # A down-projection reads a feed-forward block's activations, whose outliers would leave only a
+    # level or two for the other values. Quantising those layers too doubles MiniLM's loss.
+    down_projections = [
         node.name
         for node in graph.node
         if node.op_type == "MatMul"
@@ -51,7 +51,7 @@ def quantise(source: Path, target: Path, batches: Iterable[Arrays]) -> None:
                 _Batches(batches),
                 quant_format=quantization.QuantFormat.QDQ,
                 op_types_to_quantize=["MatMul"],
-                nodes_to_exclude=narrowing,
+                nodes_to_exclude=down_projections,
                 per_channel=True,
                 use_external_data_format=True,
                 extra_options=_OPTIONS,

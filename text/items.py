@@ -1,4 +1,4 @@
-"""Vectors for items, from their texts, under the keys that training gives their ids."""
+"""Embeds items' texts, and stores the vectors under the keys that training gives their ids."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,28 +27,32 @@ def embed_items(
     *,
     key_column: str,
     int32_keys: bool,
+    discard_updates: bool = False,
 ) -> int:
-    """Write a table folder, and return its rows. `key_column` is the ids' name in training."""
+    """Write a table folder, and return its row count. `key_column` is the ids' name in training."""
     written = 0
 
     def chunks() -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         nonlocal written
         for batch in TextColumns([id_column, *text_columns]).batches(log):
             ids, *parts = (batch.inputs[n].ravel().tolist() for n in (id_column, *text_columns))
-            if "" in (bare := [each.strip() for each in ids]):
-                row = written + bare.index("") + 1
-                raise HotrowError(f"{log.path}: row {row}, column {id_column}: found no id")
+            for row, item_id in enumerate(ids, written + 1):
+                if not item_id.strip():
+                    raise HotrowError(f"{log.path}: row {row}, column {id_column}: found no id")
             keys = keys_of(key_column, pa.array(ids))
+            if int32_keys:
+                keys = fold_to_int32(keys)
             texts = strings([" ".join(filter(None, row)) for row in zip(*parts, strict=True)])
-            # Texts of like length share a batch, and so waste little on padding.
+            # Sorting puts texts of similar length in one batch, which saves padding.
             order = np.argsort([len(text) for text in texts.flat], kind="stable")
-            if (vectors := predict({"text": texts[order]}).get("embedding")) is None:
-                raise HotrowError("found a model that gives no embedding, expected one that does")
-            yield fold_to_int32(keys) if int32_keys else keys, vectors[np.argsort(order)]
+            vectors = predict({"text": texts[order]}).get("embedding")
+            if vectors is None:
+                raise HotrowError("the model has no output `embedding`; use an embedding model")
+            yield keys, vectors[np.argsort(order)]
             written += len(keys)
         if not written:
-            raise HotrowError(f"{log.path}: found no items, expected some")
+            raise HotrowError(f"{log.path}: found no items")
 
     with progress("embed"):
-        write_table_chunks(folder, chunks())
+        write_table_chunks(folder, chunks(), discard_updates)
     return written

@@ -1,4 +1,4 @@
-"""How much of the source model's quality a text bundle keeps, in each runtime and precision."""
+"""Compares a text bundle's answers with its source model's, in each runtime and precision."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -11,7 +11,8 @@ import numpy as np
 from hotrow.bundle.bundle import TEXT, Bundle
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.serving.runtimes.base import Precision
+from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.runtimes.choice import choose_runtime
 from hotrow.serving.verify.checks import Skipped, try_runtime
 from hotrow.serving.verify.comparison import Scorer
 from hotrow.serving.verify.references import served_model
@@ -21,15 +22,15 @@ from hotrow.text.model import TextModel
 from hotrow.text.samples import Samples
 from hotrow.text.source import SourceText
 
-_MEASURES = {
+_METRICS = {
     "embed": "1 - cosine",
     "classify": "probability moved",
     "answer": "1 - overlap of the spans",
     "generate": "share of the text after the first difference",
 }
-_MOST_TEXTS = 2000
+_MAX_TEXTS = 2000
 _EXACT_LOSS = 1e-4
-# One near tie changes a whole span, or all of a completion that follows it.
+# Rounding can flip a near tie, which changes a whole span or the rest of a completion.
 _ROUNDED_LOSSES = {"embed": 0.001, "classify": 0.01, "answer": 0.1, "generate": 0.25}
 _INT8_LOSSES = _ROUNDED_LOSSES | {"embed": 0.03, "classify": 0.03}
 
@@ -46,12 +47,12 @@ class Loss:
     def __str__(self) -> str:
         return (
             f"{self.stage}: loses {self.mean:.2g} against {self.reference} over {self.texts:,} "
-            f"texts, and {self.worst:.2g} on the worst ({_MEASURES[self.task]})"
+            f"texts, and {self.worst:.2g} on the worst ({_METRICS[self.task]})"
         )
 
 
 def _losses(task: Task, found: Arrays, expected: Arrays) -> list[float]:
-    """For each text: 0 where the answers are the same, and about 1 where they share nothing."""
+    """Return each text's loss: 0 if the answers are the same, and about 1 if they share nothing."""
     if task == "embed":
         a, b = (x["embedding"].astype(np.float64) for x in (found, expected))
         lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
@@ -60,23 +61,21 @@ def _losses(task: Task, found: Arrays, expected: Arrays) -> list[float]:
         return list(np.abs(found["probabilities"] - expected["probabilities"]).max(axis=1))
     if task == "answer":
         starts, ends = (np.hstack([found[side], expected[side]]) for side in ("start", "end"))
-        shared, spanned = (
-            ends.min(axis=1) - starts.max(axis=1),
-            ends.max(axis=1) - starts.min(axis=1),
-        )
+        shared = ends.min(axis=1) - starts.max(axis=1)
+        spanned = ends.max(axis=1) - starts.min(axis=1)
         return list((spanned - shared.clip(0)) / spanned.clip(1))
-    return list(map(_share_after_parting, found["completion"].flat, expected["completion"].flat))
+    return list(map(_share_after_divergence, found["completion"].flat, expected["completion"].flat))
 
 
-def _share_after_parting(a: str, b: str) -> float:
-    same = len(os.path.commonprefix([a, b]))  # noqa: RUF071 (these are no paths)
+def _share_after_divergence(a: str, b: str) -> float:
+    same = len(os.path.commonprefix([a, b]))  # noqa: RUF071 (these are not paths)
     longest = max(len(a), len(b))
     return (longest - same) / max(longest, 1)
 
 
 @dataclass(frozen=True)
-class Standard:
-    """Some texts, and what the source model answers."""
+class Reference:
+    """Some texts, with the source model's answers to them."""
 
     name: str
     description: Description
@@ -90,20 +89,27 @@ class Standard:
         samples = Samples.arrays_in(bundle.folder, description)
         return cls(description.source, description, *samples, max_loss)
 
-    def hold(self, scorer: Scorer, is_rounded: bool) -> Loss:
+    def check(self, scorer: Scorer, is_rounded: bool) -> Loss:
         task = self.description.task
         losses = _losses(task, scorer.predict(self.inputs), self.outputs)
         loss = Loss(
             scorer.name, self.name, task, float(np.mean(losses)), float(np.max(losses)), len(losses)
         )
-        usual = _ROUNDED_LOSSES[task] if is_rounded else _EXACT_LOSS
-        usual = _INT8_LOSSES[task] if self.description.is_int8 else usual
-        if not loss.mean <= (limit := self.max_loss or usual):
+        if self.max_loss is not None:
+            limit = self.max_loss
+        elif self.description.is_int8:
+            limit = _INT8_LOSSES[task]
+        else:
+            limit = _ROUNDED_LOSSES[task] if is_rounded else _EXACT_LOSS
+        if not loss.mean <= limit:  # A loss of NaN fails too.
             text = next(iter(self.inputs.values()))[np.argmax(losses), 0]
             raise HotrowError(f"{loss}; expected at most {limit:g}. The worst text is {text!r:.80}")
         return loss
 
-    def hold_runtimes(
+    def check_on_cpu(self, bundle: Bundle) -> Loss:
+        return self._check_runtime(bundle, choose_runtime(bundle, "onnxruntime", None, None))
+
+    def check_runtimes(
         self, bundle: Bundle, in_use: Collection[Precision]
     ) -> Iterator[Loss | Skipped]:
         choices: list[tuple[str, Precision | None]] = [("onnxruntime", None)]
@@ -112,9 +118,12 @@ class Standard:
             opened = try_runtime(bundle, name, precision)
             if isinstance(opened, Skipped):
                 yield opened
-                continue
-            scorer = Scorer(opened.describe(), TextModel(bundle, self.description, opened).predict)
-            yield self.hold(scorer, opened.precision != "fp32")
+            else:
+                yield self._check_runtime(bundle, opened)
+
+    def _check_runtime(self, bundle: Bundle, runtime: Runtime) -> Loss:
+        scorer = Scorer(runtime.describe(), TextModel(bundle, self.description, runtime).predict)
+        return self.check(scorer, is_rounded=runtime.precision != "fp32")
 
 
 def verify_text(
@@ -126,18 +135,18 @@ def verify_text(
     in_use: Collection[Precision],
     max_loss: float | None,
 ) -> Iterator[Loss | Skipped]:
-    """Hold each runtime, and the model `served` at a URL, to the stored samples or to `against`."""
-    standard = Standard.stored_in(bundle, max_loss)
-    description = standard.description
+    """Compare each runtime, and the `served` model, with the stored samples or with `against`."""
+    reference = Reference.stored_in(bundle, max_loss)
+    description = reference.description
     if data and not against:
-        raise HotrowError(f"--data: expected --against too, such as {description.source}")
+        raise HotrowError(f"--data needs --against, such as --against {description.source}")
     if against:
-        inputs = read_texts(data, description.input_names, _MOST_TEXTS) if data else standard.inputs
+        inputs = read_texts(data, description.input_names, _MAX_TEXTS) if data else reference.inputs
         outputs = SourceText.load(against, description.task, is_trusted).predict(
             inputs, description
         )
-        standard = Standard(against, description, inputs, outputs, max_loss)
-    yield from standard.hold_runtimes(bundle, in_use)
+        reference = Reference(against, description, inputs, outputs, max_loss)
+    yield from reference.check_runtimes(bundle, in_use)
     if served:
         with served_model(*served) as scorer:
-            yield standard.hold(scorer, is_rounded=True)  # A server does not say its precision.
+            yield reference.check(scorer, is_rounded=True)  # The server may run in FP16.

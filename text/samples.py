@@ -1,4 +1,4 @@
-"""Texts that every export is tried on, and the source model's answers to them."""
+"""The texts that every export is checked on, and the source model's answers to them."""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -63,8 +63,11 @@ class Samples(Document):
 
     @classmethod
     def of(cls, inputs: Arrays, outputs: Arrays) -> Self:
-        listed = ({name: array.tolist() for name, array in x.items()} for x in (inputs, outputs))
-        return cls(format_version=1, inputs=next(listed), outputs=next(listed))
+        return cls(
+            format_version=1,
+            inputs={name: array.tolist() for name, array in inputs.items()},
+            outputs={name: array.tolist() for name, array in outputs.items()},
+        )
 
     @classmethod
     def arrays_in(cls, folder: Path, description: Description) -> tuple[Arrays, Arrays]:

@@ -1,4 +1,4 @@
-"""A Hugging Face model in its own libraries: what it declares, and what it answers."""
+"""Loads a Hugging Face model with its own libraries, to read its settings and get its answers."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _LOADERS = {
     "generate": "AutoModelForCausalLM",
 }
 _QUESTION_WINDOW = 384
-_TRUST = "it brings code of its own; if you trust that, pass --trust-remote-code"
+_NEEDS_TRUST = "it includes code of its own; if you trust that code, pass --trust-remote-code"
 
 
 def _sentence_modules(name: str) -> list[dict[str, Any]] | None:
@@ -76,11 +76,11 @@ class SourceText:
             ]
             is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
             if (foreign or ("auto_map" in settings and not is_known)) and not trust_remote_code:
-                raise HotrowError(f"{name}: {_TRUST}")
+                raise HotrowError(f"{name}: {_NEEDS_TRUST}")
             config = transformers.AutoConfig.from_pretrained(name, **trust)
             task = task or _task_of(name, config, modules)
             if config.is_encoder_decoder:
-                raise HotrowError(f"{name}: found an encoder with a decoder, expected only one")
+                raise HotrowError(f"{name}: encoder-decoder models are not supported")
             # Eager attention is what exports to standard operators.
             options = {"attn_implementation": "eager", "dtype": "float32"}
             if task == "embed":
@@ -95,7 +95,7 @@ class SourceText:
                 )
                 tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust)
         if getattr(tokenizer, "backend_tokenizer", None) is None:
-            raise HotrowError(f"{name}: found no tokenizer.json, expected a model that has one")
+            raise HotrowError(f"{name}: the model needs a fast tokeniser, with a tokenizer.json")
         return cls(name, task, model.eval(), tokenizer)
 
     @property
@@ -109,12 +109,12 @@ class SourceText:
     def describe(self, max_new_tokens: int) -> Description:
         tokenizer, model = self.tokenizer, self.model
         config = self._encoder.config
-        most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
+        limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
         values: dict[str, Any] = {
             "format_version": 1,
             "task": self.task,
             "source": Path(self.name).resolve().name if Path(self.name).is_dir() else self.name,
-            "max_tokens": min(most, _QUESTION_WINDOW) if self.task == "answer" else most,
+            "max_tokens": min(limit, _QUESTION_WINDOW) if self.task == "answer" else limit,
             "pad_id": tokenizer.pad_token_id or 0,
             "truncation_side": tokenizer.truncation_side,
             "has_token_types": self.task != "generate"
@@ -131,9 +131,9 @@ class SourceText:
                 config.num_labels > 1 and config.problem_type != "multi_label_classification"
             )
         elif self.task == "generate":
-            if max_new_tokens >= most:
+            if max_new_tokens >= limit:
                 raise HotrowError(
-                    f"--max-new-tokens: found {max_new_tokens}, expected under {most}"
+                    f"--max-new-tokens must be below the model's limit of {limit} tokens"
                 )
             ends = model.generation_config.eos_token_id
             values["max_new_tokens"] = max_new_tokens
@@ -142,7 +142,7 @@ class SourceText:
         return Description.model_validate(values)
 
     def predict(self, inputs: Arrays, description: Description) -> Arrays:
-        """One text at a time where batching needs care, so that this stays a plain reference."""
+        """This is the reference, so it runs one text at a time wherever batching needs care."""
         columns = [list(array.flat) for array in description.signature.conform(inputs).values()]
         with blaming(self.name, "run it"), require("torch", "text").no_grad():
             if self.task == "embed":

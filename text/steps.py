@@ -1,4 +1,4 @@
-"""The two ends of a text ensemble. Each answers a list of Triton's requests."""
+"""The first and last steps of a text ensemble. Each answers a list of Triton's requests."""
 
 import time
 from collections import deque
@@ -13,9 +13,9 @@ _RECENT_SECONDS = 0.25
 
 
 class TokeniseStep:
-    """Triton batches only requests of one shape, so each is padded as far as its neighbours are.
+    """Pads each request to the longest of the last `neighbours` recent requests.
 
-    Those are the last `neighbours` requests, while they are recent.
+    Triton batches only requests of one shape, so this lets them share a batch.
     """
 
     def __init__(self, folder: Path, description: Description, neighbours: int) -> None:

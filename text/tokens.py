@@ -1,5 +1,6 @@
-"""From strings to the graph's inputs."""
+"""Tokenises strings, and pads them into the graph's inputs."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from hotrow.common.errors import HotrowError, require
 from hotrow.text.description import (
     IDS,
     MASK,
-    MOST_WINDOWS,
+    MAX_WINDOWS,
     OFFSETS,
     TYPES,
     Description,
 )
 
 NOT_IN_CONTEXT = -1
-# Few lengths, so that requests meet in one batch and a GPU reuses its captured graphs.
+# Padding to a few lengths lets requests share a batch, and lets a GPU reuse its CUDA graphs.
 SHORT_LENGTHS = (16, 32, 48, 64)
 _LENGTHS = (*SHORT_LENGTHS, 96, 128, 192, 256, 384)
 _LONG_STEP = 128
@@ -35,18 +36,20 @@ def read_tokenizer(folder: Path) -> Any:
     library = require("tokenizers", "text")
     try:
         return library.Tokenizer.from_file(str(folder / TOKENIZER))
-    except Exception as error:  # The library raises no narrower kind.
+    except Exception as error:  # The library raises a plain Exception.
         raise HotrowError(f"{folder / TOKENIZER}: {error}") from None
 
 
 class Tokeniser:
     def __init__(self, folder: Path, description: Description) -> None:
-        self._description, self._library = description, read_tokenizer(folder)
-        self._names = [s.name for s in (*description.token_signature.inputs, *description.notes)]
-        self._library.no_padding()
-        self._library.no_truncation()
+        self._description, self._tokenizer = description, read_tokenizer(folder)
+        self._names = [
+            s.name for s in (*description.token_signature.inputs, *description.side_inputs)
+        ]
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
         if description.task in ("embed", "classify"):
-            self._library.enable_truncation(
+            self._tokenizer.enable_truncation(
                 description.max_tokens, direction=description.truncation_side
             )
 
@@ -61,35 +64,42 @@ class Tokeniser:
             pairs = zip(inputs["question"].flat, inputs["context"].flat, strict=True)
             return [self._windows(question, context) for question, context in pairs]
         texts = [description.prefix + text for text in inputs["text"].flat]
-        encodings = self._library.encode_batch_fast(texts)
+        encodings = self._tokenizer.encode_batch_fast(texts)
         if description.task == "generate":
             room = description.max_tokens - description.max_new_tokens
             if (longest := max(map(len, encodings))) > room:
                 raise HotrowError(f"input text: found {longest} tokens, expected at most {room}")
             if description.start_id is None and not all(map(len, encodings)):
-                raise HotrowError("input text: found no tokens, and the model has none to start on")
+                raise HotrowError("input text: it is empty, and the model has no start token")
         return [[encoding] for encoding in encodings]
 
     def _windows(self, question: str, context: str) -> list[Any]:
-        asked, told = self._library.encode_batch([question, context], add_special_tokens=False)
-        most = self._description.max_tokens - self._library.num_special_tokens_to_add(True)
-        if len(asked) > most // 2:
+        question_tokens, context_tokens = self._tokenizer.encode_batch(
+            [question, context], add_special_tokens=False
+        )
+        limit = self._description.max_tokens - self._tokenizer.num_special_tokens_to_add(True)
+        if len(question_tokens) > limit // 2:
             raise HotrowError(
-                f"input question: found {len(asked)} tokens, expected at most {most // 2}"
+                f"input question: found {len(question_tokens)} tokens, "
+                f"expected at most {limit // 2}"
             )
-        room = most - len(asked)
-        told.truncate(room, window_overlap(self._description), self._description.truncation_side)
-        if len(told.overflowing) >= MOST_WINDOWS:
+        room = limit - len(question_tokens)
+        context_tokens.truncate(
+            room, window_overlap(self._description), self._description.truncation_side
+        )
+        if len(context_tokens.overflowing) >= MAX_WINDOWS:
             raise HotrowError(
-                f"input context: found {len(told.overflowing) + 1} windows of "
-                f"{self._description.max_tokens} tokens, expected at most {MOST_WINDOWS}"
+                f"input context: found {len(context_tokens.overflowing) + 1} windows of "
+                f"{self._description.max_tokens} tokens, expected at most {MAX_WINDOWS}"
             )
-        joined = self._library.post_process(asked, told)
+        joined = self._tokenizer.post_process(question_tokens, context_tokens)
         return [joined, *joined.overflowing]
 
     def length_for(self, rows: Rows) -> int:
         longest = max((len(window) for row in rows for window in row), default=1)
-        padded = next((n for n in _LENGTHS if n >= longest), longest + -longest % _LONG_STEP)
+        padded = next(
+            (n for n in _LENGTHS if n >= longest), math.ceil(longest / _LONG_STEP) * _LONG_STEP
+        )
         return min(padded, self._description.max_tokens)
 
     def pad(self, rows: Rows, length: int) -> Arrays:
@@ -105,7 +115,7 @@ class Tokeniser:
         for row, windows in enumerate(rows):
             for number, window in enumerate(windows):
                 ids = window.ids or [description.start_id]
-                # A completion follows its prompt directly, so a prompt is padded in front.
+                # A completion follows its prompt directly, so a prompt is padded on the left.
                 span = slice(-len(ids), None) if description.task == "generate" else slice(len(ids))
                 at = (row, number, span)
                 arrays[IDS][at], arrays[MASK][at] = ids, 1

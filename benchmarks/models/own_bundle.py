@@ -1,4 +1,4 @@
-"""A user's bundle on the user's rows, whole calls from NumPy in to NumPy out."""
+"""Times the user's bundle on the user's rows. A call takes NumPy arrays and returns them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ from hotrow.features.encoding.encoder import encoding_of
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime, why_torch_has_no_gpu
-from hotrow.serving.scoring import read_inputs
+from hotrow.serving.scoring.inputs import read_inputs
 from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
 from hotrow.serving.verify.comparison import compare
 
@@ -30,11 +30,13 @@ def _read(bundle: Bundle, data: Path | None) -> tuple[Arrays, np.ndarray | None]
     batches, labels, rows = [], [], 0
     for inputs, batch_labels in read_inputs(data, encoding_of(bundle)):
         batches.append(bundle.manifest.conform(inputs))
-        labels += [] if batch_labels is None else [batch_labels]
-        if (rows := rows + len(next(iter(inputs.values())))) >= _MOST_ROWS:
+        if batch_labels is not None:
+            labels.append(batch_labels)
+        rows += len(next(iter(inputs.values())))
+        if rows >= _MOST_ROWS:
             break
     if rows == 0:
-        raise HotrowError(f"{data}: found no rows, expected some to score")
+        raise HotrowError(f"{data}: found no rows to score")
     return join_batches(batches), np.concatenate(labels) if labels else None
 
 

@@ -35,6 +35,7 @@ from hotrow.serving.tuning.tune import Goal, tune
 from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer, workload
 from hotrow.serving.verify.checks import GPU_TOLERANCE
 from hotrow.serving.verify.comparison import compare
+from hotrow.text.triton.ensemble import text_ensemble_of
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class _Rows:
 
 
 def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> Iterator[Result]:
-    """Both sides use one transport, the same rows, and the same batch and callers."""
+    """Both sides send the same requests over one transport, so calls are not coalesced."""
     for label, url, batch, callers, shares_memory in (
         ("HTTP", address.url, _MAX_BATCH, 8, False),
         ("HTTP and shared memory", address.url, _MAX_BATCH, 8, True),
@@ -128,7 +129,9 @@ def client_rates(address: Address, model: str, rows: _Rows, scratch: Path) -> It
         if batch > 1:
             ways.append(("one call, split", _from_threads, batch * _REQUESTS_A_CALL, 1))
         for kind, drive, rows_a_call, calls_at_once in ways:
-            with Client(url, model, shared_memory=shares_memory) as client:
+            with Client(
+                url, model, concurrency=callers, join_calls=False, shared_memory=shares_memory
+            ) as client:
                 rate = rows.rate(client, drive, rows_a_call, calls_at_once, steps)
             work = f"client, {label}, batch {batch:,}, {kind}"
             yield Result(work, rate, "rows/s", baseline, "perf_analyzer")
@@ -158,16 +161,18 @@ def scoring_rate(address: Address, data: Path, rows: _Rows, scratch: Path) -> Re
 def tuning_gain(bundle: Bundle, scratch: Path, data: Path | None = None) -> Result:
     p99_ms = 50 if (bundle.folder / TEXT).exists() else 10
     goal = Goal(Budget(p99_ms, seconds=0.5), rows=1, tolerance=0.005)
-    outcome = tune(bundle, ServeOverrides(), workload(bundle, data), goal, scratch / "rows.json")
+    overrides = ServeOverrides(ensemble_of=text_ensemble_of)
+    inputs = workload(bundle, data, text_ensemble_of(bundle))
+    outcome = tune(bundle, overrides, inputs, goal, scratch / "rows.json")
     best, settings = outcome.winner.best, outcome.winner.settings
     assert best is not None
     details = {"p99 ms": best.p99_ms, "callers": best.concurrency, "instances": settings.instances}
     if outcome.baseline.best:
-        details["untuned p99 ms"] = outcome.baseline.best.p99_ms
-    if outcome.second_opinion:
-        details["by perf_analyzer"] = outcome.second_opinion.rows_per_second
-    work, untuned = f"tuned, single rows, p99 within {p99_ms} ms", outcome.baseline.rate
-    return Result(work, best.rows_per_second, "rows/s", untuned, "untuned", details=details)
+        details["default p99 ms"] = outcome.baseline.best.p99_ms
+    if outcome.by_perf_analyzer:
+        details["by perf_analyzer"] = outcome.by_perf_analyzer.rows_per_second
+    work, baseline = f"tuned, single rows, p99 within {p99_ms} ms", outcome.baseline.rate
+    return Result(work, best.rows_per_second, "rows/s", baseline, "defaults", details=details)
 
 
 def _rates(bundle: Bundle, data: Path, scratch: Path) -> Iterator[Result]:

@@ -1,7 +1,8 @@
-"""An image on NVIDIA's Triton, and the files that run it under Compose or Kubernetes."""
+"""Writes an image based on NVIDIA's Triton, and the files that run it in Compose or Kubernetes."""
 
 import importlib.metadata
 import json
+import math
 import re
 import shutil
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from hotrow.bundle.bundle import TEXT, Bundle
 from hotrow.common.errors import HotrowError
+from hotrow.hps_config.config import PASSWORD_VARIABLE
 from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment
 from hotrow.serving.triton.repository.settings import ServingSettings
 
@@ -17,7 +19,7 @@ _IMAGE_FILES = ["Dockerfile", "entrypoint.sh", DASHBOARD]
 _TEXT_NEEDS = " tokenizers \\\n    && python3 -m hotrow.serving.triton.strings_environment"
 _SOURCE = "hotrow"
 _PACKAGE = Path("src", "hotrow")
-# Triton, the CUDA runtime and an engine's build, beside the tables.
+# The memory that Triton, the CUDA runtime and an engine's build need, apart from the tables.
 _SPARE_GIBIBYTES = 8
 
 
@@ -27,21 +29,27 @@ class Container:
     gpus: list[int]
     triton_image: str
     source: Path
-    """hotrow's own, from which the image builds the plugin."""
+    """hotrow's source tree, from which the image builds the plugin."""
 
     @property
     def name(self) -> str:
-        """Fit for an image, a Compose project and a Kubernetes object."""
+        """A name that is valid for an image, a Compose project and a Kubernetes object."""
         model = ServingSettings.of(self.bundle).name or self.bundle.manifest.model
         return "-".join(["hotrow", *re.findall("[a-z0-9]+", model.lower()[:50])])
 
 
-def find_source(given: Path | None) -> Path:
-    """The tree that this hotrow runs from, or else the one that pip installed it from."""
-    places = [given] if given else [Path(__file__).resolve().parents[2]]
-    for installed in () if given else importlib.metadata.distributions(name="hotrow"):
+def _likely_sources() -> list[Path]:
+    """Return the tree that this hotrow runs from, and the one that pip installed it from."""
+    places = [Path(__file__).resolve().parents[2]]
+    for installed in importlib.metadata.distributions(name="hotrow"):
         origin = urlsplit(json.loads(installed.read_text("direct_url.json") or "{}").get("url", ""))
-        places += [Path(unquote(origin.path))] if origin.scheme == "file" else []
+        if origin.scheme == "file":
+            places.append(Path(unquote(origin.path)))
+    return places
+
+
+def find_source(given: Path | None) -> Path:
+    places = [given] if given else _likely_sources()
     for place in places:
         if (place / "CMakeLists.txt").is_file() and (place / _PACKAGE).is_dir():
             return place
@@ -61,13 +69,17 @@ def _copy_source(source: Path, target: Path) -> None:
 
 def _write(container: Container, out: Path, names: list[str], values: dict[str, object]) -> None:
     settings = ServingSettings.of(container.bundle)
-    engine_flags = [f"--precision={settings.precision}"] if settings.precision else []
-    engine_flags += [f"--max-batch={settings.max_batch}"] if settings.max_batch else []
+    engine_flags = []
+    if settings.precision:
+        engine_flags.append(f"--precision={settings.precision}")
+    if settings.max_batch:
+        engine_flags.append(f"--max-batch={settings.max_batch}")
     # A container numbers the GPUs that it is given from 0.
     inside = ",".join(map(str, range(len(container.gpus))))
     values = values | {
-        # The entry point makes the links and the engine itself.
-        "trust": "links,engine" + ",stores" * bool(container.bundle.stores),
+        # The links and the engine can be trusted, because the entry point makes them itself.
+        "trust": "links,engine,stores" if container.bundle.stores else "links,engine",
+        "password_variable": PASSWORD_VARIABLE,
         "name": container.name,
         "triton_image": container.triton_image,
         "text_needs": _TEXT_NEEDS if (container.bundle.folder / TEXT).exists() else "",
@@ -81,7 +93,7 @@ def _write(container: Container, out: Path, names: list[str], values: dict[str, 
 
 def write_docker(container: Container, out: Path) -> None:
     values: dict[str, object] = {
-        # Compose would take a lone dollar for a variable.
+        # Compose would take a single $ for a variable.
         "bundle": json.dumps(str(container.bundle.folder).replace("$", "$$")),
         "gpus": json.dumps(list(map(str, container.gpus))),
     }
@@ -92,12 +104,12 @@ def write_kubernetes(
     container: Container, out: Path, image: str | None, max_replicas: int, queue_ms: float
 ) -> None:
     tables = container.bundle.manifest.tables
-    # The spare rows and the index come to less than a quarter more, and 32 bytes a key.
+    # Each value takes 4 bytes and spare rows add under a quarter. The index takes 32 bytes a key.
     table_bytes = sum(table.rows * (table.width * 5 + 32) for table in tables)
     values: dict[str, object] = {
         "image": json.dumps(image or f"{container.name}:latest"),
         "gpu_count": len(container.gpus),
-        "gibibytes": _SPARE_GIBIBYTES + -(-table_bytes // 2**30),
+        "gibibytes": _SPARE_GIBIBYTES + math.ceil(table_bytes / 2**30),
         "max_replicas": max_replicas,
         "queue_microseconds": round(queue_ms * 1000),
     }

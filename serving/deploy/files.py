@@ -1,4 +1,4 @@
-"""A deployment's folder, and the templates that fill it."""
+"""Writes a deployment's folder from templates."""
 
 import re
 from collections.abc import Mapping
@@ -9,17 +9,17 @@ from pathlib import Path
 from hotrow.common.atomic import replacing_folder
 
 DASHBOARD = "grafana-dashboard.json"
-_MARK = ".hotrow-deploy"
+_MARKER = ".hotrow-deploy"
 
 
 def writing_deployment(folder: Path, names: list[str]) -> AbstractContextManager[Path]:
-    """Replaces only a folder that an earlier run wrote, and to which nothing has been added."""
-    return replacing_folder(folder, [_MARK, *names] if (folder / _MARK).exists() else [])
+    """Replace only a folder that an earlier run wrote, and to which nothing has been added."""
+    return replacing_folder(folder, [_MARKER, *names] if (folder / _MARKER).exists() else [])
 
 
 def fill(folder: Path, names: list[str], values: Mapping[str, object]) -> None:
-    """Copies these templates, with a value in place of each @@name@@."""
-    (folder / _MARK).touch()
+    """Copy these templates, with a value in place of each @@name@@."""
+    (folder / _MARKER).touch()
     for name in names:
         template = (files(__package__) / "templates" / f"{name}.in").read_text(encoding="utf-8")
         text = re.sub(r"@@(\w+)@@", lambda found: str(values[found[1]]), template)

@@ -1,4 +1,4 @@
-"""A model.tar.gz for SageMaker's Triton image, and a script that runs an endpoint on it."""
+"""Writes a model.tar.gz for SageMaker's Triton image, and a script that runs an endpoint on it."""
 
 import importlib.util
 import json
@@ -18,10 +18,7 @@ from hotrow.common.progress import progress
 from hotrow.common.triton_protocol import TRITON_TYPES
 from hotrow.plugin import _native
 from hotrow.serving.deploy.files import fill, writing_deployment
-from hotrow.serving.deploy.packing import (
-    BACKEND_NEEDS,
-    package_files,
-)
+from hotrow.serving.deploy.packing import BACKEND_NEEDS, package_files
 from hotrow.serving.system.environment import BUNDLES_VARIABLE
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
 from hotrow.serving.triton.repository.deployment import Deployment
@@ -35,8 +32,6 @@ from hotrow.serving.triton.strings_environment import (
     write_strings_environment,
 )
 from hotrow.serving.verify.checks import draw_inputs
-from hotrow.text.description import Description
-from hotrow.text.samples import sample_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -56,16 +51,34 @@ def _why_torch_has_no_gpu() -> str:
     return _why_no_gpu() if require("torch", "torch").version.cuda else "this PyTorch has no CUDA"
 
 
+def _bundle_files(bundle: Path) -> Iterator[Path]:
+    """Yield the files to pack as they are.
+
+    hps.json is packed without its password. Its backups and hidden files, such as .env, stay out,
+    because they may hold one too.
+    """
+    for entry in sorted(bundle.iterdir()):
+        if entry.name.startswith(".") or CONFIG in entry.name or entry.name in (REPORT, TRAINING):
+            continue
+        if entry.is_file():
+            yield entry
+        for folder, _, names in os.walk(entry, followlinks=True):
+            yield from (Path(folder, name) for name in names)
+
+
 def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Path]]:
-    """Each file, and its place in the model repository. `scratch` takes those made here."""
-    version, own, needs = deployment.settings.version, Path(deployment.name), []
-    # An ensemble's steps lie beside its folder, so paths go by way of the repository.
+    """Yield each file with its path in the archive. Generated files are written to `scratch`."""
+    version, own = deployment.settings.version, Path(deployment.name)
+    needs: list[str] = []
+    # An ensemble's steps are sibling models, so paths go through the repository's root.
     beside, parameters = ".." / own, {}
     deployment.served_config().write(scratch / own / _VIEW / CONFIG)
     if deployment.executor != "tensorrt_plan":
         write_activation(scratch / own / _ENVIRONMENT)
         parameters["EXECUTION_ENV_PATH"] = f"$$TRITON_MODEL_DIRECTORY/{beside / _ENVIRONMENT}"
-        needs = [*BACKEND_NEEDS, *(["torch"] if deployment.executor == "torch" else [])]
+        needs += BACKEND_NEEDS
+    if deployment.executor == "torch":
+        needs.append("torch")
     write_models(deployment, version, scratch, beside / _VIEW, parameters)
     text = model_config(deployment, version, beside / _VIEW, parameters)
     (scratch / own / MODEL_CONFIG).write_text(text, encoding="utf-8")
@@ -79,10 +92,8 @@ def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Pat
         needs += ["pydantic", "rich", "tokenizers"]
     yield from ((path, path.relative_to(scratch)) for path in scratch.rglob("*") if path.is_file())
     yield from ((path, own / _ENVIRONMENT / place) for path, place in package_files(needs))
-    for folder, _, names in os.walk(deployment.source, followlinks=True):
-        for path in (Path(folder, name) for name in names):
-            if str(place := path.relative_to(deployment.source)) not in (CONFIG, REPORT, TRAINING):
-                yield path, own / _VIEW / place
+    for path in _bundle_files(deployment.source):
+        yield path, own / _VIEW / path.relative_to(deployment.source)
 
 
 def _write_archive(deployment: Deployment, path: Path) -> None:
@@ -111,11 +122,11 @@ def _variables(deployment: Deployment) -> dict[str, str]:
     }
 
 
-def _sample_request(bundle: Bundle) -> str:
-    text = Description.of(bundle.folder)
-    inputs = (
-        {n: a[:1] for n, a in sample_inputs(text).items()} if text else draw_inputs(bundle, rows=1)
-    )
+def _sample_request(bundle: Bundle, deployment: Deployment) -> str:
+    if deployment.ensemble:
+        inputs = {name: rows[:1] for name, rows in deployment.ensemble.sample_inputs().items()}
+    else:
+        inputs = draw_inputs(bundle, rows=1)
     tensors = [
         {
             "name": name,
@@ -129,14 +140,14 @@ def _sample_request(bundle: Bundle) -> str:
 
 
 def write_sagemaker(bundle: Bundle, overrides: ServeOverrides, out: Path) -> None:
-    """Packs what is installed here, so that decides whether the endpoint can use a GPU."""
+    """The packages installed here are packed, so they decide whether the endpoint uses a GPU."""
     deployment = deploy_bundle(bundle, overrides, Capabilities(_why_no_gpu, _why_torch_has_no_gpu))
     if deployment.executor == "tensorrt":
         raise HotrowError(f"cannot pack the tensorrt runtime ({'; '.join(deployment.reasons)})")
     if bundle.stores:
         raise HotrowError(
-            f"{bundle.folder / CONFIG}: found an outside store, expected none, since SageMaker's "
-            "image cannot run `hotrow store`; use `hotrow deploy kubernetes`"
+            f"{bundle.folder / CONFIG}: names an outside store, but SageMaker's image cannot run "
+            "`hotrow store`; use `hotrow deploy kubernetes`"
         )
     logger.info(deployment.explain())
     python = sysconfig.get_python_version()
@@ -153,5 +164,5 @@ def write_sagemaker(bundle: Bundle, overrides: ServeOverrides, out: Path) -> Non
     }
     with writing_deployment(out, [ARCHIVE, SCRIPT, REQUEST]) as draft:
         fill(draft, [SCRIPT], values)
-        (draft / REQUEST).write_text(_sample_request(bundle))
+        (draft / REQUEST).write_text(_sample_request(bundle, deployment))
         _write_archive(deployment, draft / ARCHIVE)

@@ -56,7 +56,7 @@ def _driver_and_cuda(machine: Machine) -> Iterator[Diagnosis]:
         gpus = ", ".join(map(str, driver.gpus)) or "no visible GPU"
         verdict: Literal["ok", "note"] = "ok" if driver.gpus else "note"
         yield Diagnosis(verdict, "driver", f"runs up to {_cuda(driver.cuda_version)}; {gpus}")
-    unserved = [gpu for gpu in machine.gpus if not _has_code_for(machine.architectures, gpu)]
+    uncompiled = [gpu for gpu in machine.gpus if not _has_code_for(machine.architectures, gpu)]
     if not built:
         remedy = f"put nvcc on the PATH and, {_REINSTALL}"
         yield Diagnosis("problem" if machine.gpus else "note", "CUDA", "built host-only", remedy)
@@ -64,9 +64,9 @@ def _driver_and_cuda(machine: Machine) -> Iterator[Diagnosis]:
         found = f"built with {_cuda(built)}, but the driver runs up to {_cuda(driver.cuda_version)}"
         remedy = f"upgrade the driver; or put that CUDA's nvcc on the PATH and, {_REINSTALL}"
         yield Diagnosis("problem", "CUDA", found, remedy)
-    elif unserved:
-        found = f"built for {', '.join(machine.architectures)}, but found {unserved[0]}"
-        wanted = unserved[0].compute_capability.replace(".", "")
+    elif uncompiled:
+        found = f"built for {', '.join(machine.architectures)}, but found {uncompiled[0]}"
+        wanted = uncompiled[0].compute_capability.replace(".", "")
         yield Diagnosis("problem", "CUDA", found, f"set CUDAARCHS={wanted} and, {_REINSTALL}")
     else:
         targets = ", ".join(machine.architectures)
@@ -101,10 +101,9 @@ def _tensorrt(machine: Machine) -> Diagnosis:
     if tensorrt.failure:
         remedy = "install TensorRT 10 or 11, or TensorRT-RTX 1.7 or later"
         return Diagnosis("problem", "TensorRT", f"{found}: {tensorrt.failure}", remedy)
-    if tensorrt.flavour == "tensorrt-rtx" and (
-        others := [g for g in machine.gpus if not _runs_rtx(g)]
-    ):
-        found += f" builds engines, but cannot run them on {others[0]}"
+    unsupported = [gpu for gpu in machine.gpus if not _runs_rtx(gpu)]
+    if tensorrt.flavour == "tensorrt-rtx" and unsupported:
+        found += f" builds engines, but cannot run them on {unsupported[0]}"
         return Diagnosis("note", "TensorRT", found, "to run them here: pip install tensorrt")
     return Diagnosis("ok", "TensorRT", f"{found}; the plugin registers")
 
@@ -141,8 +140,8 @@ def _engine(record: EngineRecord, machine: Machine) -> Iterator[Diagnosis]:
         mismatches.append(f"Triton has TensorRT {served}")
     if record.gpu:
         capability = record.gpu.compute_capability
-        others = [gpu for gpu in machine.gpus if gpu.compute_capability != capability]
-        mismatches += [f"for {record.gpu}, not for {gpu}" for gpu in others[:1]]
+        if others := [gpu for gpu in machine.gpus if gpu.compute_capability != capability]:
+            mismatches.append(f"for {record.gpu}, not for {others[0]}")
     for mismatch in mismatches:
         yield Diagnosis("problem", "engine", f"{built}, but {mismatch}", "run `hotrow engine` here")
     if not mismatches:
@@ -172,7 +171,7 @@ def _bundle(bundle: Bundle, machine: Machine) -> Iterator[Diagnosis]:
 
 
 def diagnose(machine: Machine, bundle: Bundle | None) -> Iterator[Diagnosis]:
-    """A missing part is a note. A problem is two parts that are there and do not fit."""
+    """A missing part is a note. A problem is two installed parts that are incompatible."""
     yield from _driver_and_cuda(machine)
     yield from (_torch(machine), _tensorrt(machine), _triton(machine))
     if bundle:

@@ -1,4 +1,4 @@
-"""What is installed here. Libraries are asked in child processes, since a broken one may crash."""
+"""Finds what is installed. Libraries load in child processes, since a broken one may crash."""
 
 import importlib.util
 import re
@@ -36,19 +36,23 @@ class Triton:
     tensorrt_version: str | None = None
 
 
-def _ask(script: str, *arguments: object) -> tuple[list[str], str]:
-    """The words that a script prints, and its last complaint if it fails."""
+def _run_python(script: str, *arguments: object) -> tuple[list[str], str]:
+    """Return the words that a script prints, and its last error line if it fails."""
     command = [sys.executable, "-c", script, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    complaint = (done.stderr.strip() or f"it ended with status {done.returncode}").splitlines()[-1]
-    return done.stdout.split(), complaint if done.returncode else ""
+    if done.returncode == 0:
+        return done.stdout.split(), ""
+    errors = done.stderr.strip() or f"it ended with status {done.returncode}"
+    return [], errors.splitlines()[-1]
 
 
 def _find_torch() -> Torch | None:
     if importlib.util.find_spec("torch") is None:
         return None
-    words, failure = _ask("import torch; print(torch.__version__, torch.version.cuda or '')")
-    return Torch("", None, failure) if failure else Torch(words[0], words[1] if words[1:] else None)
+    words, failure = _run_python("import torch; print(torch.__version__, torch.version.cuda or '')")
+    if failure:
+        return Torch("", None, failure)
+    return Torch(words[0], cuda=words[1] if len(words) > 1 else None)
 
 
 def _find_tensorrt() -> TensorRt | None:
@@ -60,7 +64,7 @@ def _find_tensorrt() -> TensorRt | None:
         "import sys; from hotrow.serving.engine.library import import_tensorrt;"
         "print(import_tensorrt(sys.argv[1]).__version__)"
     )
-    words, failure = _ask(script, flavour)
+    words, failure = _run_python(script, flavour)
     return TensorRt(flavour, "" if failure else words[-1], failure)
 
 
@@ -70,7 +74,7 @@ def _tensorrt_behind(backend: Path) -> str | None:
     if not (library := re.search(r"libnvinfer\.so\S* => (/.*) \(", needs)):
         return None
     script = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).getInferLibVersion())"
-    words, failure = _ask(script, library[1])
+    words, failure = _run_python(script, library[1])
     if failure:
         return None
     version = int(words[-1])
@@ -91,7 +95,7 @@ def _find_triton() -> Triton | None:
 class Machine:
     driver: Driver | None
     cuda_version: int
-    """That libhps_plugin.so was built with, or 0."""
+    """The CUDA version that libhps_plugin.so was built with, or 0 for a host-only build."""
     architectures: list[str]
     torch: Torch | None
     tensorrt: TensorRt | None

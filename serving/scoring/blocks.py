@@ -1,7 +1,7 @@
 """Gathers the reader's batches into blocks.
 
-With every core encoding, each NumPy or Arrow call must queue for the GIL. The later stages make
-the same calls for a large block as for a small one, and its requests go out full.
+While every core is encoding, each NumPy or Arrow call waits for the GIL. A large block needs no
+more such calls than a small one, and it fills the requests that it is split into.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class Block:
         return join_batches([batch.inputs for batch in self.batches])
 
     def good(self) -> NDArray[np.bool_] | None:
-        """None where every row is."""
+        """Return a mask of the readable rows, or None if all of them are."""
         return np.concatenate([batch.good for batch in self.batches]) if self.bad else None
 
     def kept(self) -> dict[str, pa.Array]:
@@ -37,7 +37,7 @@ class Block:
         }
 
     def labels(self) -> NDArray[Any]:
-        """Of the good rows, with NaN for those whose file has no labels."""
+        """Return the readable rows' labels, with NaN for those whose file has none."""
         return np.concatenate(
             [
                 np.full(len(b.good) - len(b.bad), np.nan, np.float32)
@@ -56,7 +56,8 @@ def gather(batches: Iterable[Batch], size: int) -> Iterator[Block]:
     gathered, rows = [], 0
     for batch in batches:
         gathered.append(batch)
-        if (rows := rows + len(batch.good)) >= size:
+        rows += len(batch.good)
+        if rows >= size:
             yield Block(gathered)
             gathered, rows = [], 0
     if gathered:

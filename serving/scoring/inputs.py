@@ -1,22 +1,31 @@
-"""A model's inputs from a file: a click log, or an .npz of named arrays."""
+"""Reads a model's inputs from a click log, or from an .npz of named arrays."""
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import FEATURES, Bundle
+from hotrow.bundle.bundle import FEATURES
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
-from hotrow.features.encoding.batches import read_batches
-from hotrow.features.encoding.encoder import Encoding, encoding_of
+from hotrow.features.encoding.batches import Batch, read_batches
+from hotrow.features.encoding.encoder import Encoding
 from hotrow.features.readers.log import Log
-from hotrow.text.description import Description
-from hotrow.text.files import TextColumns
+
+
+class ColumnReader(Protocol):
+    """Reads a file for a model that takes its columns as they are, such as a text model."""
+
+    def row_id_columns(self, log: Log) -> list[str]: ...
+
+    def batches(
+        self, log: Log, keep: Sequence[str] = (), skip_bad_rows: bool = False, start: int = 0
+    ) -> Iterator[Batch]: ...
 
 
 def holds_arrays(path: Path) -> bool:
@@ -31,29 +40,23 @@ def read_arrays(path: Path) -> Arrays:
         raise HotrowError(f"{path}: expected arrays saved by numpy.savez: {error}") from None
 
 
-def reading_for(bundle: Bundle) -> Encoding | TextColumns | None:
-    if text := Description.of(bundle.folder):
-        return TextColumns(text.input_names)
-    return encoding_of(bundle)
-
-
-def require_encoding(encoding: Encoding | None, path: Path) -> Encoding:
-    if encoding is None:
-        raise HotrowError(
-            f"{path}: the model has no {FEATURES} to say how raw rows become its inputs; "
-            "expected an .npz file with an array for each input"
-        )
-    return encoding
+def no_encoding_error(path: Path) -> HotrowError:
+    return HotrowError(
+        f"{path}: the model has no {FEATURES} to say how raw rows become its inputs; "
+        "give an .npz file with an array for each input"
+    )
 
 
 def read_inputs(
     path: Path, encoding: Encoding | None
 ) -> Iterator[tuple[Arrays, NDArray[np.float32] | None]]:
-    """Model inputs, and labels if there are any."""
+    """Yield batches of model inputs, each with its labels if the file has any."""
     if holds_arrays(path):
         yield read_arrays(path), None
         return
-    encoding, log = require_encoding(encoding, path), Log.open(path)
+    if encoding is None:
+        raise no_encoding_error(path)
+    log = Log.open(path)
     with progress(f"read {path.name}") as report:
         for batch in read_batches(log, encoding):
             yield batch.inputs, batch.labels

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.atomic import check_outside, check_spares
@@ -18,10 +17,15 @@ from hotrow.features.encoding.batches import read_batches
 from hotrow.features.encoding.encoder import Encoding
 from hotrow.features.readers.log import Log
 from hotrow.serving.scoring.blocks import Block, gather
-from hotrow.serving.scoring.draft import Draft, written_for
-from hotrow.serving.scoring.inputs import holds_arrays, read_arrays, require_encoding
+from hotrow.serving.scoring.inputs import (
+    ColumnReader,
+    holds_arrays,
+    no_encoding_error,
+    read_arrays,
+)
 from hotrow.serving.scoring.lines import Lines, as_lines
-from hotrow.text.files import TextColumns
+from hotrow.serving.scoring.output import Job, PartialOutput, paths_written_for
+from hotrow.serving.scoring.table_versions import TableVersions
 
 Predict = Callable[[Arrays], Arrays]
 BLOCK_ROWS = 1 << 16
@@ -42,7 +46,7 @@ class Times:
 @dataclass(frozen=True)
 class Scored:
     rows: int
-    """All that the output has, those of an earlier run and the bad ones included."""
+    """The output's rows, including the bad ones and those of an earlier run."""
     resumed_rows: int = 0
     bad_rows: int = 0
     auc: float | None = None
@@ -53,6 +57,8 @@ class Scored:
 def _scored_in_order(
     blocks: Iterable[Block], predict: Predict, in_flight: int, times: Times, renames: bool
 ) -> Iterator[tuple[Block, Lines]]:
+    """Score up to `in_flight` blocks at once, and yield them in their original order."""
+
     def score(block: Block) -> tuple[Block, Lines, float, float]:
         started = time.monotonic()
         outputs = predict(block.inputs())
@@ -78,67 +84,80 @@ def _scored_in_order(
             yield oldest()
 
 
-def _score_arrays(path: Path, out: Path, predict: Predict) -> Scored:
-    check_spares("--out", written_for(out), [path])
-    with Draft(out, None) as draft:
+def _score_arrays(
+    path: Path, out: Path, predict: Predict, table_versions: TableVersions | None
+) -> Scored:
+    check_spares("--out", paths_written_for(out), [path])
+    with PartialOutput(out, None) as output:
         started = time.monotonic()
         inputs = read_arrays(path)
         read = time.monotonic()
         outputs = predict(inputs)
         predicted = time.monotonic()
-        draft.append(as_lines(outputs, None, {}))
-        draft.finish([])
+        if table_versions:
+            table_versions.check_unchanged()
+        output.append(as_lines(outputs, None, {}))
+        output.finish([])
     ended = time.monotonic()
     times = Times(ended - started, read - started, 0, predicted - read, ended - predicted)
-    return Scored(draft.rows, times=times)
+    return Scored(output.rows, times=times)
 
 
 def score_file(
     source: Path | Log,
     out: Path,
     predict: Predict,
-    encoding: Encoding | TextColumns | None,
+    encoding: Encoding | ColumnReader | None,
     *,
     keep: Sequence[str] | None = None,
     skip_bad_rows: bool = False,
     model_id: str | None = None,
+    table_versions: TableVersions | None = None,
+    allow_updates: bool = False,
     in_flight: int = 2,
 ) -> Scored:
-    """`keep` is by default the log's row ids. With a `model_id`, an unfinished run can resume."""
+    """Write a CSV file with the scores, and the `keep` columns, which default to the row ids.
+
+    With a `model_id`, an unfinished run can be resumed. That also needs either `table_versions`,
+    to prove that the tables are unchanged, or `allow_updates`.
+    """
     if isinstance(source, Path) and holds_arrays(source):
         if keep:
             warn("--keep has no effect on an .npz, which has no columns")
-        return _score_arrays(source, out, predict)
+        return _score_arrays(source, out, predict, table_versions)
     log = Log.open(source) if isinstance(source, Path) else source
-    check_spares("--out", written_for(out), log.all_files)
+    check_spares("--out", paths_written_for(out), log.all_files)
     check_outside(out, log.path)  # A later run would read the scores as a part of the log.
-    encoding = (
-        encoding if isinstance(encoding, TextColumns) else require_encoding(encoding, log.files[0])
-    )
+    if encoding is None:
+        raise no_encoding_error(log.files[0])
     kept = list(dict.fromkeys(encoding.row_id_columns(log) if keep is None else keep))
-    # Many cores contend for the GIL, which a large piece of the log needs no more than a small one.
+    # Many cores contend for the GIL, so they read larger pieces, which take it no more often.
     scale = 4 if len(os.sched_getaffinity(0)) >= _MANY_CORES else 1
-    facts = repr((log.fingerprint(), model_id, kept, skip_bad_rows, scale))
-    job = hashlib.sha256(facts.encode()).hexdigest() if model_id else None
+    job = None
+    if model_id:
+        facts = repr((log.fingerprint(), model_id, kept, skip_bad_rows, scale))
+        versions = table_versions.at_start if table_versions else None
+        job = Job(hashlib.sha256(facts.encode()).hexdigest(), versions, allow_updates)
+
     times, started = Times(), time.monotonic()
-    with Draft(out, job) as draft, progress(f"score {log.files[0].name}") as report:
-        resumed_rows, size = draft.rows, log.size
-        options: dict[str, Any] = {
-            "keep": kept,
-            "skip_bad_rows": skip_bad_rows,
-            "start": draft.position,
-        }
-        if isinstance(encoding, TextColumns):  # A text costs far more than a row of a log.
-            blocks = gather(encoding.batches(log, **options), 1)
-        else:
-            blocks = gather(read_batches(log, encoding, **options, scale=scale), BLOCK_ROWS)
-        is_a_ranker = isinstance(encoding, Encoding)
-        for block, lines in _scored_in_order(blocks, predict, in_flight, times, is_a_ranker):
+    with PartialOutput(out, job) as output, progress(f"score {log.files[0].name}") as report:
+        resumed_rows, size, start = output.rows, log.size, output.position
+        if isinstance(encoding, Encoding):
+            batches = read_batches(
+                log, encoding, keep=kept, skip_bad_rows=skip_bad_rows, start=start, scale=scale
+            )
+            blocks = gather(batches, BLOCK_ROWS)
+        else:  # A text takes far longer to score than a row of a log, so each batch is a block.
+            blocks = gather(encoding.batches(log, kept, skip_bad_rows, start), 1)
+        is_ranker = isinstance(encoding, Encoding)
+        for block, lines in _scored_in_order(blocks, predict, in_flight, times, is_ranker):
+            if table_versions:
+                table_versions.check_unchanged()
             writing = time.monotonic()
-            draft.append(lines, block)
+            output.append(lines, block)
             times.write += time.monotonic() - writing
             report(block.batches[-1].bytes_done, size)
-        draft.finish(kept)
-    times.wall, tally = time.monotonic() - started, draft.tally
+        output.finish(kept)
+    times.wall, tally = time.monotonic() - started, output.tally
     log_loss = tally.log_loss if tally.rows else None
-    return Scored(draft.rows, resumed_rows, draft.bad_rows, tally.auc, log_loss, times)
+    return Scored(output.rows, resumed_rows, output.bad_rows, tally.auc, log_loss, times)

@@ -1,4 +1,4 @@
-"""Spreads rows over servers that hold the same model, and does without those that fail."""
+"""Spreads rows over servers that hold the same model, and drops the servers that fail."""
 
 import contextlib
 import logging
@@ -13,8 +13,7 @@ from hotrow.client.served import ServedModel, Statistics
 from hotrow.client.session import Session
 from hotrow.client.transports.base import Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.encoder import FEATURES_PARAMETER, Encoding
-from hotrow.text.files import TextColumns
+from hotrow.serving.scoring.table_versions import TableVersions, local_bundle_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +21,13 @@ _RETRIES = 6
 
 
 def _identity(served: ServedModel) -> list[str]:
-    return [*served.identity, served.parameters.get(FEATURES_PARAMETER, "")]
+    """Servers give the same scores only if they agree on all of this."""
+    return [*served.identity, served.features, served.parameters.get("precision", "fp32")]
 
 
-def _named(served: ServedModel) -> str:
-    return f"bundle {served.parameters.get('bundle_id', 'of unknown id')}"
+def _describe(served: ServedModel) -> str:
+    bundle_id = served.parameters.get("bundle_id", "of unknown id")
+    return f"bundle {bundle_id} in {served.parameters.get('precision', 'fp32')}"
 
 
 @dataclass
@@ -39,16 +40,16 @@ class _Server:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Our own requests, and the servers' statistics over the same time, which count everyone's."""
+    """This run's requests, and the servers' statistics, which include other clients' requests."""
 
     requests: int
     seconds: float
     on_servers: Statistics
-    most_at_once: int
+    max_in_flight: int
 
 
 class Servers:
-    """`concurrency` is the requests under way to each, on average."""
+    """`concurrency` is the average number of requests in flight to each server."""
 
     def __init__(
         self, endpoints: Sequence[Endpoint], model: str | None, concurrency: int, timeout: float
@@ -62,21 +63,26 @@ class Servers:
         self.served = min(described, key=lambda each: each.max_batch)
         for server, served in zip(self._servers, described, strict=True):
             self._check_same(server, served)
-        self._most_at_once = concurrency * len(endpoints)
-        self._pool = ThreadPoolExecutor(self._most_at_once, "hotrow-send")
+        self._bundles = list(map(local_bundle_of, endpoints, described))
+        self._max_in_flight = concurrency * len(endpoints)
+        self._pool = ThreadPoolExecutor(self._max_in_flight, "hotrow-send")
         self._lock = threading.Lock()
         self._requests, self._seconds = 0, 0.0
 
     @property
     def model_id(self) -> str | None:
+        """Identifies the model across runs. It is None for a model that is not a bundle."""
         return repr(_identity(self.served)) if "bundle_id" in self.served.parameters else None
 
-    @property
-    def encoding(self) -> Encoding | TextColumns | None:
-        if all(spec.dtype == "string" for spec in self.served.signature.inputs):
-            return TextColumns([spec.name for spec in self.served.signature.inputs])
-        features = self.served.parameters.get(FEATURES_PARAMETER)
-        return Encoding.parse(features, self._servers[0].url) if features else None
+    def table_versions(self) -> TableVersions | None:
+        """A server does not report its live updates, so they can be followed only on its host."""
+        bundles = [bundle for bundle in self._bundles if bundle]
+        if len(bundles) < len(self._bundles):
+            return None
+        try:
+            return TableVersions(bundles)
+        except PermissionError:
+            return None
 
     def predict(self, inputs: Arrays) -> Arrays:
         arrays, rows = self.served.conform(inputs)
@@ -88,9 +94,9 @@ class Servers:
     def traffic(self) -> Traffic:
         total = Statistics()
         for server in self._servers:
-            with contextlib.suppress(HotrowError):  # The scores are in; this is only a report.
+            with contextlib.suppress(HotrowError):  # A missing report must not fail the run.
                 total += server.session.statistics() - server.at_start
-        return Traffic(self._requests, self._seconds, total, self._most_at_once)
+        return Traffic(self._requests, self._seconds, total, self._max_in_flight)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -100,8 +106,8 @@ class Servers:
     def _check_same(self, server: _Server, served: ServedModel) -> None:
         if _identity(served) != _identity(self.served):
             raise HotrowError(
-                f"{server.url}: found {_named(served)}, expected {_named(self.served)}, so that "
-                "one model scores the whole file"
+                f"{server.url} serves {_describe(served)}, but the run began with "
+                f"{_describe(self.served)}, and one model must score the whole file"
             )
 
     def _infer(self, inputs: Arrays) -> Arrays:
@@ -113,7 +119,7 @@ class Servers:
             try:
                 outputs, served = server.session.infer(inputs)
             except UnavailableError as error:
-                self._do_without(server, error)
+                self._drop(server, error)
                 continue
             finally:
                 with self._lock:
@@ -124,10 +130,10 @@ class Servers:
             self._check_same(server, served)
             return outputs
 
-    def _do_without(self, server: _Server, error: UnavailableError) -> None:
+    def _drop(self, server: _Server, error: UnavailableError) -> None:
         with self._lock:
             if self._servers == [server]:
                 raise error
             if server in self._servers:
                 self._servers.remove(server)
-                logger.warning(f"going on without {error}")
+                logger.warning(f"continuing without {error}")

@@ -1,19 +1,19 @@
-"""Where a scoring run's time went, and what would shorten it."""
+"""Reports where a scoring run's time went, and what would shorten it."""
 
 from hotrow.client.served import ServedModel
 from hotrow.serving.scoring.job import Scored
 from hotrow.serving.scoring.servers import Traffic
 
-# From here on, a larger batch saves a GPU little for each row.
-_AMPLE_BATCH = 1024
+# Beyond this size, a larger batch saves a GPU little time for each row.
+_LARGE_BATCH = 1024
 # Fewer requests say nothing about how batches form.
-_TELLING_REQUESTS = 8
-# With fewer of the allowed requests under way than this, the servers were waiting for us.
+_MIN_REQUESTS = 8
+# If less than this share of the allowed requests was in flight, the servers waited for the client.
 _BUSY_SHARE = 0.8
 
 
 def _server_stages(traffic: Traffic) -> dict[str, float]:
-    """The servers' means, applied to our requests. What they do not explain is the network."""
+    """Scale the servers' totals to this run's requests. The remaining time is the network's."""
     totals = traffic.on_servers
     ours = traffic.requests / max(1, totals.requests)
     queue, inside = totals.queue_seconds * ours, totals.server_seconds * ours
@@ -21,26 +21,26 @@ def _server_stages(traffic: Traffic) -> dict[str, float]:
 
 
 def _advice(scored: Scored, traffic: Traffic, served: ServedModel) -> str | None:
-    if traffic.requests < _TELLING_REQUESTS or not served.is_batched:
+    if traffic.requests < _MIN_REQUESTS or not served.is_batched:
         return None
-    if served.max_batch < _AMPLE_BATCH:
+    if served.max_batch < _LARGE_BATCH:
         return (
-            f"batches are held to {served.max_batch:,} rows; "
-            f"serve with --max-batch {4 * _AMPLE_BATCH}"
+            f"batches are limited to {served.max_batch:,} rows; "
+            f"serve with --max-batch {4 * _LARGE_BATCH}"
         )
-    if traffic.on_servers.mean_batch < _AMPLE_BATCH / 2:
+    if traffic.on_servers.mean_batch < _LARGE_BATCH / 2:
         remedy = (
             "serve with --queue-delay-us 1000, and raise --concurrency"
-            if served.forms_batches
+            if served.has_dynamic_batching
             else 'set "dynamic_batching": true in the bundle\'s serving.json'
         )
         return f"batches are not forming; {remedy}"
-    if traffic.seconds < _BUSY_SHARE * traffic.most_at_once * scored.times.wall:
-        return "reading, encoding and writing set the pace; score parts of the log side by side"
+    if traffic.seconds < _BUSY_SHARE * traffic.max_in_flight * scored.times.wall:
+        return "reading, encoding and writing were the bottleneck; score parts of the log at once"
     stages = _server_stages(traffic)
     if stages["network"] > stages["queue"] + stages["compute"]:
-        return "the network set the pace; raise --concurrency, or score nearer the server"
-    return "the server set the pace; serve with more --instances or a larger --max-batch"
+        return "the network was the bottleneck; raise --concurrency, or score nearer the server"
+    return "the server was the bottleneck; serve with more --instances or a larger --max-batch"
 
 
 def summarise(scored: Scored, traffic: Traffic | None, served: ServedModel | None) -> list[str]:
@@ -56,5 +56,6 @@ def summarise(scored: Scored, traffic: Traffic | None, served: ServedModel | Non
     if traffic and served:
         limit = f", of at most {served.max_batch:,}" if served.is_batched else ""
         lines.append(f"mean batch on the server: {traffic.on_servers.mean_batch:,.1f} rows{limit}")
-        lines += filter(None, [_advice(scored, traffic, served)])
+        if advice := _advice(scored, traffic, served):
+            lines.append(advice)
     return lines

@@ -1,4 +1,4 @@
-"""Environment variables that steer the native library. docs/configuration.md lists them."""
+"""Environment variables that configure the native library. docs/configuration.md lists them."""
 
 import os
 
@@ -9,6 +9,6 @@ SAVE_HOT_KEYS_VARIABLE = "HOTROW_SAVE_HOT_KEYS"
 
 
 def prepended(variable: str, *entries: object) -> dict[str, str]:
-    """A colon-separated list from this process's environment, with `entries` moved to its front."""
+    """Return a colon-separated variable of this process, with `entries` moved to its front."""
     parts = [*map(str, entries), *os.environ.get(variable, "").split(":")]
     return {variable: ":".join(dict.fromkeys(filter(None, parts)))}

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of itself and its GPUs. Works in a host-only build too."""
+"""Queries NVIDIA's driver for its version and its GPUs. This works in a host-only build too."""
 
 import ctypes
 from dataclasses import dataclass
@@ -29,18 +29,18 @@ def find_driver() -> Driver | None:
     except OSError:
         return None
 
-    def number(function: str, *arguments: int) -> int:
+    def query(function: str, *arguments: int) -> int:
         result = ctypes.c_int()
         return result.value if cuda[function](ctypes.byref(result), *arguments) == 0 else 0
 
     def describe(ordinal: int) -> Gpu:
-        device, name = number("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+        device, name = query("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
         major, minor = (
-            number("cuDeviceGetAttribute", part, device)
+            query("cuDeviceGetAttribute", part, device)
             for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         return Gpu(name=name.value.decode(), compute_capability=f"{major}.{minor}")
 
-    count = number("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0
-    return Driver(number("cuDriverGetVersion"), [describe(ordinal) for ordinal in range(count)])
+    count = query("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0
+    return Driver(query("cuDriverGetVersion"), [describe(ordinal) for ordinal in range(count)])

@@ -1,7 +1,7 @@
-"""Keeps a fixed number of requests under way, as that many separate clients would.
+"""A closed-loop load generator, which keeps a fixed number of requests in flight.
 
-`hotrow.Client` would join small requests and so spare the server the work that is being measured.
-Here each travels alone, from processes that do little else.
+`hotrow.Client` would coalesce small requests, and so spare the server the work that is being
+measured. Here each request is sent alone, from processes that do little else.
 """
 
 import functools
@@ -27,10 +27,10 @@ from hotrow.client.transports.http import Response, infer_message
 from hotrow.common.errors import HotrowError
 from hotrow.serving.tuning.workload import count_rows
 
-# A sender manages some 40,000 requests a second, and Triton needs about four times its share.
-_CORES_A_SENDER = 4
-_SETTLE_SECONDS = 0.15
-_PATIENCE_SECONDS = 60
+# One process sends some 40,000 requests a second, which keeps about four of Triton's cores busy.
+_CORES_PER_SENDER = 4
+_WARM_UP_SECONDS = 0.15
+_TIMEOUT_SECONDS = 60
 _CHECK_ONE_IN = 64
 
 
@@ -43,10 +43,10 @@ class Point:
 
 
 @dataclass
-class _Tally:
+class _Replies:
     latencies: list[float] = field(default_factory=list)
     samples: list[tuple[int, Arrays]] = field(default_factory=list)
-    """Some requests' numbers, with their answers."""
+    """The numbers of a sample of the requests, with their outputs."""
 
 
 class _Caller:
@@ -61,7 +61,7 @@ class _Caller:
         self.channel.sendall(message)
 
     def receive(self) -> bool:
-        """Whether the answer is now complete."""
+        """Read what has arrived, and return whether the reply is now complete."""
         if not (data := self.channel.recv(1 << 16)):
             raise HotrowError("Triton closed a connection under load")
         self.parser.feed_data(data)
@@ -78,13 +78,14 @@ def _send_load(
     callers: int,
     begin: float,
     end: float,
-) -> _Tally:
-    """`file` holds whole requests, between `bounds`. Counts the answers from `begin` to `end`."""
-    messages, tally, waiting = np.memmap(file, np.uint8, "r").data, _Tally(), {}
+) -> _Replies:
+    """Send the requests in `file`, which `bounds` delimit. Count replies from `begin` to `end`."""
+    messages, replies, waiting = np.memmap(file, np.uint8, "r").data, _Replies(), {}
     numbers = (n % (len(bounds) - 1) for n in itertools.count(first))
 
     def send(caller: _Caller) -> None:
-        caller.send(number := next(numbers), bytes(messages[bounds[number] : bounds[number + 1]]))
+        number = next(numbers)
+        caller.send(number, bytes(messages[bounds[number] : bounds[number + 1]]))
 
     with ExitStack() as stack:
         poll = stack.enter_context(select.epoll())
@@ -94,38 +95,38 @@ def _send_load(
             waiting[channel.fileno()] = caller = _Caller(channel)
             send(caller)
         while waiting:
-            if not (events := poll.poll(_PATIENCE_SECONDS)):
+            if not (events := poll.poll(_TIMEOUT_SECONDS)):
                 raise HotrowError("Triton stopped answering under load")
             for descriptor, _ in events:
                 if not (caller := waiting[descriptor]).receive():
                     continue
                 if begin <= (now := time.monotonic()) < end:
-                    if len(tally.latencies) % _CHECK_ONE_IN == 0:
-                        tally.samples.append((caller.number, caller.response.tensors()[0]))
-                    tally.latencies.append(now - caller.sent)
+                    if len(replies.latencies) % _CHECK_ONE_IN == 0:
+                        replies.samples.append((caller.number, caller.response.tensors()[0]))
+                    replies.latencies.append(now - caller.sent)
                 if now < end:
                     send(caller)
                 else:
                     poll.unregister(descriptor)
                     del waiting[descriptor]
-    return tally
+    return replies
 
 
 class Load:
-    """Sends `inputs` in requests of `rows` rows, going round them."""
+    """Sends `inputs` in requests of `rows` rows, in a cycle."""
 
     def __init__(self, url: str, model: str, inputs: Arrays, rows: int, scratch: Path) -> None:
         self._endpoint, self.rows, self._file = Endpoint.parse(url), rows, scratch / "requests"
         self._count = count_rows(inputs) // rows
         if not self._count:
-            raise HotrowError(f"found {count_rows(inputs)} rows, expected {rows} for a request")
+            raise HotrowError(f"a request needs {rows} rows, but the data has {count_rows(inputs)}")
         sizes = [0]
         with self._file.open("wb") as file:
             for request in split(inputs, self._count * rows, rows):
                 sizes.append(file.write(b"".join(infer_message(self._endpoint, model, request))))
         self._bounds = np.cumsum(sizes)
-        self._senders = max(1, len(os.sched_getaffinity(0)) // _CORES_A_SENDER)
-        # Ctrl-C reaches the senders too, and is for this process alone to answer.
+        self._senders = max(1, len(os.sched_getaffinity(0)) // _CORES_PER_SENDER)
+        # Ctrl-C reaches the senders too, but only this process should handle it.
         self._pool = ProcessPoolExecutor(
             self._senders,
             multiprocessing.get_context("spawn"),
@@ -134,11 +135,11 @@ class Load:
         )
         self._random = np.random.default_rng(0)
         # Every sender must have started, and imported this module, before the clock does.
-        list(self._pool.map(_linger, range(self._senders)))
+        list(self._pool.map(_occupy_sender, range(self._senders)))
 
     def measure(self, concurrency: int, seconds: float) -> tuple[Point, list[tuple[int, Arrays]]]:
-        """Also a sample of the answers, each with the number of its first row."""
-        begin = time.monotonic() + _SETTLE_SECONDS
+        """Return the measurement, and a sample of the outputs with the index of each first row."""
+        begin = time.monotonic() + _WARM_UP_SECONDS
         shares = np.array_split(range(concurrency), min(concurrency, self._senders))
         send = functools.partial(_send_load, self._endpoint, self._file, self._bounds)
         firsts = self._random.integers(self._count, size=len(shares)).tolist()
@@ -146,16 +147,16 @@ class Load:
             self._pool.submit(send, first, len(share), begin, begin + seconds)
             for first, share in zip(firsts, shares, strict=True)
         ]
-        tallies = [job.result() for job in jobs]
-        latencies = np.concatenate([tally.latencies for tally in tallies])
+        results = [job.result() for job in jobs]
+        latencies = np.concatenate([replies.latencies for replies in results])
         p50, p99 = np.percentile(latencies, [50, 99]) * 1000 if len(latencies) else [np.inf] * 2
         point = Point(concurrency, len(latencies) * self.rows / seconds, float(p50), float(p99))
-        return point, [(n * self.rows, out) for tally in tallies for n, out in tally.samples]
+        return point, [(n * self.rows, out) for replies in results for n, out in replies.samples]
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def _linger(_: int) -> None:
-    """Long enough that each sender gets one such call."""
+def _occupy_sender(_: int) -> None:
+    """Take long enough that the pool gives each sender one such call."""
     time.sleep(0.3)

@@ -1,4 +1,4 @@
-"""Triton's own load generator, for a second opinion."""
+"""Runs Triton's own load generator, as an independent check of a measurement."""
 
 import csv
 import shutil
@@ -30,7 +30,7 @@ def perf_analyzer_command(
 
 
 def run_perf_analyzer(command: Sequence[str], seconds: float) -> Point:
-    """Averages three windows of `seconds`, however much they differ."""
+    """Return the mean of three windows of `seconds`, however much they differ."""
     with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
         table = Path(scratch, "results.csv")
         timing = ["-p", str(round(seconds * 1000)), "--stability-percentage", "999"]

@@ -1,4 +1,4 @@
-"""What tuning found, in a line and on a page."""
+"""Reports the result of tuning, in one line and as an HTML page."""
 
 import shlex
 from pathlib import Path
@@ -32,35 +32,38 @@ def _curve(name: str, trial: Trial) -> Series:
 
 
 def headline(outcome: Outcome, hourly_price: float) -> str:
-    best, untuned = outcome.winner.best, outcome.baseline.rate
+    best, default_rate = outcome.winner.best, outcome.baseline.rate
     assert best is not None
-    gain = f"{best.rows_per_second / untuned:.1f} times" if untuned else "out of reach for"
+    gain = "which the default settings cannot meet"
+    if default_rate:
+        gain = f"{best.rows_per_second / default_rate:.2f} times the default settings"
     return (
         f"{best.rows_per_second:,.0f} rows/s at p99 {best.p99_ms:.2f} ms from {best.concurrency} "
-        f"callers, {gain} the untuned server; {cost_per_million(best, hourly_price):.3g} for a "
+        f"callers, {gain}; {cost_per_million(best, hourly_price):.3g} for a "
         f"million rows at {hourly_price:g} an hour"
     )
 
 
-def write_tuning_report(path: Path, outcome: Outcome, hourly_price: float, keys: str) -> None:
+def write_tuning_report(path: Path, outcome: Outcome, hourly_price: float, traffic: str) -> None:
     goal, winner, baseline = outcome.goal, outcome.winner, outcome.baseline
     points = [point for trial in outcome.trials for point in trial.curve]
     rates, latencies = [p.rows_per_second for p in points], [p.p99_ms for p in points]
     series = [
         _curve("tuned", winner),
-        _curve("untuned", baseline),
+        _curve("defaults", baseline),
         Series("all measurements", rates, latencies, "points"),
         Series("budget", [0, max(rates)], [goal.budget.p99_ms] * 2, "dashed"),
     ]
-    compared = {"untuned": baseline.best, "tuned": winner.best}
-    if outcome.second_opinion:
-        compared["tuned, by perf_analyzer"] = outcome.second_opinion
+    compared = {"defaults": baseline.best, "tuned": winner.best}
+    if outcome.by_perf_analyzer:
+        compared["tuned, by perf_analyzer"] = outcome.by_perf_analyzer
     sections = [
         paragraph(f"{headline(outcome, hourly_price)}."),
         paragraph(
-            f"Served by {outcome.served_as.describe()}. Each request has {goal.rows:,} of {keys}, "
-            "and each caller sends its next on getting an answer. Untuned is one instance "
-            f"with no batching. Scores stayed within {goal.tolerance:g} of its own."
+            f"Served by {outcome.served_as.describe()}. Each request has {goal.rows:,} of "
+            f"{traffic}, and each caller sends its next request when it gets a reply. The defaults "
+            "are one instance with dynamic batching and no queue delay. Every setting's scores "
+            f"stayed within {goal.tolerance:g} of theirs."
         ),
         table(
             f"Within a p99 of {goal.budget.p99_ms:g} ms",

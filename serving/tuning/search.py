@@ -1,4 +1,4 @@
-"""Tries one setting at a time on a live server, and keeps each change that pays."""
+"""A coordinate search: it tries one setting at a time, and keeps each change that is faster."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +11,13 @@ from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.tuning.load import Point
 
 Measure = Callable[[int, float], Point]
-"""Takes the concurrency and the seconds."""
+"""Measures the server at a concurrency, for a number of seconds."""
 Serve = Callable[[ServingSettings], Measure]
-"""Makes the server use these settings. Both fail with a HotrowError where they do not work."""
+"""Switches the server to these settings. Either function raises HotrowError if they do not work."""
 
-UNTUNED: dict[str, Any] = {"dynamic_batching": False, "instances": 1}
 # A smaller gain may be noise, and would not be worth a change.
-_GAIN = 1.05
-_MOST_CONCURRENCY = 512
+_MIN_GAIN = 1.05
+_MAX_CONCURRENCY = 512
 _CONFIRMING_FACTOR = 3
 
 
@@ -28,7 +27,7 @@ class Trial:
     settings: ServingSettings
     curve: list[Point] = field(default_factory=list)
     best: Point | None = None
-    """The fastest within the budget."""
+    """The fastest point within the latency budget."""
     failure: str = ""
 
     @property
@@ -40,18 +39,18 @@ class Trial:
 class Budget:
     p99_ms: float
     seconds: float
-    """For each measurement."""
+    """The length of each measurement."""
 
 
-def _ramp(measure: Measure, budget: Budget, start: int, most: int) -> list[Point]:
-    """Doubles the concurrency up to the budget or a plateau, and then closes in on the budget."""
-    curve = [measure(min(start, most), budget.seconds)]
+def _ramp(measure: Measure, budget: Budget, start: int, limit: int) -> list[Point]:
+    """Double the concurrency until the budget is passed or throughput levels off. Bisect once."""
+    curve = [measure(min(start, limit), budget.seconds)]
     while curve[0].p99_ms > budget.p99_ms and curve[0].concurrency > 1:
         curve.insert(0, measure(curve[0].concurrency // 2, budget.seconds))
-    while (last := curve[-1]).p99_ms <= budget.p99_ms and last.concurrency < most:
-        if len(curve) > 2 and last.rows_per_second < _GAIN * curve[-3].rows_per_second:
+    while (last := curve[-1]).p99_ms <= budget.p99_ms and last.concurrency < limit:
+        if len(curve) > 2 and last.rows_per_second < _MIN_GAIN * curve[-3].rows_per_second:
             return curve
-        curve.append(measure(min(2 * last.concurrency, most), budget.seconds))
+        curve.append(measure(min(2 * last.concurrency, limit), budget.seconds))
     if len(curve) > 1 and curve[-1].p99_ms > budget.p99_ms:
         over = next(i for i, point in enumerate(curve) if point.p99_ms > budget.p99_ms)
         low, high = curve[max(0, over - 1)].concurrency, curve[over].concurrency
@@ -60,23 +59,21 @@ def _ramp(measure: Measure, budget: Budget, start: int, most: int) -> list[Point
     return curve
 
 
-def _within(curve: Sequence[Point], budget: Budget) -> list[Point]:
+def _fastest_within(curve: Sequence[Point], budget: Budget) -> Point | None:
     fitting = (point for point in curve if point.p99_ms <= budget.p99_ms)
-    return sorted(fitting, key=lambda point: -point.rows_per_second)
+    return max(fitting, key=lambda point: point.rows_per_second, default=None)
 
 
-def ladders(first: Deployment, rows: int, budget: Budget) -> Iterator[tuple[str, Sequence[Any]]]:
-    """A setting, and values to try for as long as each is better than the last."""
-    if first.max_batch:
-        yield "dynamic_batching", [True]
+def candidates(first: Deployment, rows: int, budget: Budget) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yield each setting, with the values to try for as long as each is better than the last."""
     cores = len(os.sched_getaffinity(0)) // max(1, len(first.gpus))
     yield "instances", [count for count in (2, 4, 8, 12, 16) if count <= cores]
     if first.max_batch:
-        yield "queue_delay_us", [round(budget.p99_ms * share) for share in (20, 100, 250)]
+        yield "queue_delay_us", [round(budget.p99_ms * 1000 * share) for share in (0.02, 0.1, 0.25)]
         limit = first.max_batch
         yield "max_batch", [size for size in (128 * rows, 32 * rows) if size < limit]
-        # Only then could the callers fill a larger batch.
-        if first.executor != "tensorrt_plan" and limit < rows * _MOST_CONCURRENCY:
+        # An engine's limit is fixed, and a larger batch helps only if the callers can fill it.
+        if first.executor != "tensorrt_plan" and limit < rows * _MAX_CONCURRENCY:
             yield "max_batch", [4 * limit, 16 * limit]
     if first.gpus and first.executor == "torch":
         yield "precision", ["fp16"]
@@ -93,10 +90,10 @@ class Search:
         self.trials: list[Trial] = []
 
     def run(
-        self, untuned: ServingSettings, steps: Iterator[tuple[str, Sequence[Any]]]
+        self, defaults: ServingSettings, steps: Iterator[tuple[str, Sequence[Any]]]
     ) -> tuple[Trial, Trial]:
-        """The untuned trial and the winning one, both measured again at length."""
-        baseline = leader = self._try("untuned", untuned, 1)
+        """Return the trial of the default settings and the winning one, both measured again."""
+        baseline = leader = self._try("defaults", defaults, 1)
         if baseline.failure:
             raise HotrowError(baseline.failure)
         self._confirm(baseline)
@@ -104,9 +101,7 @@ class Search:
             for value in values:
                 start = max(1, leader.best.concurrency if leader.best else 1)
                 trial = self._try(f"{key} {value}", leader.settings.changed(**{key: value}), start)
-                # Batching costs a lone request nothing, and the later steps build on it.
-                needed = 1 / _GAIN if key == "dynamic_batching" else _GAIN
-                if trial.failure or trial.rate <= needed * leader.rate:
+                if trial.failure or trial.rate <= _MIN_GAIN * leader.rate:
                     break
                 leader = trial
         if leader is not baseline:
@@ -116,9 +111,9 @@ class Search:
     def _try(self, label: str, settings: ServingSettings, start: int) -> Trial:
         trial = Trial(label, settings)
         try:
-            most = min(_MOST_CONCURRENCY, max(1, settings.max_queue // 2))
-            trial.curve = _ramp(self._serve(settings), self._budget, start, most)
-            trial.best = next(iter(_within(trial.curve, self._budget)), None)
+            limit = min(_MAX_CONCURRENCY, max(1, settings.max_queue // 2))
+            trial.curve = _ramp(self._serve(settings), self._budget, start, limit)
+            trial.best = _fastest_within(trial.curve, self._budget)
         except HotrowError as error:
             trial.failure = str(error)
         self.trials.append(trial)
@@ -126,11 +121,11 @@ class Search:
         return trial
 
     def _confirm(self, trial: Trial) -> None:
-        """The best of many short measurements flatters, so the one that counts is taken afresh."""
+        """Measure again for longer, since the best of many short measurements is biased upwards."""
         if trial.best is None:
             return
         measure, seconds = self._serve(trial.settings), self._budget.seconds * _CONFIRMING_FACTOR
         concurrency, trial.best = trial.best.concurrency, None
         while concurrency and trial.best is None:
-            trial.best = next(iter(_within([measure(concurrency, seconds)], self._budget)), None)
+            trial.best = _fastest_within([measure(concurrency, seconds)], self._budget)
             concurrency = concurrency * 3 // 4

@@ -24,22 +24,22 @@ from hotrow.serving.tuning.perf_analyzer import (
     perf_analyzer_command,
     run_perf_analyzer,
 )
-from hotrow.serving.tuning.search import UNTUNED, Budget, Measure, Search, Trial, ladders
+from hotrow.serving.tuning.search import Budget, Measure, Search, Trial, candidates
 from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer
 from hotrow.serving.verify.comparison import compare
 
 logger = logging.getLogger(__name__)
 
-_WARMING_ROWS = 8192
-# A request counts until just after its answer, so a tight bound would refuse even a few callers.
-_ROOMY = {"max_queue": 1 << 20}
+_WARM_UP_ROWS = 8192
+# A request counts as queued until just after its reply, so a tight bound would refuse some callers.
+_UNBOUNDED_QUEUE = {"max_queue": 1 << 20}
 
 
 @dataclass(frozen=True)
 class Goal:
     budget: Budget
     rows: int
-    """In each request."""
+    """The rows in each request."""
     tolerance: float
     """How far a setting may move a score."""
 
@@ -51,12 +51,12 @@ class Outcome:
     trials: list[Trial]
     baseline: Trial
     winner: Trial
-    second_opinion: Point | None
-    """perf_analyzer's, of the winner."""
+    by_perf_analyzer: Point | None
+    """perf_analyzer's measurement of the winner, if it is installed."""
     perf_analyzer_command: list[str]
 
 
-class _Bench:
+class _CheckedServer:
     """A server that takes one set of settings after another, and whose answers are checked."""
 
     def __init__(self, server: Server, bundle: Bundle, inputs: Arrays, load: Load, goal: Goal):
@@ -65,18 +65,19 @@ class _Bench:
         self._expected = self._score_all()
 
     def serve(self, settings: ServingSettings) -> Measure:
-        (current,), settings = self._server.models.deployments.values(), settings.changed(**_ROOMY)
+        (current,) = self._server.models.deployments.values()
+        settings = settings.changed(**_UNBOUNDED_QUEUE)
         if settings.model_dump() != current.settings.model_dump():
             overrides = self._server.overrides.with_settings(**settings.model_dump())
             deployment = deploy_bundle(self._bundle, overrides, self._server.capabilities)
             self._server.models.load(deployment)
-            # This also shows the new version's caches which rows are hot.
+            # This also warms the new version's caches.
             self._check(self._score_all(), self._expected)
         return self._measure
 
     def _score_all(self) -> Arrays:
         with Client(self._server.address.url) as client:
-            batches = split(self._inputs, count_rows(self._inputs), _WARMING_ROWS)
+            batches = split(self._inputs, count_rows(self._inputs), _WARM_UP_ROWS)
             return join_batches(list(map(client.predict, batches)))
 
     def _measure(self, concurrency: int, seconds: float) -> Point:
@@ -88,7 +89,7 @@ class _Bench:
         return point
 
     def _check(self, found: Arrays, expected: Arrays) -> None:
-        compare("this setting", found, "the untuned server", expected, self._tolerance)
+        compare("this setting", found, "the default settings", expected, self._tolerance)
 
 
 def _report(trial: Trial) -> None:
@@ -102,47 +103,57 @@ def _report(trial: Trial) -> None:
     logger.info(f"{trial.label}: {found}")
 
 
+def _default_settings(bundle: Bundle) -> ServingSettings:
+    """Return the bundle's settings, with those that the search starts afresh at their defaults."""
+    reset = {"dynamic_batching", "instances", "queue_delay_us", "preferred_batch_sizes"}
+    if not (bundle.folder / PLAN).exists():  # An engine's precision is fixed when it is built.
+        reset.add("precision")
+    kept = ServingSettings.of(bundle).model_dump(exclude_unset=True, exclude=reset)
+    return ServingSettings.model_validate(kept)
+
+
 def tune(
     bundle: Bundle, overrides: ServeOverrides, inputs: Arrays, goal: Goal, exported: Path
 ) -> Outcome:
-    """Writes perf_analyzer's input data to `exported`."""
-    searched: dict[str, object] = {"queue_delay_us": 0, "preferred_batch_sizes": []}
-    if not (bundle.folder / PLAN).exists():  # An engine's precision is fixed when it is built.
-        searched["precision"] = "fp32"
-    untuned = ServingSettings.of(bundle).changed(**UNTUNED, **searched)
-    overrides = overrides.with_settings(**untuned.changed(**_ROOMY).model_dump())
+    """Search for the best settings, and write perf_analyzer's input data to `exported`."""
+    defaults = _default_settings(bundle)
+    overrides = overrides.with_settings(**defaults.changed(**_UNBOUNDED_QUEUE).model_dump())
     options = ServeOptions(Address.unused(), overrides, drain_seconds=0)
     with (
         tempfile.TemporaryDirectory(prefix="hotrow-") as scratch,
         serving([bundle], options) as server,
     ):
         (first,) = server.models.deployments.values()
-        if goal.rows > (first.max_batch or goal.rows):
+        if first.max_batch and goal.rows > first.max_batch:
             raise HotrowError(
-                f"--request-rows: found {goal.rows}, expected at most the model's batch limit of "
-                f"{first.max_batch}"
+                f"--request-rows is {goal.rows}, but the model's batch limit is {first.max_batch}"
             )
         export_for_perf_analyzer(inputs, exported, bool(first.max_batch))
         url = server.address.url
         with contextlib.closing(Load(url, first.name, inputs, goal.rows, Path(scratch))) as load:
-            bench = _Bench(server, bundle, inputs, load, goal)
-            search = Search(bench.serve, goal.budget, _report)
-            baseline, winner = search.run(untuned, ladders(first, goal.rows, goal.budget))
+            checked = _CheckedServer(server, bundle, inputs, load, goal)
+            search = Search(checked.serve, goal.budget, _report)
+            baseline, winner = search.run(defaults, candidates(first, goal.rows, goal.budget))
             if winner.best is None:
                 least = min(point.p99_ms for trial in search.trials for point in trial.curve)
                 raise HotrowError(
-                    f"--p99-ms: found {goal.budget.p99_ms:g}, expected at least the {least:.2f} "
-                    "that the quickest setting reached"
+                    f"no setting meets --p99-ms {goal.budget.p99_ms:g}; the lowest p99 was "
+                    f"{least:.2f} ms"
                 )
-            bench.serve(winner.settings)
-        shape = (first.name, exported, goal.rows if first.max_batch else 1, winner.best.concurrency)
-        second_opinion = None
+            checked.serve(winner.settings)
+        arguments = (
+            first.name,
+            exported,
+            goal.rows if first.max_batch else 1,
+            winner.best.concurrency,
+        )
+        by_perf_analyzer = None
         if has_perf_analyzer() and (first.max_batch or goal.rows == 1):
             try:
-                command = perf_analyzer_command(url, *shape)
-                second_opinion = run_perf_analyzer(command, goal.budget.seconds)
+                command = perf_analyzer_command(url, *arguments)
+                by_perf_analyzer = run_perf_analyzer(command, goal.budget.seconds)
             except HotrowError as error:
                 logger.info(str(error))
     served_as = dataclasses.replace(first, settings=winner.settings)
-    command = perf_analyzer_command(Address().url, *shape)
-    return Outcome(served_as, goal, search.trials, baseline, winner, second_opinion, command)
+    command = perf_analyzer_command(Address().url, *arguments)
+    return Outcome(served_as, goal, search.trials, baseline, winner, by_perf_analyzer, command)

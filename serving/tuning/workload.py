@@ -11,14 +11,12 @@ from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.serving.scoring.inputs import read_inputs
+from hotrow.serving.triton.repository.deployment import Ensemble
 from hotrow.serving.verify.checks import draw_inputs
-from hotrow.text.description import Description
-from hotrow.text.files import read_texts
-from hotrow.text.samples import sample_inputs
 
 _ROWS = 100_000
-_TEXTS = 1024
 _EXPORTED_ROWS = 4096
 _POWER = 1.05
 # A prime beyond any table's size, so that multiplying by it shuffles the rows.
@@ -26,7 +24,7 @@ _SHUFFLE = 2654435761
 
 
 def pick_skewed(random: np.random.Generator, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A position below each size, by a power law whose hot positions lie scattered."""
+    """Draw a position below each size from a power law, with the hot positions scattered."""
     span = (sizes + 1.0) ** (1 - _POWER) - 1
     ranks = ((span * random.random(len(sizes)) + 1) ** (1 / (1 - _POWER))).astype(np.int64) - 1
     return np.asarray(np.minimum(ranks, sizes - 1) * _SHUFFLE % sizes)
@@ -36,15 +34,14 @@ def count_rows(inputs: Arrays) -> int:
     return len(next(iter(inputs.values())))
 
 
-def workload(bundle: Bundle, data: Path | None) -> Arrays:
-    """The first rows of `data`, or else rows with skewed keys from the bundle's tables."""
-    if text := Description.of(bundle.folder):
-        return read_texts(data, text.input_names, _TEXTS) if data else sample_inputs(text)
-    if not bundle.manifest.is_batched:
-        raise HotrowError(
-            f"{bundle.folder}: found a model whose rows cannot be scored apart, expected one that "
-            "can be batched"
-        )
+def workload(bundle: Bundle, data: Path | None, ensemble: Ensemble | None = None) -> Arrays:
+    """Return the first rows of `data`, or else rows with skewed keys from the bundle's tables."""
+    if ensemble:
+        return ensemble.sample_inputs(data)
+    manifest = with_batching_verdict(bundle).manifest
+    if not manifest.is_batched:
+        why = manifest.why_unbatched or "its rows are not known to be independent"
+        raise HotrowError(f"{bundle.folder}: cannot tune a model that is not batched: {why}")
     if data is None:
         return draw_inputs(bundle, _ROWS, pick_skewed)
     batches: list[Arrays] = []
@@ -53,17 +50,21 @@ def workload(bundle: Bundle, data: Path | None) -> Arrays:
         if sum(map(count_rows, batches)) >= _ROWS:
             break
     if not sum(map(count_rows, batches)):
-        raise HotrowError(f"{data}: found no rows, expected some to send")
+        raise HotrowError(f"{data}: found no rows to send")
     return {name: array[:_ROWS] for name, array in join_batches(batches).items()}
 
 
 def export_for_perf_analyzer(inputs: Arrays, path: Path, has_batch_axis: bool = True) -> None:
-    """Its --input-data, of one row a step. Without a batch axis of Triton's, a step shows ours."""
+    """Write a file for perf_analyzer's --input-data, with one row in each step.
+
+    If Triton's model declares no batch axis, the shapes must include an axis for the row.
+    """
+    row_axis = [] if has_batch_axis else [1]
     steps = [
         {
             name: {
                 "content": array[row].ravel().tolist(),
-                "shape": [1] * (not has_batch_axis) + list(array.shape[1:]),
+                "shape": [*row_axis, *array.shape[1:]],
             }
             for name, array in inputs.items()
         }

@@ -56,7 +56,7 @@ __all__ = [
 log_to_console_by_default()
 
 # Imported on first use, so that a client never loads CUDA and the CLI starts quickly.
-_HOMES = {
+_LAZY_MODULES = {
     "Client": "hotrow.client",
     "HPS": "hotrow.plugin.lookup.hps",
     "UnavailableError": "hotrow.client",
@@ -70,6 +70,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "inference":
         return importlib.import_module("hotrow.inference")
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'hotrow' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)

@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-# A module holds a command of its own name, or an `app` with several.
+# Each module has either a function with the module's name, or an `app` with subcommands.
 for found in pkgutil.iter_modules(commands.__path__):
     module = importlib.import_module(f"{commands.__name__}.{found.name}")
     if hasattr(module, "app"):
@@ -50,8 +50,8 @@ def main() -> None:
     except HotrowError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(
-            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
-        )
+        if error.filename:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
+        sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: out of host memory")

@@ -1,4 +1,4 @@
-"""In place of HPS's `hugectr.inference`."""
+"""A drop-in replacement for HPS's `hugectr.inference`."""
 
 from hotrow.hps_config.parameters import (
     EmbeddingCacheType_t,

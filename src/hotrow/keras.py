@@ -1,4 +1,4 @@
-"""In place of HPS's `hierarchical_parameter_server`: `import hotrow.keras as hps`."""
+"""Replaces HPS's `hierarchical_parameter_server`: `import hotrow.keras as hps`."""
 
 from hotrow.common.errors import require
 

@@ -1,4 +1,4 @@
-"""In place of HPS's `hps_torch`: `import hotrow.torch as hps_torch`."""
+"""Replaces HPS's `hps_torch`: `import hotrow.torch as hps_torch`."""
 
 from hotrow.common.errors import require
 

@@ -15,6 +15,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.client import UnavailableError
 from hotrow.serving.triton.repository.planning import deploy_bundle
 from support.gateway import gateway
+from support.graphs import save_model, to_bundle
 from support.serving import SMALL_TABLE, lookup_bundle, picky_bundle, serve_command
 
 KEYS = np.array([[1, 4]])
@@ -75,10 +76,7 @@ def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp
     faults = [None, lambda: load_scaled(server, tmp_path, "swapped", 2)]
     try:
         with (
-            gateway(server, faults) as (
-                url,
-                _,
-            ),
+            gateway(server, faults) as (url, _),
             hotrow.Client(url, "swapped", retries=0, concurrency=1) as client,
         ):
             found = (
@@ -87,6 +85,22 @@ def test_one_model_scores_a_split_call_that_a_new_version_interrupts(server, tmp
     finally:
         server.models.unload("swapped")
     np.testing.assert_array_equal(found["y"], 2 * SMALL_TABLE[inputs["k"]])
+
+
+def test_a_call_is_not_split_for_a_new_version_whose_rows_affect_each_other(server, tmp_path):
+    keys = np.arange(80).reshape(40, 2) % 5
+    text = """(int64[N, 2] k) => (float[N, 2, 4] y) <int64 axis = {0}> {
+        rows = Gather(t, k) y = CumSum(rows, axis) }"""
+    listwise = Bundle.open(to_bundle(save_model(tmp_path, text, t=SMALL_TABLE), min_rows=1)[0])
+    overrides = server.overrides.with_settings(name="swapped")
+    load_scaled(server, tmp_path, "swapped", 1)
+    try:
+        with hotrow.Client(server.address.url, "swapped", retries=0) as client:
+            server.models.load(deploy_bundle(listwise, overrides, server.capabilities))
+            found = client.predict({"k": keys})["y"]
+    finally:
+        server.models.unload("swapped")
+    np.testing.assert_allclose(found, SMALL_TABLE[keys].cumsum(axis=0), atol=1e-4)
 
 
 def test_one_model_scores_a_split_call_during_a_rollout_behind_a_load_balancer(server, tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,13 +16,14 @@ from support.waiting import eventually
 class EchoSession:
     """Answers a request with its inputs, once it is given a permit."""
 
-    def __init__(self):
+    def __init__(self, can_coalesce=True):
+        self.served = SimpleNamespace(can_coalesce=can_coalesce)
         self.rows, self.permits = [], threading.Semaphore(0)
 
     def infer(self, inputs, started=None):
         self.rows.append(len(inputs["k"]))
         self.permits.acquire()
-        return Reply(inputs, None)
+        return Reply(inputs, self.served)
 
 
 def echo(coalescer, number):
@@ -42,6 +44,20 @@ def test_queued_calls_are_shared_between_two_requests(max_batch, joined):
         finally:
             session.permits.release(22)
     assert [call.result() for call in calls] == list(range(22))
+
+
+def test_calls_are_sent_again_singly_if_a_new_version_cannot_batch_them():
+    session = EchoSession(can_coalesce=False)
+    coalescer = Coalescer(session, 99)
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            calls = [pool.submit(echo, coalescer, number) for number in range(8)]
+            eventually(lambda: len(coalescer._queue) == 6)
+        finally:
+            session.permits.release(99)
+    assert [call.result() for call in calls] == list(range(8))
+    assert max(session.rows) > 1
+    assert session.rows.count(1) == 8
 
 
 @pytest.mark.timeout(60)

@@ -4,7 +4,8 @@ import warnings
 
 import pytest
 
-from hotrow.bundle.bundle import writing_bundle
+from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
@@ -17,6 +18,11 @@ def export(model, folder, task=None, max_new_tokens=4, **options):
         source = SourceText.load(str(model), task)
         export_text(source, draft, name=folder.name, max_new_tokens=max_new_tokens, **options)
     return folder
+
+
+def assert_batched(folder):
+    manifest = with_batching_verdict(Bundle.open(folder)).manifest
+    assert manifest.is_batched, manifest.why_unbatched
 
 
 def tiny_model(folder, architecture, seed=0):

@@ -18,7 +18,7 @@ from hotrow.serving.triton.repository.planning import deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
-from support.text import export
+from support.text import assert_batched, export
 from support.waiting import eventually
 
 torch = pytest.importorskip("torch")
@@ -64,6 +64,11 @@ def sentences():
 def predict(url, model, **inputs):
     with hotrow.Client(url, model) as client:
         return client.predict(inputs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_axis_analysis_proves_that_texts_can_be_batched(bundles, name):
+    assert_batched(bundles[name])
 
 
 @pytest.mark.parametrize("url", ["url", "grpc_url"])

@@ -15,6 +15,7 @@ from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
 from hotrow.pipelines.engine import build_bundle_engine
 from hotrow.pipelines.serving import serve_overrides
+from hotrow.pipelines.text import ExportOptions, export_model
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.repository.planning import deploy_bundle
 from hotrow.serving.triton.server.process import Address
@@ -24,13 +25,14 @@ from hotrow.serving.tuning.search import Budget
 from hotrow.serving.tuning.workload import workload
 from hotrow.text.description import Description
 from hotrow.text.files import read_texts
-from hotrow.text.quality import Standard, verify_text
+from hotrow.text.quality import Reference, verify_text
 from hotrow.text.source import SourceText
+from hotrow.text.triton.ensemble import text_ensemble_of
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, operators
 from support.tables import merge_json
-from support.text import export, tiny_model
+from support.text import assert_batched, export, tiny_model
 
 CLASSIFIER = "BertForSequenceClassification"
 
@@ -75,6 +77,7 @@ def test_the_torch_runtime_in_each_precision(tmp_path, classifier, architecture,
     folder = (
         classifier if is_made else export(tiny_model(tmp_path / "m", architecture), tmp_path / "b")
     )
+    assert_batched(folder)
     description, reference = Description.of(folder), hotrow.load(folder, "onnxruntime")
     texts = {"text": ["a cab", "", "zebras graze at dusk"]}
     inputs = (
@@ -108,6 +111,7 @@ def test_int8_builds_and_verify_reports_its_loss_and_fails_past_the_limit(source
         tmp_path / "b",
     )
     assert "to embed in INT8" in said
+    assert_batched(tmp_path / "b")
     assert operators(tmp_path / "b").count("QuantizeLinear") >= 5
     bundle = Bundle.open(tmp_path / "b")
     first, second, *_ = verify_text(
@@ -168,10 +172,27 @@ def test_bad_files_of_texts(tmp_path, name, content, cause):
         read_texts(tmp_path / name, ["text"], 10)
 
 
+def test_an_export_keeps_the_old_bundle_if_it_has_updates_or_the_new_one_is_wrong(
+    source, classifier, tmp_path
+):
+    out = shutil.copytree(classifier, tmp_path / "tiny")
+    log = Bundle.open(out).table_folder(0) / "updates.log"
+    hotrow.write_delta(tmp_path / "delta", [1], np.ones((1, 32), np.float32))
+    cli("update", out, "--delta", tmp_path / "delta")
+    with pytest.raises(HotrowError, match="--discard-updates"):
+        export_model(str(source), out, ExportOptions())
+    with pytest.raises(HotrowError, match="expected at most -1"):
+        export_model(str(source), out, ExportOptions(discard_updates=True, tolerance=-1))
+    assert log.exists()
+    export_model(str(source), out, ExportOptions(discard_updates=True))
+    assert not log.exists()
+
+
 def test_version_1_of_a_text_bundle_opens_and_keeps_its_answers(fixtures):
     bundle = Bundle.open(fixtures / "text_v1")
     assert bundle.verify_checksums() == 8
-    assert next(Standard.stored_in(bundle).hold_runtimes(bundle, [])).worst < 1e-5
+    assert_batched(bundle.folder)
+    assert next(Reference.stored_in(bundle).check_runtimes(bundle, [])).worst < 1e-5
 
 
 def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtures, device):
@@ -219,10 +240,14 @@ def test_ctrl_c_during_a_load_stays_an_interrupt(fixtures):
 
 
 def test_tuning_sends_texts_and_checks_the_answers(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "ladders", lambda *_: iter([]))
+    monkeypatch.setattr(tuning, "candidates", lambda *_: iter([]))
     bundle, goal = Bundle.open(classifier), tuning.Goal(Budget(2000, 0.1), 1, 0.005)
     outcome = tuning.tune(
-        bundle, serve_overrides(), workload(bundle, None), goal, tmp_path / "rows.json"
+        bundle,
+        serve_overrides(),
+        workload(bundle, None, text_ensemble_of(bundle)),
+        goal,
+        tmp_path / "rows.json",
     )
     assert outcome.baseline.rate > 0
     assert "Waterproof hiking boots" in (tmp_path / "rows.json").read_text()

@@ -1,6 +1,6 @@
-"""A text model in Triton: an ensemble of a tokeniser, the model, and a step that makes answers.
+"""A text model in Triton: an ensemble of a tokeniser, the model, and a post-processing step.
 
-Each version has steps of its own, so that a request never meets the steps of two versions.
+Each version has steps of its own, so that a request never passes through the steps of two versions.
 """
 
 import dataclasses
@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.signature import Signature
+from hotrow.bundle.signature import Arrays, Signature
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.strings_environment import (
     STRINGS_ENVIRONMENT,
     write_strings_environment,
 )
 from hotrow.text.description import POOLED, Description
+from hotrow.text.samples import sample_inputs
+
+_MAX_SAMPLE_TEXTS = 1024
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,17 @@ class TextEnsemble:
     def why_no_plan(self) -> str:
         return "generation runs the graph in a loop" if self.description.task == "generate" else ""
 
+    def sample_inputs(self, data: Path | None = None) -> Arrays:
+        if data is None:
+            return sample_inputs(self.description)
+        from hotrow.text.files import read_texts  # A server need not load the file readers.
+
+        return read_texts(data, self.description.input_names, _MAX_SAMPLE_TEXTS)
+
     def steps(self, deployment: Deployment, version: int) -> list[Deployment]:
         text = self.description
         outer, inner = text.signature, text.token_signature
-        tokenise = Signature(inputs=outer.inputs, outputs=[*inner.inputs, *text.notes])
+        tokenise = Signature(inputs=outer.inputs, outputs=[*inner.inputs, *text.side_inputs])
         model = dataclasses.replace(
             deployment,
             name=f"{deployment.name}.{version}.model",
@@ -45,7 +55,7 @@ class TextEnsemble:
         if text.task != "embed":  # An embedding's pooling and normalisation are in the graph.
             contexts = [spec for spec in outer.inputs if spec.name == "context"]
             answer = Signature(
-                inputs=[*inner.outputs, *text.notes, *contexts], outputs=outer.outputs
+                inputs=[*inner.outputs, *text.side_inputs, *contexts], outputs=outer.outputs
             )
             steps.append(_string_step(deployment, version, "answer", answer))
         return steps

@@ -25,7 +25,7 @@ class _TokenStep(BundleModel):
         return self._model.predict(inputs)
 
     def warm_up(self, limit: int) -> None:
-        """Runs the short lengths only, each twice, as a shape is captured when it recurs."""
+        """Run each short length twice, because a shape's CUDA graph is captured when it recurs."""
         specs = self._text.token_signature.inputs
         if self._text.task == "generate":
             limit, lengths = 1, [1]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.signature import Signature
+from hotrow.bundle.signature import Arrays, Signature
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig, ModelConfig
 from hotrow.serving.triton.repository.settings import ServingSettings
@@ -27,6 +27,9 @@ class Ensemble(Protocol):
     @property
     def why_no_plan(self) -> str:
         """Why Triton's TensorRT backend cannot run the graph's step, or nothing."""
+
+    def sample_inputs(self, data: Path | None = None) -> Arrays:
+        """Return rows to send to the ensemble: the first ones of `data`, or built-in ones."""
 
     def steps(self, deployment: "Deployment", version: int) -> list["Deployment"]:
         """One Triton model for each step, named MODEL.VERSION.STEP."""

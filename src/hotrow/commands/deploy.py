@@ -1,17 +1,12 @@
 """`hotrow deploy`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, Runtime, TrustEngine, TrustStores
 from hotrow.commands.serve_options import Gpus, parse_gpus
-from hotrow.common.errors import HotrowError
-
-if TYPE_CHECKING:
-    from hotrow.serving.deploy.container import Container
 
 app = typer.Typer(help="Write what a platform needs to serve a bundle.", no_args_is_help=True)
 
@@ -23,20 +18,6 @@ Source = Annotated[
 _TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.09-py3"
 
 
-def _container(
-    bundle: Path, gpus: str | None, image: str, source: Path | None, trust_stores: bool
-) -> "Container":
-    from hotrow.bundle.bundle import Bundle
-    from hotrow.serving.deploy.container import Container, find_source
-
-    if image.split() != [image]:
-        raise HotrowError(f"--triton-image: found {image!r}, expected a name like {_TRITON_IMAGE}")
-    opened = Bundle.open(bundle, granted(stores=trust_stores))
-    opened.check_stores_allowed()
-    chosen = parse_gpus(gpus) or opened.config.deployed_device_list
-    return Container(opened, chosen, image, find_source(source))
-
-
 @app.command()
 def docker(
     bundle: BundleArgument,
@@ -46,10 +27,12 @@ def docker(
     source: Source = None,
     trust_stores: TrustStores = False,
 ) -> None:
-    """A Dockerfile and a compose file."""
+    """Write a Dockerfile and a compose file."""
+    from hotrow.pipelines.deploy import plan_container
     from hotrow.serving.deploy.container import write_docker
 
-    write_docker(_container(bundle, gpus, triton_image, source, trust_stores), out)
+    container = plan_container(bundle, parse_gpus(gpus), triton_image, source, trust_stores)
+    write_docker(container, out)
     print(f"wrote {out}; in it, run: docker compose up --build")
 
 
@@ -61,7 +44,7 @@ def kubernetes(
     image: Annotated[
         str | None, typer.Option(help="The name under which you will push the image.")
     ] = None,
-    max_replicas: Annotated[int, typer.Option(min=1, max=10_000)] = 4,
+    max_replicas: Annotated[int, typer.Option(min=1, max=10_000, help="The most pods.")] = 4,
     queue_ms: Annotated[
         float, typer.Option(min=0.001, max=60_000, help="Add pods above this mean queue time.")
     ] = 2,
@@ -69,10 +52,11 @@ def kubernetes(
     source: Source = None,
     trust_stores: TrustStores = False,
 ) -> None:
-    """A Dockerfile, and manifests with probes and autoscaling on queue time."""
+    """Write a Dockerfile, and manifests with probes and autoscaling on queue time."""
+    from hotrow.pipelines.deploy import plan_container
     from hotrow.serving.deploy.container import write_kubernetes
 
-    container = _container(bundle, gpus, triton_image, source, trust_stores)
+    container = plan_container(bundle, parse_gpus(gpus), triton_image, source, trust_stores)
     write_kubernetes(container, out, image, max_replicas, queue_ms)
     print(f"wrote {out}; {out / 'kubernetes.yaml'} starts with the steps to take")
 
@@ -85,12 +69,9 @@ def sagemaker(
     runtime: Runtime = "auto",
     trust_engine: TrustEngine = False,
 ) -> None:
-    """A model.tar.gz with this Python environment packed, and a script for its endpoint."""
-    from hotrow.bundle.bundle import Bundle
-    from hotrow.pipelines.serving import serve_overrides
-    from hotrow.serving.deploy.sagemaker import SCRIPT, write_sagemaker
+    """Write a model.tar.gz that includes this Python environment, and a script for its endpoint."""
+    from hotrow.pipelines.deploy import pack_for_sagemaker
+    from hotrow.serving.deploy.sagemaker import SCRIPT
 
-    # A store is refused there whatever the trust, with the reason.
-    opened = Bundle.open(bundle, granted(engine=trust_engine, stores=True))
-    write_sagemaker(opened, serve_overrides(runtime, parse_gpus(gpus)), out)
+    pack_for_sagemaker(bundle, out, runtime, parse_gpus(gpus), trust_engine)
     print(f"wrote {out}; next, run: python {out / SCRIPT} create --help")

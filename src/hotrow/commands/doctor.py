@@ -13,7 +13,7 @@ def doctor(
         Path | None, typer.Argument(metavar="[BUNDLE]", help="Check this bundle too.")
     ] = None,
 ) -> None:
-    """Check that the driver, CUDA, TensorRT, Triton and a bundle fit each other."""
+    """Check that the driver, CUDA, TensorRT, Triton and a bundle are compatible."""
     from hotrow.bundle.bundle import Bundle
     from hotrow.serving.doctor.diagnosis import diagnose
     from hotrow.serving.doctor.machine import Machine

@@ -15,13 +15,14 @@ from hotrow.pipelines.engine import build_bundle_engine
 from hotrow.pipelines.serving import stop_on_termination
 from hotrow.pipelines.training import CheckedRows, ModelOptions, RunOptions, Show, train_bundle
 from hotrow.plugin.lookup.table import why_no_gpu
-from hotrow.serving.scoring import score_file
+from hotrow.serving.scoring.job import score_file
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE
 from hotrow.serving.verify.comparison import compare
 
+_SYNTHETIC_ROWS = 20_000
 _TIMED_REQUESTS, _TIMED_BATCHES = 200, (1, 1024)
 
 
@@ -50,7 +51,7 @@ def run_demo(data: Path | None, out: Path, discard_updates: bool, show: Show) ->
     ensure_triton()
     if data is None:
         data = out / "synthetic.tsv"
-        write_synthetic_log(data)
+        write_synthetic_log(data, _SYNTHETIC_ROWS)
     folder = out / "dlrm"
     run = RunOptions(onnx=out / "source.onnx", discard_updates=discard_updates)
     test = train_bundle(Log.open(data), folder, ModelOptions(), run, show)

@@ -12,7 +12,7 @@ from hotrow.features.encoding.encoder import encoding_of
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.record import read_engine_record
-from hotrow.serving.scoring import read_inputs
+from hotrow.serving.scoring.inputs import read_inputs
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
 from hotrow.serving.verify.references import served_model, source_model

@@ -23,6 +23,7 @@ from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close
 from support.serving import answers, port_flags, scrape
+from support.tables import merge_json
 
 ROOT = Path(__file__).parents[3]
 
@@ -133,8 +134,14 @@ def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tm
     pod = deployment["spec"]["template"]
     (container,) = pod["spec"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert answers(f"http://{server.address.url}{container[probe]['httpGet']['path']}")
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    urls = [f"http://{server.address.url}{probe['httpGet']['path']}" for probe in probes]
+    assert list(map(answers, urls)) == [True, True, True]
+    server.triton.mark_ready("m", False)
+    try:
+        assert list(map(answers, urls)) == [False, False, True]
+    finally:
+        server.triton.mark_ready("m", True)
     assert service["spec"]["selector"] == pod["metadata"]["labels"] == {"app": "hotrow-my-model"}
     assert autoscaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
     wanted = autoscaler["spec"]["metrics"][0]["pods"]
@@ -145,6 +152,18 @@ def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tm
     )
     query = rule["metricsQuery"].replace("<<.GroupBy>>", "pod")
     check_query(query.replace("<<.LabelMatchers>>", 'pod="a"'), server)
+
+
+@pytest.mark.parametrize("platform", ["docker", "kubernetes"])
+def test_a_password_reaches_the_container_only_through_its_environment(platform, bundle, tmp_path):
+    redis = {"type": "redis_cluster", "address": "127.0.0.1:1", "password": "open-sesame"}
+    merge_json(bundle / "hps.json", volatile_db=redis)
+    printed = cli("deploy", platform, bundle, "--trust-stores", "--out", tmp_path / "out")
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert [path for path in files if b"open-sesame" in path.read_bytes()] == []
+    assert "open-sesame" not in printed
+    name = "compose.yaml" if platform == "docker" else "kubernetes.yaml"
+    assert "HOTROW_REDIS_PASSWORD" in (tmp_path / "out" / name).read_text()
 
 
 def test_only_a_folder_of_its_own_is_replaced(docker, mounted, tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -22,13 +23,17 @@ from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address, stop_group
 from support.cli import hotrow as cli
 from support.serving import answers, compile_preload, group_of
+from support.tables import merge_json
 from support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
 def written(fixtures, tmp_path_factory):
     out = tmp_path_factory.mktemp("sagemaker")
-    cli("deploy", "sagemaker", fixtures / "bundle_v1", "--runtime=onnxruntime", "--out", out)
+    bundle = shutil.copytree(fixtures / "bundle_v1", tmp_path_factory.mktemp("b") / "bundle")
+    merge_json(bundle / "hps.json", volatile_db={"password": "open-sesame"})
+    shutil.copy(bundle / "hps.json", bundle / "hps.json.bak")
+    cli("deploy", "sagemaker", bundle, "--runtime=onnxruntime", "--out", out)
     return out
 
 
@@ -103,6 +108,12 @@ def test_the_unpacked_archive_answers_from_its_own_environment(endpoint, written
     ]
     assert libraries
     assert [path for path in libraries if not path.startswith(str(model))] == []
+
+
+def test_no_password_is_packed(endpoint):
+    files = [path for path in (endpoint[1] / "fixture" / "bundle").rglob("*") if path.is_file()]
+    assert "hps.json" in [path.name for path in files]
+    assert [path for path in files if b"open-sesame" in path.read_bytes()] == []
 
 
 class Aws(http.server.BaseHTTPRequestHandler):

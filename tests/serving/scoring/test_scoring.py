@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import os
 import re
 import shutil
 import signal
@@ -17,19 +18,19 @@ from hypothesis import strategies as st
 
 import hotrow
 from hotrow.bundle.bundle import Bundle, write_manifest
-from hotrow.bundle.delta import Delta
 from hotrow.client.served import Statistics
-from hotrow.commands.score import score
+from hotrow.client.transports.base import Endpoint
 from hotrow.common.metrics import auc, describe_quality, log_loss
 from hotrow.features.encoding.encoder import encoding_of
-from hotrow.plugin import _native
-from hotrow.plugin.updates.live import LiveTable
-from hotrow.serving.scoring import draft, job, score_file
-from hotrow.serving.scoring.job import Scored, Times
+from hotrow.pipelines.scoring import ScoreOptions, score_on_servers, score_with_bundle
+from hotrow.serving.scoring import job, output
+from hotrow.serving.scoring.job import Scored, Times, score_file
 from hotrow.serving.scoring.servers import Traffic
 from hotrow.serving.scoring.summary import summarise
+from hotrow.serving.scoring.table_versions import TableVersions
+from hotrow.serving.triton.repository.planning import deploy_bundle
+from support.cli import COMMAND, hotrow_error, read_scores
 from support.cli import hotrow as cli
-from support.cli import hotrow_error, read_scores
 from support.gateway import gateway
 from support.serving import serve_command
 
@@ -75,8 +76,8 @@ def check_parts(out, expected):
     scores[19::60] = np.nan
     assert table["Id"].tolist() == list(range(240))
     np.testing.assert_allclose(table["score"], scores, atol=1e-5)
-    assert pd.read_csv(draft.bad_rows_path(out))["line"].tolist() == [21] * 4
-    assert {p.name for p in out.parent.iterdir()} == {out.name, draft.bad_rows_path(out).name}
+    assert pd.read_csv(output.bad_rows_path(out))["line"].tolist() == [21] * 4
+    assert {p.name for p in out.parent.iterdir()} == {out.name, output.bad_rows_path(out).name}
 
 
 def test_through_a_server_with_quality_and_where_the_time_went(
@@ -121,9 +122,9 @@ def test_any_series_of_failures_ends_in_the_same_file(
     model, parts, expected, tmp_path_factory, lives
 ):
     out, (predict, encoding) = tmp_path_factory.mktemp("out") / "o.csv", model
-    options = {"skip_bad_rows": True, "model_id": "one", "in_flight": 1}
+    options = {"skip_bad_rows": True, "model_id": "one", "in_flight": 1, "allow_updates": True}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(draft, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(output, "_CHECKPOINT_SECONDS", 0)
         patch.setattr(job, "BLOCK_ROWS", 1)
         done = 0
         for batches in lives:
@@ -143,16 +144,16 @@ def test_a_killed_run_resumes_with_its_quality_unless_the_model_differs(
 import itertools, os, pathlib, sys, time, hotrow
 from hotrow.features.encoding.encoder import encoding_of
 from hotrow.bundle.bundle import Bundle
-from hotrow.serving.scoring import draft, job, score_file
+from hotrow.serving.scoring import job, output
 job.BLOCK_ROWS = 1
 bundle, parts, out = map(pathlib.Path, sys.argv[1:])
-options = dict(skip_bad_rows=True, model_id="one", in_flight=1)
-draft._CHECKPOINT_SECONDS, calls, model = 0, itertools.count(), hotrow.load(bundle, "onnxruntime")
+options = dict(skip_bad_rows=True, model_id="one", in_flight=1, allow_updates=True)
+output._CHECKPOINT_SECONDS, calls, model = 0, itertools.count(), hotrow.load(bundle, "onnxruntime")
 def predict(inputs):
     if next(calls) == 6:
         os.kill(os.getpid(), 9)
     return model.predict(inputs)
-score_file(parts, out, predict, encoding_of(Bundle.open(bundle)), **options)"""
+job.score_file(parts, out, predict, encoding_of(Bundle.open(bundle)), **options)"""
     out, other = tmp_path / "one" / "o.csv", tmp_path / "other" / "o.csv"
     killed = subprocess.run([sys.executable, "-c", program, fixtures / "bundle_v1", parts, out])
     assert killed.returncode == -signal.SIGKILL
@@ -160,7 +161,7 @@ score_file(parts, out, predict, encoding_of(Bundle.open(bundle)), **options)"""
     with out.with_name("o.csv.partial").open("a") as partial:
         partial.write("0.5,half a li")
     shutil.copytree(out.parent, other.parent)
-    resumed = score_file(parts, out, *model, skip_bad_rows=True, model_id="one")
+    resumed = score_file(parts, out, *model, skip_bad_rows=True, model_id="one", allow_updates=True)
     afresh = score_file(parts, other, *model, skip_bad_rows=True, model_id="other")
     assert resumed.resumed_rows >= 100 > afresh.resumed_rows == 0
     assert (resumed.auc, resumed.log_loss) == (afresh.auc, afresh.log_loss)
@@ -168,14 +169,16 @@ score_file(parts, out, predict, encoding_of(Bundle.open(bundle)), **options)"""
     check_parts(other, expected)
 
 
-def test_a_checkpoint_of_version_1_is_taken_up(fixtures, tmp_path):
+def test_a_checkpoint_of_version_1_is_resumed(fixtures, tmp_path):
     shutil.copy(fixtures / "score_resume_v1.json", tmp_path / "o.csv.resume")
     (tmp_path / "o.csv.partial").write_text("score\n0.25\n0.75\n0.")
-    with draft.Draft(tmp_path / "o.csv", "job") as taken_up:
+    with output.PartialOutput(
+        tmp_path / "o.csv", output.Job("job", allows_updates=True)
+    ) as resumed:
         with pytest.raises(hotrow.HotrowError, match="another `hotrow score` is writing"):
-            draft.Draft(tmp_path / "o.csv", "job")
-        taken_up.finish([])
-    assert (taken_up.rows, taken_up.position, taken_up.tally.auc) == (2, 1, 1.0)
+            output.PartialOutput(tmp_path / "o.csv", None)
+        resumed.finish([])
+    assert (resumed.rows, resumed.position, resumed.tally.auc) == (2, 1, 1.0)
     assert (tmp_path / "o.csv").read_text() == "score\n0.25\n0.75\n"
 
 
@@ -185,7 +188,7 @@ def test_rows_spread_over_servers_and_outlast_one(server, rows, expected, tmp_pa
         urls = ("--url", f"{failing},{server.address.grpc_url}", "--model=fixture")
         printed = cli("score", log, *urls, "--out", tmp_path / "o.csv")
     assert len(faults) < 99
-    assert f"going on without {failing}" in printed
+    assert f"continuing without {failing}" in printed
     table = pd.read_csv(tmp_path / "o.csv")
     assert table["Id"].tolist() == list(range(8000))
     np.testing.assert_allclose(table["score"], np.tile(expected, 400), atol=1e-5)
@@ -212,23 +215,25 @@ def test_raw_rows_follow_the_encoding_of_the_version_that_answers(
         np.testing.assert_allclose(client.predict(frame)["output_1"], changed, atol=1e-5)
         urls = (f"--url={server.address.url}", f"--url={address.url}", "--model=fixture")
         message = hotrow_error("score", fixtures / "rows.tsv", *urls, "--out", tmp_path / "o.csv")
-    assert "so that one model scores the whole file" in message
+    assert "one model must score the whole file" in message
 
 
 @pytest.mark.parametrize(
-    ("max_batch", "forms_batches", "mean", "most_at_once", "advice"),
+    ("max_batch", "has_dynamic_batching", "mean", "max_in_flight", "advice"),
     [
         (64, True, 64, 6, "serve with --max-batch 4096"),
         (4096, True, 20, 6, "batches are not forming; serve with --queue-delay-us"),
         (4096, False, 20, 6, 'batches are not forming; set "dynamic_batching": true'),
-        (4096, True, 4000, 6, "the server set the pace"),
-        (4096, True, 4000, 16, "reading, encoding and writing set the pace"),
+        (4096, True, 4000, 6, "the server was the bottleneck"),
+        (4096, True, 4000, 16, "reading, encoding and writing were the bottleneck"),
     ],
 )
-def test_it_says_what_to_change(max_batch, forms_batches, mean, most_at_once, advice):
-    served = SimpleNamespace(max_batch=max_batch, forms_batches=forms_batches, is_batched=True)
+def test_it_says_what_to_change(max_batch, has_dynamic_batching, mean, max_in_flight, advice):
+    served = SimpleNamespace(
+        max_batch=max_batch, has_dynamic_batching=has_dynamic_batching, is_batched=True
+    )
     # Half of the server's requests were another client's.
-    traffic = Traffic(50, 6.0, Statistics(100, 100 * mean, 100, 4.0, 10.0), most_at_once)
+    traffic = Traffic(50, 6.0, Statistics(100, 100 * mean, 100, 4.0, 10.0), max_in_flight)
     lines = summarise(Scored(50 * mean, times=Times(wall=1.0)), traffic, served)
     assert "network 1.00, queue 2.00, compute 3.00" in lines[1]
     assert advice in lines[-1]
@@ -252,17 +257,101 @@ def test_a_damaged_archive_of_arrays_is_named(model, tmp_path):
         score_file(path, tmp_path / "o.csv", *model)
 
 
-def test_an_update_between_two_runs_changes_the_model(bundle, fixtures, tmp_path, monkeypatch):
-    def note_the_id(*arguments, model_id, **options):
-        ids.append(model_id)
-        return score_file(*arguments, model_id=model_id, **options)
+def update_every_row(bundle, scratch):
+    table = Bundle.open(bundle).table_folder(0)
+    keys = np.fromfile(table / "key", np.int64)
+    rows = np.fromfile(table / "emb_vector", np.float32).reshape(len(keys), -1)
+    hotrow.write_delta(scratch / "delta", keys, -rows)
+    cli("update", bundle, "--table", table.name, "--delta", scratch / "delta")
 
-    ids = []
-    monkeypatch.setattr(job, "score_file", note_the_id)
-    monkeypatch.setattr("hotrow.commands.score._keep_freed_memory", lambda: None)
-    for run in range(3):
-        if run == 2:
-            live = LiveTable(_native.read_config(str(bundle / "hps.json"))[0])
-            live.update(Delta.of([1], np.ones((1, live.log.width))), "test")
-        score(fixtures / "rows.tsv", tmp_path / "o.csv", bundle=bundle, runtime="onnxruntime")
-    assert ids[0] == ids[1] != ids[2]
+
+@pytest.fixture
+def checkpoint_each_file(monkeypatch):
+    monkeypatch.setattr(output, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(job, "BLOCK_ROWS", 1)
+
+
+def interrupt(run):
+    """Fail a run at its very end, which leaves a checkpoint."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(output.PartialOutput, "finish")
+        with pytest.raises(AttributeError):
+            run()
+
+
+@pytest.fixture(params=["bundle", "server"])
+def run(request, bundle, parts, tmp_path, checkpoint_each_file):
+    """Scores `parts` with `bundle`, in this process or through a server."""
+    out = tmp_path / "out" / "o.csv"
+
+    def score(allow_updates=False):
+        options = ScoreOptions(skip_bad_rows=True, allow_updates=allow_updates)
+        if request.param == "bundle":
+            return score_with_bundle(parts, out, bundle, options, runtime="onnxruntime").scored
+        endpoints = [Endpoint.parse(server.address.url)]
+        return score_on_servers(parts, out, endpoints, options, model="updated").scored
+
+    if request.param == "bundle":
+        yield score
+        return
+    server = request.getfixturevalue("server")
+    overrides = server.overrides.with_settings(name="updated")
+    server.models.load(deploy_bundle(Bundle.open(bundle), overrides, server.capabilities))
+    yield score
+    server.models.unload("updated")
+
+
+def test_a_run_resumes_only_if_the_tables_were_not_updated_since(run, bundle, expected, tmp_path):
+    interrupt(run)
+    assert run().resumed_rows == 240
+    interrupt(run)
+    update_every_row(bundle, tmp_path)
+    assert run().resumed_rows == 0
+    scores = pd.read_csv(tmp_path / "out" / "o.csv")["score"].to_numpy().reshape(12, 20)[:, :19]
+    np.testing.assert_allclose(scores, np.tile(scores[0], (12, 1)), atol=1e-6)
+    assert np.abs(scores[0] - expected[:19]).max() > 1e-3
+
+
+def test_an_update_during_a_run_stops_it_unless_that_is_allowed(
+    model, bundle, parts, tmp_path, checkpoint_each_file
+):
+    predict, encoding = model
+    out, calls = tmp_path / "out" / "o.csv", []
+
+    def predict_and_update(inputs):
+        calls.append(inputs)
+        if len(calls) == 4:
+            update_every_row(bundle, tmp_path)
+        return predict(inputs)
+
+    options = {"skip_bad_rows": True, "model_id": "one", "in_flight": 1}
+    versions = TableVersions([Bundle.open(bundle)])
+    with pytest.raises(hotrow.HotrowError, match="updated during the run"):
+        score_file(parts, out, predict_and_update, encoding, table_versions=versions, **options)
+    assert not out.exists()
+    assert score_file(parts, out, *model, allow_updates=True, **options).resumed_rows in (40, 60)
+
+
+def test_a_run_whose_updates_cannot_be_followed_resumes_only_on_request(
+    model, parts, expected, tmp_path, checkpoint_each_file
+):
+    def run(**options):
+        return score_file(parts, out, *model, skip_bad_rows=True, model_id="remote", **options)
+
+    out = tmp_path / "o.csv"
+    interrupt(run)
+    with pytest.raises(hotrow.HotrowError, match="pass --allow-updates to resume anyway"):
+        run()
+    assert run(allow_updates=True).resumed_rows == 240
+    check_parts(out, expected)
+
+
+def test_a_user_with_no_home_folder_can_score(fixtures, expected, tmp_path):
+    # Numba is told to look only in the home folder, as if the package were read-only too.
+    hidden = ("XDG_", "NUMBA_")
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(hidden)}
+    environment |= {"HOME": "/dev/null", "NUMBA_CACHE_LOCATOR_CLASSES": "UserWideCacheLocator"}
+    out = tmp_path / "o.csv"
+    arguments = ["score", fixtures / "rows.tsv", "--bundle", fixtures / "bundle_v1", "--out", out]
+    subprocess.run([*COMMAND, *arguments], env=environment, check=True)
+    np.testing.assert_allclose(read_scores(out), expected, atol=1e-5)

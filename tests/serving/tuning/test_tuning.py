@@ -15,7 +15,7 @@ from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrid
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.tuning.load import Point
 from hotrow.serving.tuning.report import cost_per_million
-from hotrow.serving.tuning.search import UNTUNED, Budget, Search, ladders
+from hotrow.serving.tuning.search import Budget, Search, candidates
 from hotrow.serving.tuning.workload import pick_skewed, workload
 from support.cli import hotrow as cli
 from support.graphs import weights
@@ -32,12 +32,10 @@ def search(fixtures, capacity, p99_ms=10):
 
         return measure
 
-    first = deploy_bundle(
-        Bundle.open(fixtures / "bundle_v1"), ServeOverrides(settings=UNTUNED), Capabilities()
-    )
+    first = deploy_bundle(Bundle.open(fixtures / "bundle_v1"), ServeOverrides(), Capabilities())
     budget = Budget(p99_ms, 1)
     running = Search(serve, budget, lambda _: None)
-    return *running.run(first.settings, ladders(first, 1, budget)), running.trials
+    return *running.run(first.settings, candidates(first, 1, budget)), running.trials
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +61,7 @@ def test_it_keeps_what_pays_and_drops_what_does_not_or_fails(fixtures):
     changes = {"instances": 4, "queue_delay_us": 200, "max_batch": 128, "cache_fraction": 0.4}
     expected = ServingSettings(format_version=1, **changes)
     assert winner.settings.model_dump() == expected.model_dump()
-    assert (baseline.rate, winner.rate) == (1000, pytest.approx(43_200))
+    assert (baseline.rate, winner.rate) == (3000, pytest.approx(43_200))
     assert (trials[-1].label, trials[-1].failure) == ("cache_fraction 0.8", "out of memory")
 
 
@@ -92,17 +90,17 @@ def test_the_cost_of_a_million_rows():
 
 
 def test_tune_saves_settings_a_report_and_data_for_perf_analyzer(bundle, fixtures, tmp_path):
-    ServingSettings(format_version=1, name="kept", max_batch=32, max_queue=8).write(
-        bundle / "serving.json"
-    )
+    ServingSettings(
+        format_version=1, name="kept", max_batch=32, max_queue=8, dynamic_batching=False
+    ).write(bundle / "serving.json")
     options = ("--p99-ms=500", "--seconds=0.1", "--hourly-price=3", "--runtime=onnxruntime")
     printed = cli("tune", bundle, "--data", fixtures / "rows.tsv", *options, "--out", tmp_path)
     assert re.search(
-        r"rows/s at p99 .* times the untuned server; \S+ for a million rows at 3 ", printed
+        r"rows/s at p99 .* times the default settings; \S+ for a million rows at 3 ", printed
     )
-    assert "dynamic_batching True: " in printed
+    assert "defaults: " in printed
     saved = ServingSettings.of(Bundle.open(bundle))
-    assert (saved.name, saved.max_queue) == ("kept", 8)
+    assert (saved.name, saved.max_queue, saved.dynamic_batching) == ("kept", 8, True)
     report = (tmp_path / "report.html").read_text()
     assert all(part in report for part in ("<svg", "cost per million", "perf_analyzer -m kept"))
     steps = json.loads((tmp_path / "perf_analyzer.json").read_text())["data"]
@@ -113,5 +111,5 @@ def test_tune_saves_settings_a_report_and_data_for_perf_analyzer(bundle, fixture
 def test_a_cache_budget_in_bytes_is_not_raised(fixtures):
     first = deploy_bundle(Bundle.open(fixtures / "bundle_v1"), ServeOverrides(), Capabilities())
     model = first.model.model_copy(update={"gpucache_bytes_per_table": [1 << 20]})
-    assert "cache_fraction" in dict(ladders(first, 1, Budget(10, 1)))
-    assert "cache_fraction" not in dict(ladders(replace(first, model=model), 1, Budget(10, 1)))
+    assert "cache_fraction" in dict(candidates(first, 1, Budget(10, 1)))
+    assert "cache_fraction" not in dict(candidates(replace(first, model=model), 1, Budget(10, 1)))

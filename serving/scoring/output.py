@@ -1,8 +1,8 @@
-"""An output that is being written, and that a later run can take up after a kill.
+"""An output file that is being written, and that a later run can resume after a kill.
 
-Beside OUT lie OUT.partial, OUT.partial-bad-rows and OUT.resume. The last says how much of the other
-two is complete, and is replaced only once that much is on the disk. Whatever lies beyond is cut off
-and scored again, so no row is lost or doubled.
+OUT.partial and OUT.partial-bad-rows hold the rows so far. The checkpoint, OUT.resume, says how much
+of each is complete, and is replaced only once that much is on the disk. A resumed run truncates
+both files to those sizes, so no row is lost or written twice.
 """
 
 import base64
@@ -10,6 +10,7 @@ import fcntl
 import logging
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, ClassVar, Literal, Self
 
@@ -27,12 +28,24 @@ _CHECKPOINT_SECONDS = 1.0
 _SCORES, _BAD_ROWS, _RESUME = "partial", "partial-bad-rows", "resume"
 
 
+@dataclass(frozen=True)
+class Job:
+    """What a checkpoint must match to be resumed."""
+
+    digest: str
+    """A hash of the input, the model and the options."""
+    table_versions: str | None = None
+    """The versions of the model's tables, or None if they are unknown."""
+    allows_updates: bool = False
+    """Whether the file may mix the scores of several versions of the tables."""
+
+
 class Checkpoint(Document):
     NEWEST_VERSION: ClassVar[int] = 1
 
     format_version: Literal[1]
     job: str
-    """Stands for the input, the model and the options."""
+    table_versions: str | None = None
     position: int
     rows: int
     bad_rows: int
@@ -41,30 +54,32 @@ class Checkpoint(Document):
     tally: str
 
 
-def _beside(out: Path, ending: str) -> Path:
-    return out.with_name(f"{out.name}.{ending}")
+def _beside(out: Path, suffix: str) -> Path:
+    return out.with_name(f"{out.name}.{suffix}")
 
 
 def bad_rows_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}.bad_rows.csv")
 
 
-def written_for(out: Path) -> list[Path]:
-    """Every file that a run may write or remove."""
-    place = out.resolve()
-    return [out, bad_rows_path(place), *(_beside(place, e) for e in (_SCORES, _BAD_ROWS, _RESUME))]
+def paths_written_for(out: Path) -> list[Path]:
+    """Return every file that a run may write or remove."""
+    target = out.resolve()
+    temporary = [_beside(target, suffix) for suffix in (_SCORES, _BAD_ROWS, _RESUME)]
+    return [out, bad_rows_path(target), *temporary]
 
 
-def _flush(file: BinaryIO) -> int:
+def _sync(file: BinaryIO) -> int:
+    """Write the file through to the disk, and return its size."""
     file.flush()
     os.fsync(file.fileno())
     return file.tell()
 
 
-class Draft:
-    """With no `job`, it can never be resumed."""
+class PartialOutput:
+    """Without a `job`, no checkpoint is written, so the output cannot be resumed."""
 
-    def __init__(self, out: Path, job: str | None) -> None:
+    def __init__(self, out: Path, job: Job | None) -> None:
         self._out, self._job = out.resolve(), job
         self._out.parent.mkdir(parents=True, exist_ok=True)
         self._checkpoint = _beside(self._out, _RESUME)
@@ -78,7 +93,12 @@ class Draft:
         self.position = self.rows = self.bad_rows = 0
         self.tally = Tally()
         self._saved_at = time.monotonic()
-        self._take_up(self._usable_checkpoint())
+        try:
+            self._resume(self._usable_checkpoint())
+        except BaseException:
+            self._scores.close()
+            self._bad.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +106,7 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         with self._scores, self._bad:
             if self._checkpoint.exists():
-                logger.info(f"the same command will go on from {self._checkpoint}")
+                logger.info(f"the progress so far is saved in {self._checkpoint}")
                 return
             for file in (self._bad, self._scores):
                 Path(file.name).unlink(missing_ok=True)
@@ -100,17 +120,20 @@ class Draft:
             return
         self.position = block.batches[-1].position
         if block.bad:
-            self._bad.write(BAD_ROWS_HEADER * (self.bad_rows == 0) + as_csv(block.bad))
+            if self.bad_rows == 0:
+                self._bad.write(BAD_ROWS_HEADER)
+            self._bad.write(as_csv(block.bad))
             self.bad_rows += len(block.bad)
         self.tally.add(block.labels(), lines.scores)
         if self._job and time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS:
             self._save(self._job)
 
     def finish(self, kept: list[str]) -> None:
+        """Move the files into place. `kept` gives the header of an output that has no rows."""
         if self._scores.tell() == 0:
             self._scores.write(csv_line([SCORE, *kept]))
-        _flush(self._scores)
-        if _flush(self._bad):
+        _sync(self._scores)
+        if _sync(self._bad) > 0:
             Path(self._bad.name).replace(bad_rows_path(self._out))
         else:
             remove_stale_bad_rows(bad_rows_path(self._out))
@@ -125,34 +148,50 @@ class Draft:
         except HotrowError as error:
             why = str(error)
         else:
-            if saved.job != self._job:
-                why = "the input, the model or the options have changed"
-            elif saved.score_bytes > self._scores.tell() or saved.bad_row_bytes > self._bad.tell():
-                why = "its rows are gone"
-            else:
+            if not (why := self._why_unusable(saved)):
                 return saved
         logger.info(f"cannot resume the earlier run, so starting again: {why}")
         self._checkpoint.unlink()
         return None
 
-    def _take_up(self, saved: Checkpoint | None) -> None:
+    def _why_unusable(self, saved: Checkpoint) -> str:
+        job = self._job
+        if job is None or saved.job != job.digest:
+            return "the input, the model or the options have changed"
+        if saved.score_bytes > self._scores.tell() or saved.bad_row_bytes > self._bad.tell():
+            return "its rows are gone"
+        if job.allows_updates:
+            return ""
+        if job.table_versions is None or saved.table_versions is None:
+            # Resuming might mix two versions, and starting again would discard the user's work.
+            raise HotrowError(
+                "cannot tell whether the model's tables were updated since the earlier run; pass "
+                f"--allow-updates to resume anyway, or delete {self._checkpoint} to start again"
+            )
+        if saved.table_versions != job.table_versions:
+            return "the model's tables have been updated"
+        return ""
+
+    def _resume(self, saved: Checkpoint | None) -> None:
         sizes = (saved.score_bytes, saved.bad_row_bytes) if saved else (0, 0)
         for file, size in zip((self._scores, self._bad), sizes, strict=True):
-            file.seek(file.truncate(size))
+            file.truncate(size)
+            file.seek(size)
         if saved:
             self.position, self.rows, self.bad_rows = saved.position, saved.rows, saved.bad_rows
             self.tally = Tally.from_bytes(base64.b64decode(saved.tally))
             logger.info(f"resuming after {self.rows:,} rows")
 
-    def _save(self, job: str) -> None:
+    def _save(self, job: Job) -> None:
         Checkpoint(
             format_version=1,
-            job=job,
+            job=job.digest,
+            table_versions=job.table_versions,
             position=self.position,
             rows=self.rows,
             bad_rows=self.bad_rows,
-            score_bytes=_flush(self._scores),
-            bad_row_bytes=_flush(self._bad),
+            score_bytes=_sync(self._scores),
+            bad_row_bytes=_sync(self._bad),
             tally=base64.b64encode(self.tally.to_bytes()).decode(),
         ).write(self._checkpoint)
         self._saved_at = time.monotonic()
