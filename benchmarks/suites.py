@@ -1,4 +1,4 @@
-"""Which benchmarks each suite runs."""
+"""Chooses and runs the benchmarks of each suite."""
 
 import logging
 import os
@@ -39,7 +39,7 @@ def describe_hardware() -> str:
 def _write_large_table(scratch: Path, rows: int) -> Path:
     if (needed := rows * WIDTH * 4) > (free := shutil.disk_usage(scratch).free):
         raise HotrowError(
-            f"{scratch.parent}: found {free} bytes free, expected {needed} for scene B's table; "
+            f"{scratch.parent} has {free:,} bytes free, but the large table needs {needed:,}; "
             "set TMPDIR or lower --rows"
         )
     write_benchmark_table(scratch / "large_table", rows)
@@ -47,7 +47,7 @@ def _write_large_table(scratch: Path, rows: int) -> Path:
 
 
 def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
-    """`rows` is the size of scene B's table, which the load benchmark uses too."""
+    """`rows` is the size of the large table, which the power-law, load and update runs share."""
     suites = set(_USUAL) if suite == "all" else {suite}
     if (why := why_torch_has_no_gpu()) and suite not in _WITHOUT_A_GPU:
         if suite != "all":
@@ -100,7 +100,7 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
 def run_on_inputs(
     suite: str, bundle: Path | None, data: Path | None, rows: int
 ) -> Iterator[Result]:
-    """The suites that measure the user's bundle or data."""
+    """Run one of the suites that measure the user's bundle or data."""
     from hotrow.benchmarks.serving.throughput import serving_suite, tuning_gain
 
     with tempfile.TemporaryDirectory(prefix="hotrow-bench-") as scratch:
@@ -116,6 +116,6 @@ def run_on_inputs(
             yield from quality(Path(scratch), data)
         else:
             raise HotrowError(
-                "expected either a suite, or --bundle with an optional --data; serving takes both, "
-                "text takes --bundle, and quality takes --data"
+                "these options do not fit the suite: serving needs --bundle and --data, text needs "
+                "--bundle, quality needs --data, and --bundle needs no suite"
             )

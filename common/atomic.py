@@ -136,7 +136,7 @@ def check_spares(option: str, outputs: Iterable[Path], inputs: Collection[Path])
     for out in filter(Path.exists, outputs):
         _check_is_file(out)
         if any(path.exists() and out.samefile(path) for path in inputs):
-            raise HotrowError(f"{option}: would write {out}, expected a file other than the input")
+            raise HotrowError(f"{option}: would write {out}; choose a file other than the input")
 
 
 def check_outside(out: Path, source: Path) -> None:

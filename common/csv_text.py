@@ -1,20 +1,20 @@
-"""Users' text as CSV cells that a spreadsheet shows rather than runs."""
+"""Escapes text as CSV cells, so that a spreadsheet shows it and never runs it as a formula."""
 
 from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Spreadsheets skip leading blanks, and some take the full-width signs too.
+# Spreadsheets skip leading white space, and some accept the full-width signs too.
 _FORMULA = r"^([\t\r\n]|[\s\pZ]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"
 _SIGNED_NUMBER = r"^[+-]\d+(\.\d+)?([eE][+-]?\d+)?$"
-# Semicolons and tabs too, since a spreadsheet may split on them and find a formula behind one.
+# This includes semicolons and tabs, since a spreadsheet may split there and find a formula.
 _NEEDS_QUOTES = r'[",;\t\r\n]'
 _PLAIN = bytes(set(range(128)) - set(b'=+-@",;\t\r\n'))
 
 
 def csv_cells(values: pa.Array) -> pa.Array:
-    """Text ready to join with commas. What could be a formula gets an apostrophe in front."""
+    """Quote cells so that commas can join them. A possible formula gets a leading apostrophe."""
     text = values.cast(pa.string()).fill_null("")
     characters = text.buffers()[2]
     if characters is None or not characters.to_pybytes().translate(None, _PLAIN):

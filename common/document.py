@@ -1,4 +1,4 @@
-"""JSON files read into validated, immutable objects."""
+"""Reads JSON files into validated, immutable objects."""
 
 import json
 import stat
@@ -12,7 +12,7 @@ from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 
 _LONGEST_QUOTE = 60
-# plugin/core/base/json_field.cpp has the same two.
+# plugin/core/base/json_field.cpp has the same two limits.
 _MOST_BYTES, _MOST_DEPTH = 64 << 20, 64
 
 
@@ -23,12 +23,13 @@ def _refuse_constant(name: str) -> NoReturn:
 def _check_depth(value: Any) -> Any:
     level = [value]
     for _ in range(_MOST_DEPTH):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
+        children: list[Any] = []
+        for each in level:
+            if isinstance(each, dict):
+                children += each.values()
+            elif isinstance(each, list):
+                children += each
+        level = children
     if any(isinstance(each, dict | list) for each in level):
         raise RecursionError
     return value
@@ -42,16 +43,18 @@ def _describe(problem: Mapping[str, Any]) -> str:
         detail = str(problem["ctx"]["error"])
     else:
         found = json.dumps(problem["input"])
-        if "{" in found:  # An object, which may hold a password.
+        if "{" in found:  # An object may hold a password, so it is not quoted.
             found = "an object" if found[0] == "{" else "a value that holds an object"
         shown = found if len(found) <= _LONGEST_QUOTE else found[:_LONGEST_QUOTE] + "..."
         wanted = problem["msg"].replace("Input should be", "expected")
-        detail = f"found {shown}, {'expected an object' if 'instance of' in wanted else wanted}"
+        if "instance of" in wanted:
+            wanted = "expected an object"
+        detail = f"found {shown}, {wanted}"
     return f"{place}: {detail}" if place else detail
 
 
 class Document(BaseModel):
-    """Types are strict: "1" is no number and 1 is no boolean. A null counts as absent."""
+    """Types are strict: "1" is not a number, and 1 is not a boolean. A null counts as absent."""
 
     model_config = ConfigDict(frozen=True, strict=True, protected_namespaces=())
     NEWEST_VERSION: ClassVar[int | None] = None
@@ -91,8 +94,9 @@ class Document(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            # A named pipe would never answer, and a device never end.
-            if not stat.S_ISREG((status := path.stat()).st_mode):
+            status = path.stat()
+            # Reading a named pipe or a device might never finish.
+            if not stat.S_ISREG(status.st_mode):
                 raise HotrowError(f"{path}: expected a regular file")
             if status.st_size > _MOST_BYTES:
                 raise HotrowError(

@@ -1,4 +1,4 @@
-"""What users are told when something is wrong."""
+"""The errors and warnings that users see."""
 
 import importlib
 import warnings
@@ -12,7 +12,7 @@ class HotrowError(Exception):
 
 
 class OverloadError(HotrowError):
-    """A server has refused a sound request for now, because it has too much to do."""
+    """A server has refused a valid request for now, because it is overloaded."""
 
 
 class HotrowWarning(UserWarning):
@@ -35,7 +35,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def blaming(source: object, doing: str) -> Iterator[None]:
-    """For work inside a framework, whose exceptions are of every kind."""
+    """Turn any exception that a framework raises into "SOURCE: cannot DOING: cause"."""
     try:
         yield
     except (HotrowError, MemoryError):

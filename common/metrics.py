@@ -1,4 +1,4 @@
-"""How good a set of click scores is."""
+"""Measures the quality of click scores: AUC, log-loss, ROC and calibration."""
 
 import io
 from typing import Any, Self
@@ -6,21 +6,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# Keeps one confident mistake from making the mean infinite.
+# This keeps one confident mistake from making the mean log-loss infinite.
 _SMALLEST_PROBABILITY = 1e-7
-# A tally's bins are even in the logit, so that they stay fine where clicks are rare.
+# The histogram's bins are evenly spaced in the logit, so that they stay fine where clicks are rare.
 _BINS, _WIDEST_LOGIT = 1 << 18, 16.0
 
 
 def _area(negatives: NDArray[Any], positives: NDArray[Any]) -> float | None:
-    """From the counts of each class at each score, lowest first."""
-    if not (pairs := float(negatives.sum()) * float(positives.sum())):
+    """Compute the AUC from the counts of each class at each score, in ascending order."""
+    pairs = float(negatives.sum()) * float(positives.sum())
+    if not pairs:
         return None
     return float((positives * (np.cumsum(negatives) - negatives / 2)).sum() / pairs)
 
 
 def auc(labels: ArrayLike, scores: ArrayLike) -> float | None:
-    """The area under the ROC curve, ties counting half. None unless both classes occur."""
+    """Return the area under the ROC curve, or None unless both classes occur. Ties count half."""
     clicked = np.ravel(labels) == 1
     _, group, sizes = np.unique(np.ravel(scores), return_inverse=True, return_counts=True)
     positives = np.bincount(group[clicked], minlength=len(sizes))
@@ -34,11 +35,12 @@ def log_loss(labels: ArrayLike, scores: ArrayLike) -> float:
 
 
 def describe_quality(area: float | None, loss: float) -> str:
-    return f"AUC {'undefined' if area is None else f'{area:.4f}'}, log-loss {loss:.4f}"
+    shown = "undefined" if area is None else f"{area:.4f}"
+    return f"AUC {shown}, log-loss {loss:.4f}"
 
 
 class Tally:
-    """The quality of any number of scores, in constant memory.
+    """Measures the quality of any number of scores in constant memory.
 
     Log-loss is exact. AUC counts scores within 0.00012 of each other in the logit as tied.
     """
@@ -83,14 +85,14 @@ class Tally:
         return float(np.sqrt(variance))
 
     def roc(self, points: int = 200) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """False and true positive rates, at thresholds that split the rows evenly."""
+        """Return false and true positive rates, at thresholds that split the rows evenly."""
         above = np.pad(self._counts[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0)))
         at = np.unique(np.searchsorted(above.sum(axis=0), np.linspace(0, self.rows, points)))
         false, true = above[:, at] / np.maximum(above[:, -1:], 1)
         return false, true
 
     def calibration(self, groups: int = 10) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The mean score and the click rate in groups of about equal size, lowest scores first."""
+        """Return the mean score and click rate of groups of about equal size, lowest first."""
         sizes = self._counts.sum(axis=0)
         scores = 1 / (1 + np.exp(-((np.arange(_BINS) + 0.5) / (_BINS / 2) - 1) * _WIDEST_LOGIT))
         group = (np.cumsum(sizes) - sizes) * groups // max(self.rows, 1)

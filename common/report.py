@@ -1,4 +1,4 @@
-"""A report as one HTML file with no script and no outside resource. All text is escaped here."""
+"""Writes a report as one HTML file with no script or external resource. It escapes all text."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -63,9 +63,9 @@ class _Axis:
 
 
 def _short(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= size:
-            return f"{value / (1e3 if suffix == 'k' else size):g}{suffix}"
+    for smallest, unit, suffix in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= smallest:
+            return f"{value / unit:g}{suffix}"
     return f"{value:g}"
 
 

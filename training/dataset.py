@@ -1,4 +1,4 @@
-"""A log, encoded once onto disk and split into training, validation and test rows."""
+"""Encodes a log once into a file, and splits it into training, validation and test rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, s
 from hotrow.features.encoding.schema import DenseColumn
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
-from hotrow.training.spool import Records, Spool, partition_by_time, record_type
+from hotrow.training.records import RecordRange, Records, partition_by_time, record_type
 
 OUTPUT = "output_1"
 _TEST_PERCENT, _VALIDATION_PERCENT = 20, 10
@@ -24,7 +24,7 @@ _FEWEST_ROWS = 50
 
 
 def key_slots(encoding: Encoding) -> dict[str, slice]:
-    """The range of a record's `keys` that belongs to each of the model's key inputs."""
+    """Map each of the model's key inputs to its range of a record's `keys`."""
     widths = {KEY_INPUT: len(encoding.id_columns)}
     widths.update((bag.input, bag.length) for bag in encoding.bag_columns)
     slots, start = {}, 0
@@ -45,25 +45,25 @@ def model_inputs(encoding: Encoding, records: Records) -> Arrays:
 
 @dataclass(frozen=True)
 class Dataset:
-    rows: Spool
+    rows: RecordRange
 
     @property
-    def known(self) -> Spool:
+    def known(self) -> RecordRange:
         """The training and validation rows."""
         return self.rows[: len(self.rows) - len(self.rows) * _TEST_PERCENT // 100]
 
     @property
-    def train(self) -> Spool:
+    def train(self) -> RecordRange:
         held_out = min(len(self.known) * _VALIDATION_PERCENT // 100, _MOST_VALIDATION_ROWS)
         return self.known[:-held_out]
 
     @property
-    def validation(self) -> Spool:
+    def validation(self) -> RecordRange:
         """The latest known rows, which are the most like the traffic to come."""
         return self.known[len(self.train) :]
 
     @property
-    def test(self) -> Spool:
+    def test(self) -> RecordRange:
         """The last rows. Nothing that shapes the model may look at them."""
         return self.rows[len(self.known) :]
 
@@ -83,7 +83,8 @@ def encode_log(
 ) -> Dataset:
     """Write the encoded rows into `folder`. Without `save_bad`, a bad row is an error."""
     slots = max(slots.stop for slots in key_slots(encoding).values())
-    dtype, path, count = record_type(slots, len(encoding.dense_columns)), folder / "rows", 0
+    dtype = record_type(slots, len(encoding.dense_columns))
+    path, count = folder / "rows", 0
     batches = read_batches(
         log, encoding, skip_bad_rows=bool(save_bad), need_labels=True, time_column=time_column
     )
@@ -100,7 +101,7 @@ def encode_log(
             if save_bad:
                 save_bad(batch.bad)
             report(batch.bytes_done, log.size)
-    dataset = Dataset(Spool(path, dtype, 0, count))
+    dataset = Dataset(RecordRange(path, dtype, 0, count))
     if time_column and count >= _FEWEST_ROWS:
         with progress("split by time"):
             cuts = [len(dataset.train), len(dataset.known)]
@@ -119,7 +120,7 @@ def check_learnable(dataset: Dataset, source: Path) -> None:
         )
 
 
-def fit_numbers(encoding: Encoding, rows: Spool) -> Encoding:
+def fit_numbers(encoding: Encoding, rows: RecordRange) -> Encoding:
     """Fit each dense column's mean and deviation to `rows`, which must not be test rows."""
     count, mean, squares = np.zeros((3, len(encoding.dense_columns)))
     lowest = np.full(len(count), np.inf)

@@ -81,7 +81,7 @@ class Dlrm:
         return {n: tf.reshape(p, s) for (n, s), p in zip(self.shapes.items(), parts, strict=True)}
 
     def penalty(self, weights: Tensors) -> tf.Tensor:
-        """The L2 penalty for a whole epoch. Tables have their own, and the MLPs use dropout."""
+        """Compute a whole epoch's L2 penalty. Tables have their own, and the MLPs use dropout."""
         names = [
             n for n in weights if n.startswith(("linear/", "projection/")) and n != "linear/bias"
         ]
@@ -99,7 +99,7 @@ class Dlrm:
     def _features(
         self, weights: Tensors, inputs: Tensors, lookup: Lookup, linear: bool
     ) -> tf.Tensor:
-        """A row for each column of ids, each bag (pooled) and each frozen table (projected).
+        """Stack a row for each column of ids, each bag (pooled) and each frozen table (projected).
 
         A table gives zeros for a key that it lacks. So it holds each id's difference from its
         column's fallback, and the fallback is added here.
@@ -168,7 +168,7 @@ class Dlrm:
         lookup: Lookup,
         drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
     ) -> list[tf.Tensor]:
-        """The DLRM's logits [batch, 1], followed by the linear model's if there is one."""
+        """Return the DLRM's logits [batch, 1], followed by the linear model's if there is one."""
         deep = self._deep(weights, inputs, lookup, drop)
         if not self.settings.linear_term:
             return [deep]
@@ -182,7 +182,7 @@ class Dlrm:
         numbers: tf.Tensor,
         drop: Callable[[tf.Tensor, int], tf.Tensor] = lambda values, layer: values,
     ) -> tf.Tensor:
-        """The logits [batch, models], given each key slot's row number and that row's `values`.
+        """Compute the logits [batch, models] from each key slot's row number and row `values`.
 
         The frozen vectors follow the dense columns in `numbers`.
         """

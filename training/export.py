@@ -1,4 +1,4 @@
-"""Exporting a trained model as an ONNX graph, tables and deltas."""
+"""Exports a trained model as an ONNX graph, tables and deltas."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,9 +32,8 @@ def served_tables(learner: Learner) -> dict[str, tuple[Keys, Floats]]:
 
 def write_tables(learner: Learner, folder: Path) -> None:
     for name, (keys, values) in served_tables(learner).items():
-        write_table_chunks(
-            folder / name, ((keys[p], values[p]) for p in chunk_slices(*values.shape))
-        )
+        chunks = ((keys[part], values[part]) for part in chunk_slices(*values.shape))
+        write_table_chunks(folder / name, chunks)
 
 
 def write_deltas(learner: Learner, folder: Path) -> None:
@@ -73,7 +72,9 @@ def trace(learner: Learner, deep_share: float) -> onnx.ModelProto:
             inputs[frozen.table] = tf.gather(
                 inputs[frozen.table], inputs[KEY_INPUT][:, frozen.slot]
             )
-        deep, *linear = model.logits(weights, inputs, lookup)
-        return tf.sigmoid(deep * deep_share + linear[0] * (1 - deep_share) if linear else deep)
+        logits, *linear = model.logits(weights, inputs, lookup)
+        if linear:
+            logits = logits * deep_share + linear[0] * (1 - deep_share)
+        return tf.sigmoid(logits)
 
     return trace_tensorflow(score, specs, OUTPUT)

@@ -22,7 +22,7 @@ def describe_frozen(column: str, folder: Path, encoding: Encoding) -> FrozenFeat
     length = float(np.sqrt(squares / max(len(table.keys), 1)))
     if not 0 < length < np.inf:
         raise HotrowError(
-            f"{folder}: found vectors of length {length}, expected finite and above 0"
+            f"{folder}: the vectors must be finite and not all zero, but their norm is {length}"
         )
     return FrozenFeature(
         f"frozen-{table_suffix(encoding.id_columns[slot], slot)}", slot, table.width, length
@@ -39,7 +39,7 @@ class FrozenTable:
         self._index = Vocabulary([Group(feature.table, [], self.keys, np.empty(0, np.int64))])
 
     def look_up(self, keys: Keys) -> Floats:
-        """The vectors for the `keys` of some records. An id that the table lacks gets zeros."""
+        """Return the vectors for some records' `keys`. An id that the table lacks gets zeros."""
         rows = self._index.find(0, keys[:, self.feature.slot]) - FIRST_ROW
         found: Floats = self.vectors[rows.clip(0)]
         found[rows < 0] = 0

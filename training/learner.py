@@ -12,7 +12,7 @@ from hotrow.training.cluster import Cluster
 from hotrow.training.dataset import key_slots
 from hotrow.training.dlrm import Dlrm
 from hotrow.training.frozen import FrozenTable
-from hotrow.training.spool import Records
+from hotrow.training.records import Records
 from hotrow.training.tables import Floats, Integers, Tables
 from hotrow.training.vocabulary import ABSENT_ROW, Vocabulary
 
@@ -54,7 +54,7 @@ class Learner:
         return np.array(self._weights.numpy())
 
     def state(self) -> dict[str, NDArray[Any]]:
-        """Everything that training changes, by its name in a checkpoint. Tables are not copied."""
+        """Return all that training changes, by its name in a checkpoint. Tables are not copied."""
         dense = np.stack([variable.numpy() for variable in (self._weights, *self._moments)])
         return {
             "dense": dense,
@@ -130,8 +130,9 @@ class Learner:
         """Do one step, and return each model's summed loss. `rate_factor` scales the rates."""
         batch: list[NDArray[Any]] = [rows, numbers, labels, np.ones_like(labels)]
         # A short batch is padded with rows of weight zero, so that every step has the same shapes.
-        if short := self._shard_rows * self._cluster.replicas - len(rows):
-            batch = [np.pad(array, ((0, short), (0, 0))) for array in batch]
+        padding = self._shard_rows * self._cluster.replicas - len(rows)
+        if padding:
+            batch = [np.pad(array, ((0, padding), (0, 0))) for array in batch]
 
         def shard_of(replica: Any) -> tuple[tf.Tensor, ...]:
             first = replica.replica_id_in_sync_group * self._shard_rows
@@ -147,7 +148,7 @@ class Learner:
         return self.model.logits_of_rows(self.model.unpack(flat), *batch)
 
     def logits(self, records: Records) -> Floats:
-        """The logits [rows, models], computed on this worker alone."""
+        """Compute the logits [rows, models] on this worker alone."""
         rows, numbers, _ = self.prepare(records)
         flat = tf.constant(self.weights)
         parts = [slice(n, n + _PREDICT_ROWS) for n in range(0, len(rows), _PREDICT_ROWS)]

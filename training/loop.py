@@ -13,7 +13,7 @@ from hotrow.training.checkpoint import Checkpoints, Epoch, Position
 from hotrow.training.cluster import Cluster
 from hotrow.training.dataset import Dataset
 from hotrow.training.learner import Learner
-from hotrow.training.spool import Spool, shuffled
+from hotrow.training.records import RecordRange, shuffled
 from hotrow.training.tables import Floats
 
 logger = logging.getLogger(__name__)
@@ -76,11 +76,11 @@ class Loop:
             return position
         if found:
             logger.info(f"starting afresh, as {latest} is for another log or other settings")
-        adapts = self._fixed_share is None
+        adapts_penalties = self._fixed_share is None
         settling = min(_SETTLING_EPOCHS, _SETTLING_ROWS // len(self._dataset.train) + 1)
-        return Position(run=run, fewest_epochs=settling if adapts else 1)
+        return Position(run=run, fewest_epochs=settling if adapts_penalties else 1)
 
-    def _pass_over(self, parts: list[Spool], position: Position, description: str) -> None:
+    def _pass_over(self, parts: list[RecordRange], position: Position, description: str) -> None:
         learner, total = self._learner, sum(map(len, parts))
         stream = 3 if position.finishing else 2  # Streams 0 and 1 initialise the weights.
         seed = [self._settings.seed, stream, len(position.epochs)]
@@ -145,7 +145,8 @@ class Loop:
         while not self._should_stop(position):
             number = len(position.epochs) + 1
             self._pass_over([train], position, f"epoch {number}")
-            position.epochs.append(epoch := self._validate(position))
+            epoch = self._validate(position)
+            position.epochs.append(epoch)
             logger.info(f"epoch {number}: validation log-loss {epoch.validation_loss:.4f}")
             # After one epoch all weights are still small, which says nothing about their columns.
             if number > 1 and self._fixed_share is None:
@@ -154,9 +155,8 @@ class Loop:
             self._save(position, as_best=position.best_epoch == number)
         if not position.finishing:
             if position.best_epoch < len(position.epochs):
-                position.steps = self._restore(
-                    self._checkpoints.of_epoch(position.best_epoch)
-                ).steps
+                best = self._restore(self._checkpoints.of_epoch(position.best_epoch))
+                position.steps = best.steps
             position.finishing = True
         # The validation rows are the most recent, so the last pass trains on them too. They repeat
         # to make up for missed epochs, mixed with training rows so that the model does not overfit.

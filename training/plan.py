@@ -1,4 +1,4 @@
-"""What a run will train: the user's choices, completed from the log or from an earlier bundle."""
+"""Decides what a run trains, from the user's options and the log or the bundle in `--from`."""
 
 import dataclasses
 import hashlib
@@ -45,7 +45,8 @@ class Plan:
         roles = assign_roles(log, choices, key_type)
         features = {describe_frozen(c, path, roles.encoding): path for c, path in frozen.items()}
         folders = {feature.table: path for feature, path in features.items()}
-        return cls(roles, dataclasses.replace(settings, frozen=(*features,)), choices.time, folders)
+        settings = dataclasses.replace(settings, frozen=tuple(features))
+        return cls(roles, settings, choices.time, folders)
 
     @classmethod
     def continued(
@@ -60,7 +61,8 @@ class Plan:
         base = TrainedBundle.open(bundle)
         settings = dataclasses.replace(base.settings, **asked)
         for name in SHAPE_SETTINGS:
-            if (kept := getattr(base.settings, name)) != getattr(settings, name):
+            kept = getattr(base.settings, name)
+            if getattr(settings, name) != kept:
                 raise HotrowError(
                     f"--from: found {name} {kept} in that model, which cannot change to "
                     f"{asked[name]}"

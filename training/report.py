@@ -1,4 +1,4 @@
-"""report.html: how training went, how good the model is, and what a cache can expect."""
+"""Writes report.html: the loss curves, the model's quality, and the hit rates to expect."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from rich import filesize
 from hotrow.common.metrics import Tally
 from hotrow.common.report import Series, line_chart, paragraph, table, write_report
 from hotrow.training.checkpoint import Position
-from hotrow.training.spool import Spool
+from hotrow.training.records import RecordRange
 from hotrow.training.vocabulary import ABSENT_ROW, FIRST_ROW, Vocabulary
 
 _CACHE_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)
@@ -19,27 +19,24 @@ _LISTED_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """How the test rows' lookups fare in a cache of each table's commonest training keys."""
+class HitRates:
+    """The test rows' hit rates in a cache of each table's commonest training keys."""
 
-    hit_rates: NDArray[np.float64]
+    rates: NDArray[np.float64]
     """The hit rate at each of `_CACHE_SHARES`, counting only lookups of keys that have a row."""
     absent_share: float
 
     @classmethod
-    def of(cls, test: Spool, vocabulary: Vocabulary) -> Self:
+    def of(cls, test: RecordRange, vocabulary: Vocabulary) -> Self:
         uses = np.zeros(vocabulary.end, np.int64)
         for records in test.blocks():
             np.add.at(uses, vocabulary.rows_of(records["keys"]).ravel(), 1)
-        hits = [
-            sum(
-                uses[rows][: int(share * (rows.stop - rows.start))].sum()
-                for rows in vocabulary.rows
-            )
-            for share in _CACHE_SHARES
-        ]
+        hits = np.zeros(len(_CACHE_SHARES))
+        for rows in vocabulary.rows:
+            table_uses = uses[rows]
+            hits += [table_uses[: int(share * len(table_uses))].sum() for share in _CACHE_SHARES]
         absent_share = uses[ABSENT_ROW] / max(uses[ABSENT_ROW:].sum(), 1)
-        return cls(np.array(hits) / max(uses[FIRST_ROW:].sum(), 1), float(absent_share))
+        return cls(hits / max(uses[FIRST_ROW:].sum(), 1), float(absent_share))
 
 
 def _losses(position: Position) -> str:
@@ -65,18 +62,18 @@ def _quality(tally: Tally) -> list[str]:
     ]
 
 
-def _keys(vocabulary: Vocabulary, traffic: Traffic, row_bytes: int) -> list[str]:
+def _keys(vocabulary: Vocabulary, cache: HitRates, row_bytes: int) -> list[str]:
     counts = np.sort(vocabulary.counts[FIRST_ROW:])[::-1]
     ranks = np.unique(np.geomspace(1, len(counts), 120).round().astype(int))
     skew = [Series("keys that have a row", ranks, counts[ranks - 1])]
-    hits = [Series("test rows", np.array(_CACHE_SHARES) * 100, traffic.hit_rates * 100)]
+    hits = [Series("test rows", np.array(_CACHE_SHARES) * 100, cache.rates * 100)]
     note = (
-        f"With the commonest training keys cached. {traffic.absent_share:.1%} of the test rows' "
+        f"With the commonest training keys cached. {cache.absent_share:.1%} of the test rows' "
         "lookups are of ids with no row; those read no memory, and are left out."
     )
     sizes = [
         (f"{share:g}", filesize.decimal(int(share * len(counts)) * row_bytes), f"{rate:.1%}")
-        for share, rate in zip(_CACHE_SHARES, traffic.hit_rates, strict=True)
+        for share, rate in zip(_CACHE_SHARES, cache.rates, strict=True)
         if share in _LISTED_SHARES
     ]
     return [
@@ -96,9 +93,9 @@ def write_training_report(
     position: Position,
     tally: Tally,
     vocabulary: Vocabulary,
-    traffic: Traffic,
+    cache: HitRates,
     row_bytes: int,
 ) -> None:
     sections = [*map(paragraph, summary), _losses(position), *_quality(tally)]
-    sections += _keys(vocabulary, traffic, row_bytes)
+    sections += _keys(vocabulary, cache, row_bytes)
     write_report(path, title, [*sections, table("Columns", ("column", "role"), roles)])

@@ -21,8 +21,8 @@ from hotrow.training.frozen import FrozenTable
 from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, STUB_GRAPH, Job
 from hotrow.training.learner import Learner
 from hotrow.training.loop import Loop, blend
-from hotrow.training.report import Traffic, write_training_report
-from hotrow.training.spool import Records, Spool
+from hotrow.training.records import RecordRange, Records
+from hotrow.training.report import HitRates, write_training_report
 from hotrow.training.tables import Floats, Tables
 from hotrow.training.trained_bundle import write_training_state
 from hotrow.training.vocabulary import (
@@ -78,10 +78,11 @@ def _check_workers_agree(job: Job, learner: Learner, cluster: Cluster) -> None:
 
 def predict(learner: Learner, deep_share: float, records: Records) -> Floats:
     logits = blend(learner.logits(records), deep_share)
+    # This is the sigmoid, in a form that cannot overflow.
     return np.exp(-np.logaddexp(0, -logits)).astype(np.float32)[:, None]
 
 
-def evaluate(learner: Learner, deep_share: float, rows: Spool) -> Tally:
+def evaluate(learner: Learner, deep_share: float, rows: RecordRange) -> Tally:
     tally = Tally()
     for records in rows.blocks():
         tally.add(records["label"], predict(learner, deep_share, records))
@@ -132,7 +133,7 @@ def _write_reports(
         position,
         tally,
         vocabulary,
-        Traffic.of(dataset.test, vocabulary),
+        HitRates.of(dataset.test, vocabulary),
         job.plan.settings.row_width * 4,
     )
     return summary

@@ -108,7 +108,7 @@ class Tables:
             counts.clip(1).astype(np.float32),
             spaces,
             values,
-            np.full((len(counts), 1 + settings.linear_term), _INITIAL_SQUARES, np.float32),
+            np.full((len(counts), 2 if settings.linear_term else 1), _INITIAL_SQUARES, np.float32),
             np.full(len(counts), -1, np.int32),
             np.ones(spaces.max() + 1, np.float32),
             fallback_rows,
@@ -120,6 +120,7 @@ class Tables:
         Absent keys then find zeros. Returns what they found before, for each slot.
         """
         found: Floats = self.values[self.fallback_rows]
+        # The extra last row stays zero. Untrained rows, whose key space is -1, read that one.
         by_space = np.zeros((len(self.penalty_factors) + 1, self.values.shape[1]), np.float32)
         by_space[self.spaces] = found
         self.row_spaces[:FIRST_ROW] = -1
@@ -144,7 +145,7 @@ class Tables:
             self.penalty_factors[self.spaces] * settings.regularisation / self.counts[rows]
         )
         flat = gradients.reshape(rows.size, -1)
-        used = parts[: 1 + settings.linear_term]
+        used = parts if settings.linear_term else parts[:1]
         _adagrad(self.values, self.squares, rows.ravel(), flat, penalty_shares.ravel(), used)
 
     def adapt_penalties(self, click_rate: float) -> None:

@@ -1,4 +1,4 @@
-"""Continuing from a trained bundle, and the `training.npz` that it has for that purpose."""
+"""Writes a bundle's `training.npz`, and reads the bundle back so that `--from` can continue it."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ _VERSION = 1
 
 
 def table_parts(settings: Settings, group: str) -> dict[str, slice]:
-    """The tables that a group's rows are served from, and the columns that each holds."""
+    """Map each table that serves a group's rows to the columns of those rows that it holds."""
     parts = {group: slice(settings.width)}
     if settings.linear_term:
         parts[linear_table(group)] = slice(settings.width, None)
@@ -31,7 +31,7 @@ def table_parts(settings: Settings, group: str) -> dict[str, slice]:
 
 
 def table_snapshots(bundle: Bundle) -> dict[str, str]:
-    """Each table's current `TableLog.snapshot`, by the table's name."""
+    """Map each table's name to the digest of its current rows, with its updates applied."""
     return {
         table.name: TableLog(bundle.table_folder(table_id), table.width).snapshot()
         for table_id, table in enumerate(bundle.manifest.tables)
@@ -63,11 +63,14 @@ class TrainedBundle:
     @classmethod
     def open(cls, folder: Path) -> Self:
         bundle, path = Bundle.open(folder), folder / TRAINING
-        if not path.is_file() or (encoding := encoding_of(bundle)) is None:
+        encoding = encoding_of(bundle)
+        if not path.is_file() or encoding is None:
             raise HotrowError(
-                f"{folder}: found no {TRAINING}, expected a bundle that this version of "
-                "`hotrow train` wrote; train once without --from"
+                f"{folder}: found no {TRAINING}, so this bundle cannot be trained further; "
+                "train once without --from"
             )
+        # Damaged rows would otherwise pass into the new bundle, under new and valid checksums.
+        bundle.verify_checksums()
         try:
             with np.load(path) as saved:
                 if (version := int(saved["format_version"])) > _VERSION:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotrow.common.jit import compiled
 from hotrow.features.encoding.bags import PADDING_KEY
 from hotrow.features.encoding.encoder import Encoding
-from hotrow.training.spool import Spool
+from hotrow.training.records import RecordRange
 
 Keys = NDArray[np.int64]
 PADDING_ROW, ABSENT_ROW, FIRST_ROW = 0, 1, 2
@@ -22,13 +22,13 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def slot_spaces(encoding: Encoding) -> list[str]:
-    """The key space of each slot of a record's `keys`."""
+    """Name the key space of each slot of a record's `keys`."""
     columns = encoding.id_columns + [b.name for b in encoding.bag_columns for _ in range(b.length)]
     return [encoding.key_space(column) for column in columns]
 
 
 def table_suffix(column: str, slot: int) -> str:
-    """The column's name if that is valid in a table's name, and otherwise its slot's number."""
+    """Use the column's name if that is valid in a table's name, and otherwise its slot's number."""
     return column.lower() if re.fullmatch(r"[A-Z0-9_]{1,80}", column) else f"slot-{slot}"
 
 
@@ -37,7 +37,7 @@ def linear_table(embedding_table: str) -> str:
 
 
 def slot_groups(encoding: Encoding, per_feature: bool) -> dict[str, list[int]]:
-    """The name of each embedding table, and the key slots that look it up."""
+    """Map each embedding table's name to the key slots that look it up."""
     spaces = slot_spaces(encoding)
     groups: dict[str, list[int]] = {}
     for slot, space in enumerate(spaces):
@@ -52,7 +52,7 @@ def total_by_key(keys: Keys, counts: Keys) -> tuple[Keys, Keys]:
 
 
 def count_keys(
-    rows: Spool, groups: list[list[int]], folder: Path
+    rows: RecordRange, groups: list[list[int]], folder: Path
 ) -> Iterator[tuple[int, Keys, Keys]]:
     """Yield a group's number, some of its distinct keys, and how often each occurs.
 
@@ -118,7 +118,9 @@ class Vocabulary:
     """Maps keys to row numbers. The rows of all the groups are numbered in one sequence."""
 
     def __init__(self, groups: list[Group]) -> None:
-        self.groups, self.rows, self._indexes = groups, [], []
+        self.groups = groups
+        self.rows: list[slice] = []
+        self._indexes = []
         self.end = FIRST_ROW
         for group in groups:
             self.rows.append(slice(self.end, self.end + len(group.keys)))
@@ -141,7 +143,7 @@ class Vocabulary:
         return _find(self._indexes[group], known, keys.flatten(), first_row).reshape(keys.shape)
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
-        """The row numbers for the `keys` of some records."""
+        """Find the row numbers for the `keys` of some records."""
         rows = np.empty(keys.shape, np.int64)
         for number, group in enumerate(self.groups):
             rows[:, group.slots] = self.find(number, keys[:, group.slots])
@@ -150,7 +152,7 @@ class Vocabulary:
 
 
 def build_vocabulary(
-    rows: Spool,
+    rows: RecordRange,
     groups: dict[str, list[int]],
     min_count: int,
     folder: Path,

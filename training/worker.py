@@ -19,7 +19,8 @@ class Worker(Document):
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        if self.task.index >= (listed := len(self.cluster.get(self.task.type, []))):
+        listed = len(self.cluster.get(self.task.type, []))
+        if self.task.index >= listed:
             raise ValueError(
                 f"task.index: found {self.task.index}, expected less than the {listed} "
                 f"addresses in cluster.{self.task.type}"
@@ -28,7 +29,8 @@ class Worker(Document):
 
     @classmethod
     def from_environment(cls) -> Self:
-        if (config := os.environ.get("TF_CONFIG", "").strip()) not in ("", "{}"):
+        config = os.environ.get("TF_CONFIG", "").strip()
+        if config not in ("", "{}"):
             return cls.parse(config, "TF_CONFIG")
         return cls(cluster={"worker": [""]}, task=_Task(type="worker", index=0))
 

@@ -1,4 +1,7 @@
-"""The lookup and its limit as calls to time. Both take the same route from Python to the GPU."""
+"""Wraps the lookup, and the plain gather that is its baseline, as calls that can be timed.
+
+Both take the same route from Python to the GPU.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,13 +35,10 @@ def lookup_call(cache: "_native.Cache", keys: torch.Tensor, out: torch.Tensor) -
 def gather_call(
     cache: "_native.Cache", gpu_rows: torch.Tensor, positions: torch.Tensor, out: torch.Tensor
 ) -> Call:
-    """Positions past `gpu_rows` go on into the cache's host table."""
+    """Gather rows by position. A position beyond `gpu_rows` reads the cache's host table."""
     sources, targets, count = _addresses(positions), _addresses(out), positions.shape[1]
-    stream, rows, row_count = (
-        torch.cuda.current_stream().cuda_stream,
-        gpu_rows.data_ptr(),
-        len(gpu_rows),
-    )
+    stream = torch.cuda.current_stream().cuda_stream
+    rows, row_count = gpu_rows.data_ptr(), len(gpu_rows)
     return lambda i: _native.plain_gather_async(
         cache, rows, row_count, sources[i], count, targets[i % len(targets)], stream
     )
@@ -51,7 +51,7 @@ class HitMeter:
     keys: int = 0
 
     def read(self) -> float:
-        """The percentage of hits since the last reading."""
+        """Return the percentage of hits since the last reading."""
         now = self.cache.counters()
         total = now.hits + now.misses + now.absent
         rate = 100 * (now.hits - self.hits) / max(1, total - self.keys)

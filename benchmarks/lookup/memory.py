@@ -1,4 +1,4 @@
-"""Memory: `hotrow config plan` against what is taken, and what reloads leave behind."""
+"""Compares the memory in use with `hotrow config plan`, and measures what reloads leak."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +17,12 @@ _ROWS, _RELOADS = 2_000_000, 50
 _SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},
     "FP16, index on the host": {"embedding_storage_per_table": ["fp16"], "index_placement": "host"},
-    "four places": {"placement": "partitioned", "deployed_device_list": [0, 0, 0, 0]},
+    "four partitions": {"placement": "partitioned", "deployed_device_list": [0, 0, 0, 0]},
 }
 
 
 def _in_use() -> np.ndarray[Any, Any]:
-    """Megabytes of this process on the host, and of all processes on the GPU."""
+    """Return the megabytes that this process uses on the host, and that all use on the GPU."""
     resident = memory_bytes(Path("/proc/self/status"), "RssAnon", "RssShmem")
     free, total = torch.cuda.mem_get_info()
     return np.array([resident / 1e6, (total - free) / 1e6])
@@ -40,11 +40,10 @@ def memory(scratch: Path) -> Iterator[Result]:
     small = write_config(scratch / "small.json", scratch / "small")
     _serve(small)  # The first use of the GPU loads its code.
     for name, settings in _SETTINGS.items():
-        config, before = (
-            write_config(scratch / "large.json", scratch / "large", **settings),
-            _in_use(),
-        )
-        (plan,), table = plan_memory(config, torch.cuda.mem_get_info()[0]), _serve(config)
+        config = write_config(scratch / "large.json", scratch / "large", **settings)
+        before = _in_use()
+        (plan,) = plan_memory(config, torch.cuda.mem_get_info()[0])
+        table = _serve(config)
         taken, planned = _in_use() - before, (plan.host.bytes, plan.gpu_bytes[0])
         for place, found, expected in zip(("host", "GPU"), taken, planned, strict=True):
             yield Result(f"memory on the {place}, {name}", found, "MB", expected / 1e6, "planned")

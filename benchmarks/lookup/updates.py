@@ -1,4 +1,4 @@
-"""Live updates: what a stream of them costs the lookups, and how soon one is served.
+"""Measures what a stream of live updates costs the lookups, and how soon one is served.
 
 The updates come from another process, as those of `hotrow update` do. They give rows the values
 that they had, so that every answer can still be checked.
@@ -24,7 +24,7 @@ from hotrow.plugin.lookup.table import Table
 from hotrow.plugin.updates.live import LiveTable
 
 _DELTA_ROWS, _DISTINCT_DELTAS, _ROWS_A_SECOND = 100_000, 5, 1_000_000
-_SECONDS, _TURNS, _WARMING_CALLS = 1.5, 2, 3000
+_SECONDS, _ROUNDS, _WARMING_CALLS = 1.5, 2, 3000
 _KEYS_A_CALL = {26_624: 480, 262_144: 50}
 
 
@@ -56,7 +56,7 @@ def _write_deltas(traffic: Traffic, scratch: Path) -> list[Path]:
 
 
 def live_updates(folder: Path, rows: int) -> Iterator[Result]:
-    """Measure updates on scene B's table, under its traffic."""
+    """Measure updates on the large table, under power-law lookups."""
     config = write_config(
         folder.parent / "updates.json", folder, gpucacheper=CACHED_SHARE, init_ec=False
     )
@@ -72,7 +72,7 @@ def live_updates(folder: Path, rows: int) -> Iterator[Result]:
         yield Result(f"an update of {_DELTA_ROWS:,} rows, logged and served", seconds, "s")
         for count, calls in _KEYS_A_CALL.items():
             quiet, busy, rates = [], [], []
-            for _ in range(_TURNS):
+            for _ in range(_ROUNDS):
                 until = time.monotonic() + _SECONDS
                 while time.monotonic() < until:
                     quiet += driver.run(calls, count).times

@@ -23,13 +23,13 @@ Integers = TypeVar("Integers", torch.Tensor, np.ndarray)
 
 
 def keys_of(rows: Integers) -> Integers:
-    """Distinct keys, scattered over all of int64."""
+    """Give each row number a distinct key. The keys are scattered over all of int64."""
     keys: Integers = (rows + 1) * _ODD_MULTIPLIER
     return keys
 
 
 def values_of(rows: torch.Tensor) -> torch.Tensor:
-    """Float32 rows in [0, 1) that use all 24 bits. No two are alike."""
+    """Give each row number a distinct float32 row, with values in [0, 1) that use all 24 bits."""
     columns = torch.arange(WIDTH, dtype=torch.int32, device=rows.device)
     numbers = rows.int()[:, None]
     mixed = (numbers * 40503 + (numbers >> 24) * columns + columns * 7654321) & 0xFFFFFF

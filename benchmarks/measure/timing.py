@@ -1,4 +1,4 @@
-"""Wall time of one call and the wait for it, with fresh inputs for every call."""
+"""Measures the wall time of calls, including the wait for their results."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,9 +14,10 @@ WARM_UP_CALLS = 20
 
 @dataclass(frozen=True)
 class Timing:
+    """Percentiles of a call's time, in microseconds."""
+
     p50: float
     p99: float
-    """In microseconds."""
 
 
 def summarise(nanoseconds: Sequence[int]) -> Timing:
@@ -30,7 +31,7 @@ def time_each(
     wait: Callable[[], object] = lambda: None,
     prepare: Call = lambda _: None,
 ) -> list[int]:
-    """`prepare` is not timed."""
+    """Return each call's time in nanoseconds. `prepare` runs before it, and is not timed."""
     times = []
     for number in range(calls):
         prepare(number)
@@ -47,4 +48,6 @@ def time_calls(
     wait: Callable[[], object] = lambda: None,
     prepare: Call = lambda _: None,
 ) -> Timing:
-    return summarise(time_each(call, calls, wait, prepare)[min(WARM_UP_CALLS, calls // 4) :])
+    """Time the calls, and summarise all but the first few, which are a warm-up."""
+    warm_up = min(WARM_UP_CALLS, calls // 4)
+    return summarise(time_each(call, calls, wait, prepare)[warm_up:])

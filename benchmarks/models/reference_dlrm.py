@@ -23,7 +23,7 @@ SLOTS, NUMBERS = 26, 13
 def _mlp(*sizes: int) -> nn.Sequential:
     layers = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
     for layer in layers:
-        # Keeps the signal's size through the layers, so that the scores depend on the rows.
+        # This keeps the activations' scale through the layers, so the scores depend on the rows.
         nn.init.kaiming_normal_(layer.weight)
     return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
 
@@ -49,7 +49,7 @@ class ReferenceDlrm(nn.Module):
 def write_reference_bundle(
     model: ReferenceDlrm, table: Tensor, folder: Path, max_batch: int
 ) -> None:
-    """Row i gets the key `keys_of(i)`. The whole table is cached. Leaves source.onnx beside it."""
+    """Write a fully cached bundle, with source.onnx beside it. Row i gets the key `keys_of(i)`."""
     padded = torch.cat([table, torch.zeros(1, WIDTH)])
     example = (torch.zeros(2, SLOTS, dtype=torch.int64), torch.zeros(2, NUMBERS), padded)
     traced = io.BytesIO()

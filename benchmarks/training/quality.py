@@ -1,4 +1,4 @@
-"""The default model against a tuned logistic regression, on three public logs."""
+"""Compares the default model with a tuned logistic regression, on three public logs."""
 
 import logging
 import subprocess
@@ -41,8 +41,10 @@ def run_train(log: Path, out: Path, options: Sequence[object]) -> None:
 
 
 def _logistic_regression(dataset: Dataset) -> NDArray[np.float64]:
-    """Test scores. It has a weight for every id and number, and its L2 penalty is chosen on the
-    validation rows, after which it is fitted to those too."""
+    """Return the test rows' scores under a model with a weight for every id and number.
+
+    Its L2 penalty is chosen on the validation rows, after which it is fitted to those too.
+    """
     sparse, models = require("scipy.sparse", "bench"), require("sklearn.linear_model", "bench")
     records, train, known = dataset.rows.read_all(), len(dataset.train), len(dataset.known)
     keys, labels = records["keys"].ravel(), records["label"]
@@ -71,7 +73,7 @@ def _compare(
         return [auc(labels[rows], scores[rows]) or 0.5 for scores in np.array([theirs, *ours])]
 
     baseline, *by_seed = areas(np.arange(len(labels)))
-    # The same resampled rows for both, since most of an AUC's error is shared between models.
+    # This is a paired bootstrap, because most of an AUC's error is shared between the models.
     draws = np.random.default_rng(0).integers(len(labels), size=(_RESAMPLES, len(labels)))
     resampled = np.array([areas(rows) for rows in draws])
     mean = resampled[:, 1:].mean(axis=1)
@@ -95,7 +97,7 @@ def _compare(
 
 
 def quality(scratch: Path, data: Path) -> Iterator[Result]:
-    """Ours are the scores of the bundles that `hotrow train` writes with its defaults."""
+    """Measure the bundles that `hotrow train` writes with its defaults."""
     for name, (files, label, time) in _LOGS.items():
         path, *joins = (data / file for file in files)
         options = ["--label", label, *(["--time", time] if time else [])]

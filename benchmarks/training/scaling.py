@@ -38,7 +38,7 @@ def _step_times(encoding: Encoding) -> list[float]:
     from hotrow.training.cluster import Cluster
     from hotrow.training.dlrm import Dlrm
     from hotrow.training.learner import Learner
-    from hotrow.training.spool import record_type
+    from hotrow.training.records import record_type
     from hotrow.training.tables import Tables
     from hotrow.training.vocabulary import SHARED, Group, Vocabulary
 

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.bags import split_bags
 from hotrow.features.readers.cells import as_strings
 from hotrow.features.readers.names import canonical_name, declared_type
@@ -28,6 +29,7 @@ _QUANTITY_NAME = re.compile(
 _TIME_NAME = re.compile(r"(^|_)(TIME(STAMP)?|TS|DATE(TIME)?|AT)(_M?S)?$")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}")
 _CODE = re.compile(r"0\d+|-?\d{16,}")
+_NUMBER_WITH_A_UNIT = re.compile(r"-?[$€£¥₹] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[$€£¥₹%]| [^\W\d]{1,4})")
 _EARLIEST_STAMP = 1e7
 _FEW_VALUES = 16
 _SHORTEST_GUESSED_BAG, _LONGEST_GUESSED_BAG = 4, 64
@@ -120,6 +122,15 @@ def _is_quantity(values: Counter[float]) -> bool:
     return bool(2 * level[1:] @ level[:-1] > level @ level + 1e-9)
 
 
+def _check_has_no_units(name: str, cells: Counter[str]) -> None:
+    """Amounts such as $12.50 would otherwise pass for ids, and their sizes would be lost."""
+    if len(cells) > _FEW_VALUES and all(_NUMBER_WITH_A_UNIT.fullmatch(cell) for cell in cells):
+        raise HotrowError(
+            f"column {name} has numbers with a unit, such as {next(iter(cells))!r}; remove the "
+            'unit, or give the column the role "id" or "ignore" in a --schema file'
+        )
+
+
 def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
     words = canonical_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
     declared = declared_type(name)
@@ -131,9 +142,11 @@ def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
     is_timestamp = values and min(values) > _EARLIEST_STAMP and _TIME_NAME.search(words)
     if is_timestamp or all(_DATE.match(cell) for cell in cells):
         return Guess("ignore", "it is a time; --time splits the rows by one")
+    named_id = _ID_NAME.search(words)
+    if not named_id:
+        _check_has_no_units(name, cells)
     if values is None and _is_bag(cells):
         return Guess("bag")
-    named_id = _ID_NAME.search(words)
     fractional = values and not all(value.is_integer() for value in values)
     if values and not named_id and (declared or fractional or _QUANTITY_NAME.search(words)):
         return Guess("number")

@@ -51,13 +51,11 @@ def _match_stack(stack: gs.Tensor) -> _Stack | None:
         return None
     if width > MAX_WIDTH or lookup.combiner != "none":
         return None
-    if _dims_after_batch(reshape.inputs[0]) != [width] or _dims_after_batch(reshaped_dense) != [
-        1,
-        width,
-    ]:
+    dense = reshape.inputs[0]
+    if _dims_after_batch(dense) != [width] or _dims_after_batch(reshaped_dense) != [1, width]:
         return None
     looked_up = list(range(1, slots[0] + 1))
-    return _Stack(lookup, reshape.inputs[0], [0, *looked_up] if dense_first else [*looked_up, 0])
+    return _Stack(lookup, dense, [0, *looked_up] if dense_first else [*looked_up, 0])
 
 
 def _match_pairs(gather: gs.Node) -> tuple[_Stack, list[int]] | None:

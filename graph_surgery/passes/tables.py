@@ -85,7 +85,7 @@ def _resolve_attached(
         name = _resolve_name(wanted, candidates, source)
         if name in wanted_as:
             raise HotrowError(
-                f"--table: found {wanted_as[name]} and {wanted}, which both name {name}; "
+                f"--table: {wanted_as[name]} and {wanted} both name {name}; "
                 "a table can have only one folder"
             )
         wanted_as[name] = wanted

@@ -112,6 +112,15 @@ def test_choices_that_cannot_be_met(tmp_path, toml, cause):
         roles_of(write_csv(tmp_path / "log.csv", LOG), toml)
 
 
+@pytest.mark.parametrize("form", ["${:,.2f}", "{:.1f} kg", "{:.0f}%"])
+def test_amounts_with_a_unit_are_not_taken_for_ids(tmp_path, form):
+    prices = [form.format(100 * price) for price in LOG["price"]]
+    path = write_csv(tmp_path / "log.csv", LOG | {"price": prices})
+    with pytest.raises(HotrowError, match="column price has numbers with a unit"):
+        roles_of(path)
+    assert "PRICE" in roles_of(path, 'label = "bought"\ncolumns.price = "id"')[0].id_columns
+
+
 def test_a_side_file_adds_its_columns(tmp_path):
     path, items = write_csv(tmp_path / "log.csv", LOG), {"Item": [2.0, 1.0], "brand": ["b", "a"]}
     parquet.write_table(pa.table(items), tmp_path / "items.parquet")
@@ -174,5 +183,5 @@ def test_a_model_that_trains_further_keeps_its_roles(tmp_path):
         SchemaOverrides.model_validate({"columns": {"price": r}}) for r in ("number", "ignore")
     )
     assert keep_roles(Log.open(path), same, encoding).encoding == encoding
-    with pytest.raises(HotrowError, match="price cannot be ignore, as its role .* is number"):
+    with pytest.raises(HotrowError, match=r"price cannot be ignore, as its role .* is number"):
         keep_roles(Log.open(path), other, encoding)

@@ -339,7 +339,7 @@ def test_two_tables_cannot_have_one_name_nor_one_table_two_folders(tmp_path):
     with pytest.raises(hotrow.HotrowError, match="found 'same' twice"):
         to_bundle(two_table_hps_graph(tmp_path, ["same", "same"]))
     source = two_table_hps_graph(tmp_path, ["first", "second"])
-    with pytest.raises(hotrow.HotrowError, match="found fir and first, which both name"):
+    with pytest.raises(hotrow.HotrowError, match="fir and first both name"):
         to_bundle(source, tables={"fir": tmp_path / "a", "first": tmp_path / "b"})
 
 

@@ -11,7 +11,7 @@ from hotrow import HotrowError
 from hotrow.features.encoding.encoder import signed_log
 from hotrow.features.encoding.roles import SchemaOverrides, assign_roles
 from hotrow.features.readers.log import Log
-from hotrow.training import spool as spools
+from hotrow.training import records as record_files
 from hotrow.training import vocabulary as vocabularies
 from hotrow.training.checkpoint import Checkpoints, Epoch, Position
 from hotrow.training.dataset import check_learnable, encode_log, fit_numbers
@@ -26,30 +26,35 @@ from support.logs import shop_log, write_csv
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     for name, size in (("_BLOCK_ROWS", 16), ("_RUN_ROWS", 4), ("_WINDOW_RUNS", 5)):
-        monkeypatch.setattr(spools, name, size)
+        monkeypatch.setattr(record_files, name, size)
     monkeypatch.setattr(vocabularies, "_SPILL_KEYS", 50)
 
 
-def spool_of(folder, keys, times=0):
-    records = np.zeros(len(keys), spools.record_type(np.shape(keys)[1], 0))
+def records_of(folder, keys, times=0):
+    records = np.zeros(len(keys), record_files.record_type(np.shape(keys)[1], 0))
     records["keys"], records["time"] = keys, times
     records.tofile(folder / "rows")
-    return spools.Spool(folder / "rows", records.dtype, 0, len(records))
+    return record_files.RecordRange(folder / "rows", records.dtype, 0, len(records))
 
 
 @given(st.lists(st.sampled_from([-1.5, 0.0, -0.0, 7.0]) | st.floats(-1e18, 1e18), min_size=3))
 def test_the_split_by_time_is_that_of_a_stable_sort(tmp_path, times):
-    rows, cuts = spool_of(tmp_path, np.arange(len(times))[:, None], times), [1, len(times) * 2 // 3]
-    found = spools.partition_by_time(rows, cuts, tmp_path / "parted").read_all()["keys"][:, 0]
+    rows, cuts = (
+        records_of(tmp_path, np.arange(len(times))[:, None], times),
+        [1, len(times) * 2 // 3],
+    )
+    found = record_files.partition_by_time(rows, cuts, tmp_path / "parted").read_all()["keys"][:, 0]
     parts = np.split(np.argsort(times, kind="stable"), cuts)
     assert found.tolist() == [row for part in parts for row in sorted(part)]
 
 
 def test_a_shuffled_pass_has_each_row_once_and_can_resume(tmp_path):
-    rows = spool_of(tmp_path, np.arange(200)[:, None])
+    rows = records_of(tmp_path, np.arange(200)[:, None])
 
     def windows(seed, first=0):
-        return [w["keys"][:, 0].tolist() for w in spools.shuffled([rows[3:150]], [seed], first)]
+        return [
+            w["keys"][:, 0].tolist() for w in record_files.shuffled([rows[3:150]], [seed], first)
+        ]
 
     assert sorted(row for window in windows(1) for row in window) == [*range(3, 150)]
     assert windows(1)[2:] == windows(1, 2) != windows(2, 2)
@@ -60,7 +65,7 @@ def test_the_vocabulary_is_counted_exactly_over_many_files(tmp_path):
     keys = np.random.default_rng(0).zipf(1.3, (300, 3)) % 1000 * -(2**40 + 1)
     keys[::7, 2] = 0
     groups = {"a": [0], "b": [1, 2]}
-    vocabulary = build_vocabulary(spool_of(tmp_path, keys), groups, 3, tmp_path)
+    vocabulary = build_vocabulary(records_of(tmp_path, keys), groups, 3, tmp_path)
     rows = vocabulary.rows_of(keys)
     assert (rows[::7, 2] == PADDING_ROW).all()
     for group, place in zip(vocabulary.groups, vocabulary.rows, strict=True):

@@ -237,6 +237,14 @@ def test_what_is_refused_before_training(shop, fixtures, tmp_path):
         assert cause in hotrow_error("train", log, "--out", out, *options)
 
 
+def test_a_damaged_bundle_is_not_trained_further(fixtures, tmp_path):
+    damaged = shutil.copytree(fixtures / "trained_v2", tmp_path / "damaged")
+    vectors = damaged / "tables" / "embedding" / "emb_vector"
+    vectors.write_bytes(bytes(vectors.stat().st_size))
+    with pytest.raises(hotrow.HotrowError, match="emb_vector: changed since the bundle was"):
+        TrainedBundle.open(damaged)
+
+
 def test_an_option_that_is_named_wins_over_the_bundles_even_at_its_default(shop):
     def epochs(**asked):
         log = Log.open(shop / "log.csv")

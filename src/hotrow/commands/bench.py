@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from hotrow.common.errors import require
-
 Suite = Literal[
     "all",
     "lookup",
@@ -26,37 +24,29 @@ Suite = Literal[
 
 
 def bench(
-    suite: Annotated[Suite, typer.Argument()] = "all",
+    suite: Annotated[Suite, typer.Argument(help="The benchmarks to run.")] = "all",
     out: Annotated[Path, typer.Option(help="The folder for bench.json and bench.png.")] = Path(
         "build/bench"
     ),
     rows: Annotated[
-        int, typer.Option(min=1000, max=2**31 - 1, help="Scene B's table, at 512 bytes a row.")
+        int,
+        typer.Option(
+            min=1000, max=2**31 - 1, help="The rows of the large table, at 512 bytes each."
+        ),
     ] = 2**25,
-    bundle: Annotated[Path | None, typer.Option(help="Measure this bundle instead.")] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="Rows for --bundle, or the folder of logs for quality.")
+    bundle: Annotated[
+        Path | None, typer.Option(help="Measure this bundle instead of a built-in model.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=1, max=1e6, help="How long soak runs.")] = 600,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="The rows to score with --bundle, or the folder of logs for quality."),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=1, max=1e6, help="How long the soak suite runs.")
+    ] = 600,
 ) -> None:
     """Measure hotrow beside its baselines, checking every answer."""
-    require("torch", "bench")
-    require("matplotlib", "bench")
-    from hotrow.benchmarks.measure.report import print_table, write_json, write_plot
-    from hotrow.benchmarks.suites import describe_hardware, run_on_inputs, run_suite
+    from hotrow.pipelines.bench import BenchOptions, run_benchmarks
 
-    hardware, results = describe_hardware(), []
-    takes_inputs = bundle or data or suite in ("quality", "serving", "text")
-    try:
-        for result in (
-            run_on_inputs(suite, bundle, data, rows)
-            if takes_inputs
-            else run_suite(suite, rows, seconds)
-        ):
-            results.append(result)
-    finally:
-        if results:  # An interrupted run still shows what it measured.
-            print_table(results, hardware)
-    write_json(results, hardware, out / "bench.json")
-    write_plot(results, hardware, out / "bench.png")
-    print(f"wrote {out / 'bench.json'} and {out / 'bench.png'}")
+    for path in run_benchmarks(suite, BenchOptions(rows, seconds, bundle, data), out):
+        print(f"wrote {path}")

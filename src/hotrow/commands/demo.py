@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hotrow.commands.table import DiscardUpdates
+from hotrow.commands.convert import DiscardUpdates
 
 
 def demo(

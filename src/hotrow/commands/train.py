@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from hotrow.commands.convert import DiscardUpdates
 from hotrow.commands.log_options import (
     Decimal,
     Join,
@@ -15,7 +16,6 @@ from hotrow.commands.log_options import (
     open_log,
 )
 from hotrow.commands.options import BundleOut, CacheFraction, Fuse, MaxBatch, named_paths
-from hotrow.commands.table import DiscardUpdates
 from hotrow.training.settings import CHECKPOINT_SECONDS, Settings
 
 

@@ -1,4 +1,4 @@
-"""Encoded rows in a file. Training reads them a window at a time, so its memory is bounded."""
+"""Keeps the encoded rows in a file, and reads them a window at a time to bound the memory."""
 
 import math
 import os
@@ -26,7 +26,7 @@ def record_type(slots: int, numbers: int) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True)
-class Spool:
+class RecordRange:
     """The rows from `start` up to `stop` of a file of records."""
 
     path: Path
@@ -37,7 +37,7 @@ class Spool:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def __getitem__(self, rows: slice) -> "Spool":
+    def __getitem__(self, rows: slice) -> "RecordRange":
         first, end, _ = rows.indices(len(self))
         return replace(self, start=self.start + first, stop=self.start + end)
 
@@ -60,7 +60,7 @@ class Spool:
         return records
 
 
-def shuffled(parts: list[Spool], seed: list[int], first_window: int = 0) -> Iterator[Records]:
+def shuffled(parts: list[RecordRange], seed: list[int], first_window: int = 0) -> Iterator[Records]:
     """Yield the rows of `parts`, which are in one file, as shuffled windows.
 
     A window depends only on `seed` and on its number, so a pass can resume at any window.
@@ -82,15 +82,15 @@ def _ordered_bits(times: NDArray[np.float64]) -> NDArray[np.uint64]:
     return np.where(bits & sign_bit, ~bits, bits | sign_bit)
 
 
-def _time_at(spool: Spool, rank: int) -> tuple[int, int]:
-    """The time of the row at `rank` in time order, and how many rows of that time precede it.
+def _time_at(rows: RecordRange, rank: int) -> tuple[int, int]:
+    """Find the time of the row at `rank` in time order, and how many rows of that time precede it.
 
     This is radix selection. Each pass finds 16 bits, so the times are never all in memory.
     """
     prefix = 0
     for shift in (48, 32, 16, 0):
         counts = np.zeros(1 << 16, np.int64)
-        for records in spool.blocks():
+        for records in rows.blocks():
             high = _ordered_bits(records["time"]) >> shift
             digits = high[high >> 16 == prefix] & 0xFFFF
             counts += np.bincount(digits.astype(np.intp), minlength=len(counts))
@@ -99,12 +99,12 @@ def _time_at(spool: Spool, rank: int) -> tuple[int, int]:
     return prefix, rank
 
 
-def partition_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
+def partition_by_time(rows: RecordRange, cuts: list[int], path: Path) -> RecordRange:
     """Copy the rows so that none before a cut is later than one after it. Ties keep their order."""
-    limits, written = [_time_at(spool, cut) for cut in cuts], [0, *cuts]
+    limits, written = [_time_at(rows, cut) for cut in cuts], [0, *cuts]
     tied_so_far = [0] * len(cuts)
     with path.open("wb") as file:
-        for records in spool.blocks():
+        for records in rows.blocks():
             times, part = _ordered_bits(records["time"]), np.zeros(len(records), np.intp)
             for number, (limit, earlier_ties) in enumerate(limits):
                 tied = times == limit
@@ -112,8 +112,8 @@ def partition_by_time(spool: Spool, cuts: list[int], path: Path) -> Spool:
                 part += (times > limit) | is_late_tie
                 tied_so_far[number] += int(tied.sum())
             for number in range(len(written)):
-                file.seek(written[number] * spool.dtype.itemsize)
+                file.seek(written[number] * rows.dtype.itemsize)
                 chosen = records[part == number]
                 file.write(chosen.view(np.uint8).data)
                 written[number] += len(chosen)
-    return Spool(path, spool.dtype, 0, len(spool))
+    return RecordRange(path, rows.dtype, 0, len(rows))
