@@ -115,7 +115,10 @@ class Signature(Document):
         arrays = {spec.name: spec.conform(inputs[spec.name]) for spec in self.inputs}
         if self.is_batched and len({len(array) for array in arrays.values()}) > 1:
             found = ", ".join(f"{len(array)} in {name}" for name, array in arrays.items())
-            raise HotrowError(f"inputs: found rows {found}, expected the same number in each")
+            raise HotrowError(
+                f"inputs: found rows {found}, expected the same number in each; if the model "
+                "broadcasts one input over the others, convert it with --no-independent-rows"
+            )
         return arrays
 
     def empty_outputs(self) -> Arrays:

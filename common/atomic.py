@@ -131,7 +131,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
-def check_spares(option: str, outputs: Iterable[Path], inputs: Collection[Path]) -> None:
+def check_inputs_are_safe(option: str, outputs: Iterable[Path], inputs: Collection[Path]) -> None:
     """Check, before the work starts, that writing `outputs` will not overwrite any of `inputs`."""
     for out in filter(Path.exists, outputs):
         _check_is_file(out)

@@ -34,7 +34,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 @contextmanager
-def blaming(source: object, doing: str) -> Iterator[None]:
+def wrapping_errors(source: object, doing: str) -> Iterator[None]:
     """Turn any exception that a framework raises into "SOURCE: cannot DOING: cause"."""
     try:
         yield

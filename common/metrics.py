@@ -39,7 +39,7 @@ def describe_quality(area: float | None, loss: float) -> str:
     return f"AUC {shown}, log-loss {loss:.4f}"
 
 
-class Tally:
+class ScoreHistogram:
     """Measures the quality of any number of scores in constant memory.
 
     Log-loss is exact. AUC counts scores within 0.00012 of each other in the logit as tied.
@@ -109,8 +109,8 @@ class Tally:
 
     @classmethod
     def from_bytes(cls, packed: bytes) -> Self:
-        tally = cls()
+        histogram = cls()
         with np.load(io.BytesIO(packed)) as saved:
-            tally._counts.reshape(-1)[saved["used"]] = saved["counts"]
-            tally._loss = float(saved["loss"])
-        return tally
+            histogram._counts.reshape(-1)[saved["used"]] = saved["counts"]
+            histogram._loss = float(saved["loss"])
+        return histogram

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hotrow.common.errors import blaming
+from hotrow.common.errors import wrapping_errors
 from hotrow.text.description import IDS, MASK, Description
 from hotrow.text.model import PAST, PAST_MASK, PRESENT
 from hotrow.text.source import SourceText
@@ -71,7 +71,7 @@ def export_onnx(source: SourceText, description: Description, path: Path) -> Non
     sizes = {"batch": 3, "windows": 2, "tokens": 5}
     outputs = [spec.name for spec in signature.outputs]
     with (
-        blaming(source.name, "export it to ONNX"),
+        wrapping_errors(source.name, "export it to ONNX"),
         warnings.catch_warnings(action="ignore"),
         torch.no_grad(),
     ):

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnxruntime import quantization
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.errors import blaming
+from hotrow.common.errors import wrapping_errors
 from hotrow.graph_surgery.ir.protos import read_model
 
 # TensorRT takes only symmetric scales, and needs a separate Q/DQ pair on each MatMul input.
@@ -44,7 +44,7 @@ def quantise(source: Path, target: Path, batches: Iterable[Arrays]) -> None:
     ]
     logging.disable(logging.WARNING)  # It advises on steps that the exporter has already taken.
     try:
-        with blaming("the model", "be quantised"):
+        with wrapping_errors("the model", "be quantised"):
             quantization.quantize_static(
                 source,
                 target,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.errors import HotrowError, blaming, require
+from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.text.answers import best_span, label_outputs, span_outputs, strings
 from hotrow.text.description import TYPES, Description, Task
 from hotrow.text.tokens import NOT_IN_CONTEXT, window_overlap
@@ -68,7 +68,7 @@ class SourceText:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         trust = {"trust_remote_code": trust_remote_code}
-        with blaming(name, "load it as a folder or a Hugging Face model"):
+        with wrapping_errors(name, "load it as a folder or a Hugging Face model"):
             settings, _ = transformers.PretrainedConfig.get_config_dict(name)
             modules = _sentence_modules(name)
             foreign = [
@@ -144,7 +144,7 @@ class SourceText:
     def predict(self, inputs: Arrays, description: Description) -> Arrays:
         """This is the reference, so it runs one text at a time wherever batching needs care."""
         columns = [list(array.flat) for array in description.signature.conform(inputs).values()]
-        with blaming(self.name, "run it"), require("torch", "text").no_grad():
+        with wrapping_errors(self.name, "run it"), require("torch", "text").no_grad():
             if self.task == "embed":
                 return {"embedding": self.model.encode(columns[0])}
             if self.task == "classify":

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich import filesize
 
-from hotrow.common.metrics import Tally
+from hotrow.common.metrics import ScoreHistogram
 from hotrow.common.report import Series, line_chart, paragraph, table, write_report
 from hotrow.training.checkpoint import Position
 from hotrow.training.records import RecordRange
@@ -50,10 +50,10 @@ def _losses(position: Position) -> str:
     return line_chart("Loss", series, "epoch", "log-loss", note=note)
 
 
-def _quality(tally: Tally) -> list[str]:
-    predicted, observed = tally.calibration()
+def _quality(histogram: ScoreHistogram) -> list[str]:
+    predicted, observed = histogram.calibration()
     top = max(predicted.max(), observed.max())
-    roc = [Series("test rows", *tally.roc()), Series("chance", [0, 1], [0, 1], "dashed")]
+    roc = [Series("test rows", *histogram.roc()), Series("chance", [0, 1], [0, 1], "dashed")]
     tenths = Series("tenths of the test rows", predicted, observed, "points")
     calibration = [tenths, Series("exact", [0, top], [0, top], "dashed")]
     return [
@@ -91,11 +91,11 @@ def write_training_report(
     summary: list[str],
     roles: list[tuple[str, str]],
     position: Position,
-    tally: Tally,
+    histogram: ScoreHistogram,
     vocabulary: Vocabulary,
     cache: HitRates,
     row_bytes: int,
 ) -> None:
-    sections = [*map(paragraph, summary), _losses(position), *_quality(tally)]
+    sections = [*map(paragraph, summary), _losses(position), *_quality(histogram)]
     sections += _keys(vocabulary, cache, row_bytes)
     write_report(path, title, [*sections, table("Columns", ("column", "role"), roles)])

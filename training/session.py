@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hotrow.bundle.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.common.errors import HotrowError
-from hotrow.common.metrics import Tally, describe_quality
+from hotrow.common.metrics import ScoreHistogram, describe_quality
 from hotrow.common.progress import progress
 from hotrow.graph_surgery.importers.export import save_whole, save_with_stubs
 from hotrow.training.checkpoint import Position
@@ -82,25 +82,28 @@ def predict(learner: Learner, deep_share: float, records: Records) -> Floats:
     return np.exp(-np.logaddexp(0, -logits)).astype(np.float32)[:, None]
 
 
-def evaluate(learner: Learner, deep_share: float, rows: RecordRange) -> Tally:
-    tally = Tally()
+def evaluate(learner: Learner, deep_share: float, rows: RecordRange) -> ScoreHistogram:
+    histogram = ScoreHistogram()
     for records in rows.blocks():
-        tally.add(records["label"], predict(learner, deep_share, records))
-    return tally
+        histogram.add(records["label"], predict(learner, deep_share, records))
+    return histogram
 
 
 def _write_reports(
-    job: Job, learner: Learner, position: Position, before: Tally | None
+    job: Job, learner: Learner, position: Position, before: ScoreHistogram | None
 ) -> list[str]:
     """Write metrics.json and report.html, and return the lines of a summary."""
     dataset, vocabulary = job.dataset, learner.vocabulary
     best = position.epochs[position.best_epoch - 1]
-    tally, parameters = evaluate(learner, best.deep_share, dataset.test), learner.model.parameters
+    histogram, parameters = (
+        evaluate(learner, best.deep_share, dataset.test),
+        learner.model.parameters,
+    )
     metrics = {
         "format_version": 1,
-        "test_auc": tally.auc,
-        "test_auc_standard_error": tally.auc_standard_error,
-        "test_log_loss": tally.log_loss,
+        "test_auc": histogram.auc,
+        "test_auc_standard_error": histogram.auc_standard_error,
+        "test_log_loss": histogram.log_loss,
         "validation_log_loss": best.validation_loss,
         "train_rows": len(dataset.known),
         "test_rows": len(dataset.test),
@@ -114,14 +117,14 @@ def _write_reports(
     dense = "" if job.plan.base else f"{parameters:,} dense parameters and "
     rows = np.count_nonzero(learner.tables.row_spaces[FIRST_ROW : vocabulary.end] >= 0)
     error = ""
-    if tally.auc_standard_error:
-        error = f" (the AUC's standard error is {tally.auc_standard_error:.4f})"
+    if histogram.auc_standard_error:
+        error = f" (the AUC's standard error is {histogram.auc_standard_error:.4f})"
     epochs = "epoch" if position.best_epoch == 1 else "epochs"
-    quality = describe_quality(tally.auc, tally.log_loss)
+    quality = describe_quality(histogram.auc, histogram.log_loss)
     summary = [
         f"trained {dense}{rows:,} table rows on {len(dataset.known):,} rows, "
         f"for {position.best_epoch} {epochs}",
-        f"test on the last {tally.rows:,} rows: {quality}{error}",
+        f"test on the last {histogram.rows:,} rows: {quality}{error}",
     ]
     if before:
         summary.append(f"before this run: {describe_quality(before.auc, before.log_loss)}")
@@ -131,7 +134,7 @@ def _write_reports(
         [f"{line[0].upper()}{line[1:]}." for line in summary],
         job.plan.roles.described,
         position,
-        tally,
+        histogram,
         vocabulary,
         HitRates.of(dataset.test, vocabulary),
         job.plan.settings.row_width * 4,

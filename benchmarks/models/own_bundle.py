@@ -12,11 +12,12 @@ from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import auc
 from hotrow.features.encoding.encoder import encoding_of
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime, why_torch_has_no_gpu
 from hotrow.serving.scoring.inputs import read_inputs
-from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.verify.checks import GPU_TOLERANCE
 from hotrow.serving.verify.comparison import compare
 
 _CALLS = 200

@@ -16,11 +16,12 @@ from hotrow.benchmarks.measure.tables import keys_of
 from hotrow.bundle.bundle import MANIFEST, Bundle
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.client import Client
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, Server, serving
-from hotrow.serving.verify.checks import GPU_TOLERANCE, draw_inputs
+from hotrow.serving.verify.checks import GPU_TOLERANCE
 from hotrow.serving.verify.comparison import compare
 
 _RELOADS, _SETTLING_RELOADS = 50, 3

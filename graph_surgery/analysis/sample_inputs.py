@@ -200,6 +200,6 @@ def _accepted(run: Run, requests: list[Arrays]) -> Iterator[tuple[Arrays, Arrays
         yield inputs, outputs
 
 
-def inputs_for_bundle(bundle: Bundle, rows: int = DEFAULT_ROWS, pick: Pick | None = None) -> Arrays:
+def draw_inputs(bundle: Bundle, rows: int = DEFAULT_ROWS, pick: Pick | None = None) -> Arrays:
     """Draw seeded inputs whose ids are keys of the tables that they reach."""
     return InputSampler.for_bundle(bundle).draw(rows, pick)

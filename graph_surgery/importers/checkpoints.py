@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotrow.bundle.table_files import as_keys, chunk_slices, write_table_chunks
-from hotrow.common.errors import HotrowError, blaming, require
+from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
 from hotrow.hps_config.config import MAX_WIDTH
 
@@ -134,7 +134,7 @@ def export_table(
     is_path = isinstance(source, str | os.PathLike)
     label = source if is_path else type(source).__name__
     with contextlib.ExitStack() as stack:
-        with blaming(label, "read its weights"):
+        with wrapping_errors(label, "read its weights"):
             found = _weights_in_file(Path(source), stack) if is_path else _weights_in_object(source)
             chosen = _choose(found, name, label)
             matrix = chosen.rows() if callable(chosen.rows) else chosen.rows

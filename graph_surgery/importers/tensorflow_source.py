@@ -9,7 +9,7 @@ from typing import Any, Self
 from onnx import ModelProto, TensorProto
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.errors import HotrowError, blaming, require
+from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.export import OPSET
 from hotrow.graph_surgery.importers.tensorflow_handlers import handlers_for
 from hotrow.graph_surgery.ir.nodes import onnx_type
@@ -107,7 +107,7 @@ class TensorFlowModel:
     def load(cls, path: Path) -> Self:
         if not path.exists():
             raise HotrowError(f"{path}: cannot open: No such file or directory")
-        with blaming(path, "load the model"):
+        with wrapping_errors(path, "load the model"):
             return cls(path, *(_load_saved_model if path.is_dir() else _trace_keras)(path))
 
     @property
@@ -119,7 +119,7 @@ class TensorFlowModel:
         tf = import_tensorflow()
         structure = self.function.structured_input_signature
         # On a GPU, TensorFlow answers an index out of range with zeros instead of an error.
-        with blaming(self.path, "run the model"), tf.device("/CPU:0"):
+        with wrapping_errors(self.path, "run the model"), tf.device("/CPU:0"):
             args, kwargs = tf.nest.map_structure(lambda s: tf.constant(inputs[s.name]), structure)
             return {name: out.numpy() for name, out in self.function(*args, **kwargs).items()}
 
@@ -138,7 +138,7 @@ class TensorFlowModel:
                     f"{self.path}: {public[tensor.name]} is a string tensor, which is not "
                     "supported; map strings to integer ids outside the model"
                 )
-        with blaming(self.path, "convert the model to ONNX"):
+        with wrapping_errors(self.path, "convert the model to ONNX"):
             handlers = handlers_for(function, import_tensorflow())
             matrices = _move_matrices_to_files(function, folder)
             frozen, _ = tf2onnx.tf_loader.from_trackable(

@@ -16,6 +16,7 @@ from hotrow.bundle.bundle import CONFIG, REPORT, TRAINING, Bundle
 from hotrow.common.errors import HotrowError, require, warn
 from hotrow.common.progress import progress
 from hotrow.common.triton_protocol import TRITON_TYPES
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
 from hotrow.serving.deploy.files import fill, writing_deployment
 from hotrow.serving.deploy.packing import BACKEND_NEEDS, package_files
@@ -31,7 +32,6 @@ from hotrow.serving.triton.strings_environment import (
     ensure_numpy_1,
     write_strings_environment,
 )
-from hotrow.serving.verify.checks import draw_inputs
 
 logger = logging.getLogger(__name__)
 

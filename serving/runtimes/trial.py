@@ -8,7 +8,7 @@ import numpy as np
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.analysis.sample_inputs import inputs_for_bundle
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.runtimes.base import Runtime
 
 _ROWS = 32
@@ -33,7 +33,7 @@ def try_model(bundle: Bundle, runtime: Runtime) -> None:
     random, outputs = np.random.default_rng(0), []
     # A sound model may refuse made-up rows. That says nothing about its weights.
     with contextlib.suppress(HotrowError):
-        inputs = inputs_for_bundle(bundle, _ROWS)
+        inputs = draw_inputs(bundle, _ROWS)
         # Ids that travel as floats are whole numbers, and stay as they are.
         numbers = [
             name

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.atomic import check_outside, check_spares
+from hotrow.common.atomic import check_inputs_are_safe, check_outside
 from hotrow.common.errors import warn
 from hotrow.common.progress import progress
 from hotrow.features.encoding.batches import read_batches
@@ -87,7 +87,7 @@ def _scored_in_order(
 def _score_arrays(
     path: Path, out: Path, predict: Predict, table_versions: TableVersions | None
 ) -> Scored:
-    check_spares("--out", paths_written_for(out), [path])
+    check_inputs_are_safe("--out", paths_written_for(out), [path])
     with PartialOutput(out, None) as output:
         started = time.monotonic()
         inputs = read_arrays(path)
@@ -126,7 +126,7 @@ def score_file(
             warn("--keep has no effect on an .npz, which has no columns")
         return _score_arrays(source, out, predict, table_versions)
     log = Log.open(source) if isinstance(source, Path) else source
-    check_spares("--out", paths_written_for(out), log.all_files)
+    check_inputs_are_safe("--out", paths_written_for(out), log.all_files)
     check_outside(out, log.path)  # A later run would read the scores as a part of the log.
     if encoding is None:
         raise no_encoding_error(log.files[0])

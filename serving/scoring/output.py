@@ -17,7 +17,7 @@ from typing import BinaryIO, ClassVar, Literal, Self
 from hotrow.common.csv_text import csv_line
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
-from hotrow.common.metrics import Tally
+from hotrow.common.metrics import ScoreHistogram
 from hotrow.features.readers.bad_rows import BAD_ROWS_HEADER, as_csv, remove_stale_bad_rows
 from hotrow.serving.scoring.blocks import Block
 from hotrow.serving.scoring.lines import SCORE, Lines
@@ -91,7 +91,7 @@ class PartialOutput:
             raise HotrowError(f"{out}: another `hotrow score` is writing it") from None
         self._bad = _beside(self._out, _BAD_ROWS).open("ab")
         self.position = self.rows = self.bad_rows = 0
-        self.tally = Tally()
+        self.tally = ScoreHistogram()
         self._saved_at = time.monotonic()
         try:
             self._resume(self._usable_checkpoint())
@@ -179,7 +179,7 @@ class PartialOutput:
             file.seek(size)
         if saved:
             self.position, self.rows, self.bad_rows = saved.position, saved.rows, saved.bad_rows
-            self.tally = Tally.from_bytes(base64.b64decode(saved.tally))
+            self.tally = ScoreHistogram.from_bytes(base64.b64decode(saved.tally))
             logger.info(f"resuming after {self.rows:,} rows")
 
     def _save(self, job: Job) -> None:

@@ -12,9 +12,9 @@ from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.scoring.inputs import read_inputs
 from hotrow.serving.triton.repository.deployment import Ensemble
-from hotrow.serving.verify.checks import draw_inputs
 
 _ROWS = 100_000
 _EXPORTED_ROWS = 4096

@@ -18,7 +18,6 @@ from hotrow.graph_surgery.analysis.sample_inputs import (
     DEFAULT_ROWS,
     InputSampler,
     Run,
-    inputs_for_bundle,
 )
 from hotrow.graph_surgery.passes.precision import LARGEST_FP16
 from hotrow.serving.runtimes.base import Precision, Runtime
@@ -26,7 +25,6 @@ from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.serving.verify.comparison import Agreement, Scorer, compare, compare_scorers
 from hotrow.serving.verify.references import source_model
 
-draw_inputs = inputs_for_bundle
 CPU_TOLERANCE, GPU_TOLERANCE = 1e-5, 1e-4
 NARROW_TOLERANCES = {"fp16": 1e-2, "bf16": 8e-2}
 # 33 rows are one more than the smallest CUDA graph takes, so they are padded.

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
-from hotrow.graph_surgery.analysis.sample_inputs import inputs_for_bundle
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.triton.server.process import Address
 from support.graphs import assert_close
 from support.serving import SMALL_TABLE
@@ -40,7 +40,7 @@ def client(url):
 def scored(fixtures):
     """3,108 rows for the model "fixture", with their scores."""
     bundle = fixtures / "bundle_v1"
-    drawn = inputs_for_bundle(Bundle.open(bundle))
+    drawn = draw_inputs(Bundle.open(bundle))
     inputs = {name: np.tile(array, (4, 1)) for name, array in drawn.items()}
     return inputs, hotrow.load(bundle, "onnxruntime").predict(inputs)
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotrow.common.metrics import Tally, auc, log_loss
+from hotrow.common.metrics import ScoreHistogram, auc, log_loss
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 5)), min_size=1, max_size=40))
@@ -29,10 +29,10 @@ def draw(rows, seed=0, shift=0):
 @pytest.mark.parametrize("shift", [0, -6])
 def test_a_tally_in_parts_and_through_bytes_matches_the_exact_figures(shift):
     labels, scores = draw(50_000, shift=shift)
-    tally = Tally()
+    tally = ScoreHistogram()
     tally.add(labels[:777], scores[:777])
     tally.add([np.nan], [0.5])
-    tally = Tally.from_bytes(tally.to_bytes())
+    tally = ScoreHistogram.from_bytes(tally.to_bytes())
     tally.add(labels[777:], scores[777:])
     assert tally.rows == 50_000
     assert tally.auc == pytest.approx(auc(labels, scores), abs=1e-5)
@@ -43,7 +43,7 @@ def test_a_tally_in_parts_and_through_bytes_matches_the_exact_figures(shift):
 
 
 def test_the_standard_error_is_the_spread_over_fresh_samples():
-    tally = Tally()
+    tally = ScoreHistogram()
     assert (tally.auc, tally.auc_standard_error) == (None, None)
     tally.add(*draw(1000))
     spread = np.std([auc(*draw(1000, seed)) for seed in range(300)])

@@ -44,6 +44,8 @@ def test_a_refused_model_leaves_the_old_bundle_and_its_updates(tmp_path):
     save_model(tmp_path, PLAIN.replace("Neg", "Softmax<axis = 0>"), t=table)
     assert "alone and whole, because Softmax" in cli(*convert, "--discard-updates")
     assert not (out / "tables" / "t" / "updates.log").exists()
+    served = cli("serve", out, "--write-only", "--repository", tmp_path / "repository")
+    assert "each request runs alone: Softmax" in served
 
 
 def test_lengths_that_travel_as_floats_do_not_empty_the_batch(tmp_path):

@@ -8,12 +8,12 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.metrics import auc
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
 from hotrow.serving.runtimes.torch import TorchRuntime
-from hotrow.serving.verify.checks import draw_inputs
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.logs import criteo_test_rows
 

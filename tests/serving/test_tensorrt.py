@@ -10,9 +10,10 @@ import pytest
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.triton.installation import find_triton
-from hotrow.serving.verify.checks import GPU_TOLERANCE, Agreement, draw_inputs, verify_scores
+from hotrow.serving.verify.checks import GPU_TOLERANCE, Agreement, verify_scores
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.serving import serve_command
 

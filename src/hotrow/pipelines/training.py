@@ -24,7 +24,7 @@ from hotrow.bundle.bundle import (
 )
 from hotrow.bundle.delta import BASE_FILE, DeltaBase
 from hotrow.bundle.signature import Arrays
-from hotrow.common.atomic import check_replaceable, check_spares, replacing_folder
+from hotrow.common.atomic import check_inputs_are_safe, check_replaceable, replacing_folder
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.progress import progress
 from hotrow.features.encoding.roles import SchemaOverrides
@@ -97,9 +97,9 @@ def _check_outputs(log: Log, out: Path, model: ModelOptions, run: RunOptions) ->
         elsewhere.append(run.onnx)
     check_bundle_target(out, elsewhere, discard_updates=run.discard_updates)
     if run.onnx:
-        check_spares("--onnx", [run.onnx, _beside(run.onnx, ".data")], log.all_files)
+        check_inputs_are_safe("--onnx", [run.onnx, _beside(run.onnx, ".data")], log.all_files)
     if run.skip_bad_rows:
-        check_spares("--out", [_beside(out, _BAD_ROWS)], log.all_files)
+        check_inputs_are_safe("--out", [_beside(out, _BAD_ROWS)], log.all_files)
 
 
 def _plan(log: Log, model: ModelOptions) -> Plan:

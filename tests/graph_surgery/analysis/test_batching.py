@@ -87,6 +87,18 @@ def test_one_user_may_be_broadcast_over_many_items(tmp_path, axes, combine, is_b
     assert_scores_as(source, bundle, {"user": users, "items": np.arange(9) + 20})
 
 
+def test_a_broadcast_over_unnamed_axes_is_refused_with_its_remedy(tmp_path):
+    text = """(int64[unk__1] user, int64[unk__2] items) => (float[unk__3, 4] y) {
+        u = Gather(t, user) i = Gather(t, items) y = Mul(u, i) }"""
+    source, inputs = (
+        save_model(tmp_path, text, t=TABLE),
+        {"user": np.array([7]), "items": np.arange(9)},
+    )
+    with pytest.raises(hotrow.HotrowError, match="--no-independent-rows"):
+        hotrow.load(to_bundle(source)[0], "onnxruntime").predict(inputs)
+    assert_scores_as(source, to_bundle(source, independent_rows=False)[0], inputs)
+
+
 def test_jagged_values_may_outnumber_their_lengths(tmp_path):
     text = """(int64[V] values, int64[N] lengths) => (float[N, 4] y) {
         e = Gather(t, values) sums = CumSum(e, zero) ends = CumSum(lengths, zero)

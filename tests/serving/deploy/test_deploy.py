@@ -16,9 +16,9 @@ import yaml
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
-from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close

@@ -14,13 +14,13 @@ import hotrow
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle, sha256_of
 from hotrow.client.served import ServedModel
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.engine.record import EngineRecord
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.repository.layout import Repository
 from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.triton.server.process import Address, stop_group
-from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle, weights

@@ -19,11 +19,11 @@ from tritonclient.utils import InferenceServerException
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.client import UnavailableError
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
-from hotrow.serving.verify.checks import draw_inputs
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle
 from support.serving import (

@@ -3,7 +3,7 @@ import pytest
 
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
-from hotrow.graph_surgery.analysis.sample_inputs import inputs_for_bundle
+from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.verify.comparison import compare
 from support.cli import hotrow, hotrow_error
 from support.graphs import save_model, to_bundle, weights
@@ -70,7 +70,7 @@ def test_drawn_ids_suit_each_column_and_the_tables_that_stayed(tmp_path):
         k = Cast<to = 7>(ids) shifted = Add(k, starts) a, b, c = Split<axis = 1>(shifted)
         p = Gather(t, a) q = Gather(t, b) r = Gather(small, c) s = Sum(p, q, r) y = Flatten(s) }"""
     source = save_model(tmp_path, text, t=weights(90, 4), small=weights(5, 4), starts=[0, 70, 0])
-    inputs = inputs_for_bundle(Bundle.open(to_bundle(source, min_rows=10)[0]))
+    inputs = draw_inputs(Bundle.open(to_bundle(source, min_rows=10)[0]))
     assert inputs["ids"].max(axis=0).tolist() == [89, 19, 4]
     assert 0 < inputs["dense"].min() < inputs["dense"].max() < 1
 
