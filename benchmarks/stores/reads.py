@@ -22,6 +22,7 @@ from hotrow.benchmarks.measure.tables import (
     write_config,
 )
 from hotrow.benchmarks.measure.timing import Call, summarise, time_each
+from hotrow.benchmarks.stores.redis_packing import compare_with_pipeline
 from hotrow.benchmarks.stores.redis_servers import HOST, address_of, redis_program, running_redis
 from hotrow.common.errors import require
 from hotrow.hps_config.config import HpsConfig
@@ -106,9 +107,11 @@ def _redis(scratch: Path, rows: int, nodes: int) -> Iterator[Result]:
 
             return read
 
-        yield from _compare("Redis Cluster" if nodes > 1 else "Redis", table, rows, bare)
-        del table  # Its store must stop before the servers do.
+        name = "Redis Cluster" if nodes > 1 else "Redis"
+        yield from _compare(name, table, rows, bare)
+        del table  # This stops its store.
         client.close()
+        yield compare_with_pipeline(name, path, rows)
 
 
 def _rocksdb(scratch: Path, rows: int) -> Iterator[Result]:
