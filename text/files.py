@@ -53,11 +53,11 @@ class TextColumns:
         for number, file in enumerate(log.files):
             part = log.part(number)
             places = {name: part.header.position(name) for name in (*self.names, *keep)}
-            for piece in part.pieces(places.values()):
+            for chunk in part.chunks(places.values()):
                 position += 1
                 if position <= start:
                     continue
-                rows = piece.load()
+                rows = chunk.load()
                 if len(rows) == 0:
                     continue
                 bad = {row: describe_row(rows, row, "", why) for row, why in rows.ragged().items()}
@@ -72,7 +72,7 @@ class TextColumns:
                     {name: rows.strings(places[name]) for name in keep},
                     [bad[row] for row in sorted(bad)],
                     position,
-                    bytes_before + piece.bytes_done,
+                    bytes_before + chunk.bytes_done,
                     0.0,
                     0.0,
                 )

@@ -40,8 +40,9 @@ class TextFile:
         expected = "expected CSV, TSV or Parquet (text may be in gzip, zstd or bzip2)"
         if other := _named_by(signature, _OTHER_FORMATS):
             raise HotrowError(f"{path}: found {other}, {expected}")
+        start, _ = next(self._bytes(_SAMPLE_BYTES), (b"", 0))
         # Despite its module, this tells UTF-8, 16 and 32 apart for any text with an ASCII start.
-        self._encoding = json.detect_encoding(next(self._bytes(_SAMPLE_BYTES), (b"", 0))[0])
+        self._encoding: str = json.detect_encoding(start)
         if encoding and self._encoding not in _ENCODINGS_WITH_A_BOM:
             self._encoding = codecs.lookup(encoding).name
         head, _ = next(self._text(CHUNK_BYTES), (b"", 0))
