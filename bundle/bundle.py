@@ -11,11 +11,24 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from hotrow.bundle.integrity import CONFIG as CONFIG
-from hotrow.bundle.integrity import MANIFEST as MANIFEST
-from hotrow.bundle.integrity import TABLES as TABLES
-from hotrow.bundle.integrity import compute_table_digest
-from hotrow.bundle.integrity import sha256_of as sha256_of
+from hotrow.bundle.file_names import (
+    CONFIG,
+    ENGINE,
+    FEATURES,
+    GRAPH,
+    MANIFEST,
+    METRICS,
+    NEXT_ENGINE,
+    PLAN,
+    REPORT,
+    SAMPLES,
+    SERVING,
+    TABLES,
+    TEXT,
+    TOKENIZER,
+    TRAINING,
+)
+from hotrow.bundle.integrity import compute_table_digest, sha256_of
 from hotrow.bundle.signature import Signature
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, check_table_target, count_rows
 from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
@@ -25,11 +38,6 @@ from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import ModelConfig, Name, read_config
 from hotrow.hps_config.fields import Count
 
-GRAPH = "model.onnx"
-FEATURES, METRICS, PLAN, ENGINE = "features.json", "metrics.json", "model.plan", "engine.json"
-SERVING, REPORT, TRAINING = "serving.json", "report.html", "training.npz"
-TEXT, TOKENIZER, SAMPLES = "text.json", "tokenizer.json", "samples.json"
-NEXT_ENGINE = ".engine.json.next"
 MAX_BATCH = 2**24
 _OPTIONAL_SCORING_FILES = (FEATURES, TEXT, TOKENIZER, SAMPLES)
 _OWN_NAMES = (

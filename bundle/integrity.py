@@ -12,11 +12,11 @@ import struct
 import zlib
 from pathlib import Path
 
+from hotrow.bundle.file_names import CONFIG, MANIFEST, TABLES
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 
-MANIFEST, CONFIG, TABLES = "manifest.json", "hps.json", "tables"
 _BLOCK_BYTES = 256 << 10
 # Smaller tables are read every time. That is quick, and does not depend on the clock's resolution.
 _LARGE_TABLE_BYTES = 64 << 20

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from hotrow.bundle.bundle import TABLES
+from hotrow.bundle.file_names import TABLES
 from hotrow.graph_surgery.importers.hps_graph import HpsImport
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.graph_surgery.passes.found_table import FoundTable

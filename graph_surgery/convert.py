@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from hotrow.bundle.bundle import CONFIG, GRAPH, TABLES, TableRecord, write_manifest
+from hotrow.bundle.bundle import TableRecord, write_manifest
+from hotrow.bundle.file_names import CONFIG, GRAPH, TABLES
 from hotrow.bundle.table_files import map_table
 from hotrow.common.errors import HotrowError, warn
 from hotrow.graph_surgery.analysis.key_paths import EXACT_INTEGER_LIMITS, float_type_on_path

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from hotrow.bundle.bundle import TEXT
+from hotrow.bundle.file_names import TEXT
 from hotrow.bundle.signature import DYNAMIC, DataType, Signature, TensorSpec
 from hotrow.common.document import Document
 

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotrow.bundle.bundle import SAMPLES, TEXT, TOKENIZER
+from hotrow.bundle.file_names import SAMPLES, TEXT, TOKENIZER
 from hotrow.bundle.signature import Arrays, split
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress

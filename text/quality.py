@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from hotrow.bundle.bundle import TEXT, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import TEXT
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.serving.runtimes.base import Precision, Runtime

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from hotrow.bundle.bundle import SAMPLES
+from hotrow.bundle.file_names import SAMPLES
 from hotrow.bundle.signature import Arrays
 from hotrow.common.document import Document
 from hotrow.text.answers import strings

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.bundle.bundle import TOKENIZER
+from hotrow.bundle.file_names import TOKENIZER
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError, require
 from hotrow.text.description import (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hotrow.bundle.bundle import TABLES
+from hotrow.bundle.file_names import TABLES
 from hotrow.bundle.table_files import KEY_FILE, LOG_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.roles import Roles, SchemaOverrides, assign_roles, keep_roles

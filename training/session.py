@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import tensorflow as tf
 
-from hotrow.bundle.bundle import FEATURES, METRICS, REPORT, TABLES, TRAINING
+from hotrow.bundle.file_names import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import ScoreHistogram, describe_quality
 from hotrow.common.progress import progress

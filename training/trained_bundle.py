@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import TypeAdapter
 
-from hotrow.bundle.bundle import TRAINING, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import TRAINING
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import Encoding, encoding_of
 from hotrow.plugin.updates.log import TableLog

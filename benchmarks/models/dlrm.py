@@ -18,7 +18,8 @@ from hotrow.benchmarks.models.reference_dlrm import (
     ReferenceDlrm,
     write_reference_bundle,
 )
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.hps_config.config import HpsConfig

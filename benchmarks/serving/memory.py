@@ -13,7 +13,8 @@ import numpy as np
 from hotrow.benchmarks.measure.process import memory_bytes
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.tables import keys_of
-from hotrow.bundle.bundle import MANIFEST, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import MANIFEST
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
 from hotrow.client import Client
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs

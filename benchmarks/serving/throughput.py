@@ -17,7 +17,8 @@ import pyarrow.csv as arrow_csv
 
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.serving.memory import instance_memory, reload_memory
-from hotrow.bundle.bundle import TEXT, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import TEXT
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError

@@ -28,8 +28,8 @@ from hotrow.benchmarks.stores.redis_servers import (
     redis_program,
     running_redis,
 )
-from hotrow.bundle.bundle import CONFIG
 from hotrow.bundle.delta import Delta
+from hotrow.bundle.file_names import CONFIG
 from hotrow.client import Client, UnavailableError
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native

@@ -24,8 +24,9 @@ from hotrow.benchmarks.soak.model import (
     rows_of,
     write_bundle,
 )
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import Delta
+from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.table_files import KEY_FILE
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.benchmarks.measure.report import Result
-from hotrow.bundle.bundle import FEATURES, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import FEATURES
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.metrics import auc, log_loss
 from hotrow.features.encoding.bags import PADDING_KEY

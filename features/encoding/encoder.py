@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import FEATURES, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import FEATURES
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.features.encoding.schema import Schema
 from hotrow.features.readers.names import canonical_name

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.axes.facts import Content, RowAxis
 from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
 from hotrow.graph_surgery.ir.nodes import INTERACTION

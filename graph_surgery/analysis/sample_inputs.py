@@ -9,7 +9,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
 from hotrow.bundle.table_files import map_table
 from hotrow.common.errors import HotrowError

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from hotrow.bundle.bundle import CONFIG
+from hotrow.bundle.file_names import CONFIG
 from hotrow.graph_surgery.ir.nodes import DOMAIN, FLOAT32, INT64, LOOKUP, add_cast, add_node
 
 Combiner = Literal["none", "sum", "mean"]

@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
-from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.nodes import DOMAIN, ML_DOMAIN, all_nodes, replace_input
 

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.common.errors import HotrowError, warn
 from hotrow.common.progress import progress
 from hotrow.plugin import _native

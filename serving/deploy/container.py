@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from hotrow.bundle.bundle import TEXT, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import TEXT
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import PASSWORD_VARIABLE
 from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment

@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotrow.bundle.bundle import CONFIG, REPORT, TRAINING, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG, REPORT, TRAINING
 from hotrow.common.errors import HotrowError, require, warn
 from hotrow.common.progress import progress
 from hotrow.common.triton_protocol import TRITON_TYPES

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN
 from hotrow.common.errors import HotrowError
 from hotrow.serving.doctor.machine import Machine
 from hotrow.serving.engine.record import EngineRecord, read_engine_record

@@ -7,7 +7,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import ENGINE, NEXT_ENGINE, PLAN
+from hotrow.bundle.integrity import sha256_of
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress

@@ -8,7 +8,8 @@ so that whoever made the bundle cannot forge them.
 import os
 from pathlib import Path
 
-from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.trust import how_to_grant
 from hotrow.common.errors import HotrowError, warn
 from hotrow.serving.engine.record import EngineRecord, read_engine_record

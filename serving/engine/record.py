@@ -5,7 +5,9 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from hotrow.bundle.bundle import ENGINE, NEXT_ENGINE, PLAN, Bundle, sha256_of
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import ENGINE, NEXT_ENGINE, PLAN
+from hotrow.bundle.integrity import sha256_of
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.passes.precision import Precision

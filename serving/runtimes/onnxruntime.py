@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
 
-from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.signature import Arrays
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.interpreter import Interpreter

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device

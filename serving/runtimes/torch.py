@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from hotrow.bundle.bundle import GRAPH, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.signature import DYNAMIC, Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import FEATURES
+from hotrow.bundle.file_names import FEATURES
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress

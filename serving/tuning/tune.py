@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hotrow.bundle.bundle import TEXT
+from hotrow.bundle.file_names import TEXT
 from hotrow.bundle.signature import Arrays
 from hotrow.serving.runtimes.trial import check_not_all_nan
 from hotrow.serving.triton.stub import backend

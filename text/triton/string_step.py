@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hotrow.bundle.bundle import TEXT
+from hotrow.bundle.file_names import TEXT
 from hotrow.serving.triton.stub.base import Backend
 from hotrow.text.description import Description
 from hotrow.text.steps import AnswerStep, TokeniseStep

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from hotrow.bundle.bundle import CONFIG, PLAN
+from hotrow.bundle.file_names import CONFIG, PLAN
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.model_config import model_config
 

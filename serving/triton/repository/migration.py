@@ -11,7 +11,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import triton_to_np_dtype
 
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.signature import DYNAMIC, TensorSpec
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hotrow.bundle.bundle import CONFIG, TEXT, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG, TEXT
 from hotrow.bundle.signature import DYNAMIC, Signature, TensorSpec
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict

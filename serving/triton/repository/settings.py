@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from hotrow.bundle.bundle import MAX_BATCH, SERVING, Bundle
+from hotrow.bundle.bundle import MAX_BATCH, Bundle
+from hotrow.bundle.file_names import SERVING
 from hotrow.common.document import Document
 from hotrow.hps_config.config import Name
 from hotrow.serving.runtimes.base import Precision

@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.table_files import VECTOR_FILE
 from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hotrow.bundle.bundle import CONFIG, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.bundle.bundle import CONFIG
+from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError, OverloadError
 from hotrow.hps_config.config import HpsConfig

@@ -31,7 +31,8 @@ def engine(
     ] = None,
 ) -> None:
     """Build a bundle's engine with TensorRT or, if that is not installed, TensorRT-RTX."""
-    from hotrow.bundle.bundle import PLAN, Bundle
+    from hotrow.bundle.bundle import Bundle
+    from hotrow.bundle.file_names import PLAN
     from hotrow.graph_surgery.analysis.batching import with_batching_verdict
     from hotrow.pipelines.engine import build_bundle_engine
     from hotrow.serving.engine.profile import parse_axes

@@ -34,7 +34,8 @@ def tune(
     trust_stores: TrustStores = False,
 ) -> None:
     """Find the settings that serve the most rows within a budget, and save them in the bundle."""
-    from hotrow.bundle.bundle import SERVING, Bundle
+    from hotrow.bundle.bundle import Bundle
+    from hotrow.bundle.file_names import SERVING
     from hotrow.pipelines.serving import serve_overrides
     from hotrow.pipelines.tuning import PERF_ANALYZER_DATA, REPORT, tune_bundle
     from hotrow.serving.tuning.report import headline

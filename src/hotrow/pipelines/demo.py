@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from hotrow.benchmarks.measure.timing import WARM_UP_CALLS, time_calls
-from hotrow.bundle.bundle import PLAN, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError

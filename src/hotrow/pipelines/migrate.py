@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hotrow.bundle.bundle import SERVING, Bundle, writing_bundle
+from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.file_names import SERVING
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.pipelines.convert import ConvertOptions, ConvertReport, convert_into

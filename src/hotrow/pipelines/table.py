@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from hotrow.bundle.bundle import MANIFEST, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import MANIFEST
 from hotrow.bundle.table_files import writing_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.interchange import export_file, import_file

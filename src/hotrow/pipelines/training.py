@@ -12,17 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import (
-    FEATURES,
-    METRICS,
-    REPORT,
-    TABLES,
-    TRAINING,
-    Bundle,
-    check_bundle_target,
-    writing_bundle,
-)
+from hotrow.bundle.bundle import Bundle, check_bundle_target, writing_bundle
 from hotrow.bundle.delta import BASE_FILE, DeltaBase
+from hotrow.bundle.file_names import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.bundle.signature import Arrays
 from hotrow.common.atomic import check_inputs_are_safe, check_replaceable, replacing_folder
 from hotrow.common.errors import HotrowError, require

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from hotrow.bundle.bundle import SERVING, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import SERVING
 from hotrow.common.errors import HotrowError
 from hotrow.pipelines.serving import stop_on_termination
 from hotrow.serving.triton.repository.planning import ServeOverrides

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from hotrow.bundle.bundle import CONFIG, MANIFEST, Bundle
+from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import read_delta, read_delta_base
+from hotrow.bundle.file_names import CONFIG, MANIFEST
 from hotrow.bundle.integrity import find_bundle_of
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hotrow.bundle.bundle import PLAN, TEXT, Bundle
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import PLAN, TEXT
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of

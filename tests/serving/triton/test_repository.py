@@ -12,7 +12,8 @@ from tritonclient.grpc import model_config_pb2
 
 import hotrow
 from hotrow import HotrowError
-from hotrow.bundle.bundle import Bundle, sha256_of
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.integrity import sha256_of
 from hotrow.client.served import ServedModel
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.engine.record import EngineRecord
