@@ -1,6 +1,6 @@
 """Reading a table's `updates.log` as arrays.
 
-plugin/core/updates/update_log.h explains the log's design, and docs/updates.md has its format.
+plugin/core/updates/update_log.h explains the log's design, and docs/formats.md has its format.
 """
 
 import mmap
@@ -50,7 +50,7 @@ def last_positions(keys: Keys) -> NDArray[np.intp]:
 
 
 class _Note(Document):
-    """What a writer records about a version. docs/updates.md describes the keys."""
+    """What a writer records about a version. docs/formats.md describes the keys."""
 
     time: str
     source: str = ""

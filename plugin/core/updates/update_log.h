@@ -1,5 +1,5 @@
 // The reader of `updates.log`, a table's write-ahead log (WAL). plugin/updates/writer.py writes it,
-// and docs/updates.md has the format.
+// and docs/formats.md has the format.
 //
 // Invariant: version N of a table is its files with the log's records up to N applied in order,
 // and a version that was acknowledged is either read back exactly or reported as damaged.
