@@ -142,11 +142,11 @@ class Consumer:
     def _bounds(self, topic: str, partition: int) -> tuple[int, int]:
         """The offset of the partition's oldest message, and that of its next one."""
         position = self._kafka.TopicPartition(topic, partition)
-        bounds: tuple[int, int] | None
         bounds = self._consumer.get_watermark_offsets(position, TIMEOUT_SECONDS)
         if bounds is None:
             raise HotrowError(f"{topic}: the brokers did not answer in time")
-        return bounds
+        oldest, end = bounds
+        return oldest, end
 
     def _log_messages(self, messages: list[Any], stopping: threading.Event) -> None:
         by_topic = defaultdict(list)

@@ -25,8 +25,7 @@ def _pack(command: Command) -> bytes:
     """Encode a read in RESP, with NumPy.
 
     redis-py needs a Python object for each field, and sends nothing until a whole pipeline is
-    packed. Lookups of 4,096 keys from one server were 1.3 times as fast this way with rows of 128
-    values, and 1.5 times with rows of 16.
+    packed. FIGURE
     """
     if len(command) == 2:
         return _pack_name_and_key(*command, 0)
@@ -80,7 +79,7 @@ class RedisClient:
                 raise self._describe(error) from None
             except self._errors:
                 # redis-py's pipeline follows a moved slot or a failover, or else names the cause.
-                replies = self._execute([_with_fields_as_bytes(c) for g in groups for c in g])
+                replies = self._read_through_pipeline(groups)
         remaining = iter(replies)
         return [[next(remaining) for _ in group] for group in groups]
 
@@ -117,6 +116,10 @@ class RedisClient:
         elif isinstance(error, self._redis.AuthenticationError):
             cause += f" (the password comes from the JSON or from {PASSWORD_VARIABLE})"
         return self.error(cause)
+
+    def _read_through_pipeline(self, groups: Sequence[Sequence[Command]]) -> list[Any]:
+        commands = [command for group in groups for command in group]
+        return self._execute([_with_fields_as_bytes(command) for command in commands])
 
     def _read_from_nodes(self, groups: Sequence[Sequence[Command]]) -> list[Any]:
         """Each group is sent as soon as it is packed, so Redis works while the next is packed."""

@@ -24,7 +24,7 @@ _MAX_KEYS = 2**31 - 1
 # This bounds the memory that the store itself allocates for a request.
 _KEYS_PER_STEP = 1 << 20
 _MIN_STUCK_SECONDS = 30
-_WRITE_WAIT_SECONDS = 0.25
+_WRITE_WAIT_SECONDS = 0.05
 
 
 class RowServer(socketserver.ThreadingUnixStreamServer):
@@ -126,7 +126,7 @@ class _Connection(socketserver.BaseRequestHandler):
                 buffer = self._map(descriptors, request.key_count * (8 + 4 + 4 * request.width))
                 self._write_rows(table, view, buffer, request.key_count)
         if request.key_count == 0:
-            table.write_updates_unless_busy(_WRITE_WAIT_SECONDS)
+            table.write_updates_if_quick(_WRITE_WAIT_SECONDS)
         return view.position
 
     def _write_rows(self, table: TieredTable, view: LogView, buffer: mmap.mmap, count: int) -> None:

@@ -21,7 +21,7 @@ from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.stores.log_index import LogIndex, LogView
 from hotrow.plugin.stores.source import TableSource
-from hotrow.plugin.stores.tier import Answer, LogPosition, Positions, Tier
+from hotrow.plugin.stores.tier import Answer, LogPosition, Positions, Tier, rows_per_chunk
 from hotrow.plugin.updates.log import Keys
 
 LATEST = 2**64 - 1
@@ -90,8 +90,15 @@ class TieredTable:
                 self._narrow_index()
             self._write_updates()
 
-    def write_updates_unless_busy(self, wait_seconds: float) -> None:
-        """Lookups do not depend on this, so a failure is left for `maintain` to retry."""
+    def write_updates_if_quick(self, wait_seconds: float) -> None:
+        """Write small updates at once, and leave large ones and failures to `maintain`.
+
+        The host tier waits for this before it moves to the new version. Until it has, a lookup
+        that misses there has to read all of its keys from the store.
+        """
+        unwritten_keys = sum(len(run.keys) for run in self.log.view.runs)
+        if unwritten_keys > rows_per_chunk(self.layout.width):
+            return
         if self._writing.acquire(timeout=wait_seconds):
             try:
                 with suppress(HotrowError):

@@ -98,8 +98,8 @@ def test_an_update_is_not_written_to_the_database_under_an_earlier_read(tmp_path
     with table.reading(LATEST):
         mirror.churn(20)
         table.log.refresh()
-        table.write_updates_unless_busy(0)
+        table.write_updates_if_quick(0)
         assert written == []
     with table.reading(LATEST):
-        table.write_updates_unless_busy(0)
+        table.write_updates_if_quick(0)
         assert written == [1]

@@ -166,7 +166,8 @@ def test_overflow_evicts_by_the_policy_and_loses_no_row(tmp_path, server, policy
     table, favourites = case.open(), {key.tobytes() for key in case.keys[:150]}
     assert fields_held(server.client) == {key.tobytes() for key in case.keys[:400]}
     if policy == "evict_oldest":
-        time.sleep(1)  # HPS's times are in seconds.
+        filled_at = int(time.time())
+        eventually(lambda: int(time.time()) > filled_at)  # HPS's times are in whole seconds.
     data = lambda: [server.client.hgetall(hash_of(p, "t")) for p in range(PARTITIONS)]  # noqa: E731
     before = data()
     table.lookup(case.keys[:150])

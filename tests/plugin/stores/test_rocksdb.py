@@ -145,7 +145,11 @@ def test_host_memory_takes_missed_keys_and_evicts_by_its_policy(tmp_path, policy
     case = with_stores(rocks_case(tmp_path, 2000, volatile=volatile), store_timeout_ms=500)
     table, favourites, newcomers = case.open(), case.keys[:40], case.keys[1000:1030]
     eventually(lambda: is_held(table, case, case.keys[:100]))
-    time.sleep(0.5)  # Uses are timed in tenths of a second.
+    # Uses are timed in tenths of a second, by a clock that the follower sets after each update.
+    mirror, next_tick = Mirror(case), time.monotonic() + 0.1
+    eventually(lambda: time.monotonic() > next_tick)
+    for _ in range(2):
+        mirror.update(case.keys[-1:])
     for _ in range(5):
         table.lookup(favourites)
     eventually(
