@@ -39,7 +39,7 @@ def embed_items(
             for row, item_id in enumerate(ids, written + 1):
                 if not item_id.strip():
                     raise HotrowError(f"{log.path}: row {row}, column {id_column}: found no id")
-            keys = keys_of(key_column, pa.array(ids))
+            keys: NDArray[Any] = keys_of(key_column, pa.array(ids))
             if int32_keys:
                 keys = fold_to_int32(keys)
             texts = strings([" ".join(filter(None, row)) for row in zip(*parts, strict=True)])

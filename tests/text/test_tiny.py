@@ -178,7 +178,7 @@ def test_an_export_keeps_the_old_bundle_if_it_has_updates_or_the_new_one_is_wron
     out = shutil.copytree(classifier, tmp_path / "tiny")
     log = Bundle.open(out).table_folder(0) / "updates.log"
     hotrow.write_delta(tmp_path / "delta", [1], np.ones((1, 32), np.float32))
-    cli("update", out, "--delta", tmp_path / "delta")
+    cli("update", out, "--table", log.parent.name, "--delta", tmp_path / "delta")
     with pytest.raises(HotrowError, match="--discard-updates"):
         export_model(str(source), out, ExportOptions())
     with pytest.raises(HotrowError, match="expected at most -1"):
@@ -233,9 +233,12 @@ def test_ctrl_c_during_a_load_stays_an_interrupt(fixtures):
         deployment = deploy_bundle(
             Bundle.open(fixtures / "text_v1"), server.overrides, server.capabilities
         )
-        answers = server.triton._answers = mock.Mock(wraps=server.triton._answers)
+        answers = mock.Mock(wraps=server.triton._answers)
         answers.readline.side_effect = [KeyboardInterrupt, *[mock.DEFAULT] * 99]
-        with pytest.raises(KeyboardInterrupt):
+        with (
+            mock.patch.object(server.triton, "_answers", answers),
+            pytest.raises(KeyboardInterrupt),
+        ):
             server.models.load(deployment)
 
 
