@@ -2,7 +2,7 @@
 
 Protobuf serialises a request, except for the contents of its tensors, which are appended here as
 length-delimited fields. Protobuf would copy them three times while it holds the GIL. At 4,096 rows
-of a DLRM, appending them gives 1.7 times the rows a second (`hotrow bench client`).
+of a DLRM, appending them gives 1.5 to 2.2 times the rows a second (`hotrow bench client`).
 """
 
 import io

@@ -1,7 +1,8 @@
 """Triton's HTTP protocol with binary tensors, over one keep-alive connection.
 
 Requests are written to the socket here, and httptools parses the responses. At 512 rows of a DLRM
-that gives 1.3 times the rows a second of `http.client` (`hotrow bench client`).
+that scores 1.8 times as many rows for each second of the client's CPU as `http.client` does, and
+1.2 to 1.4 times the rows a second when it shares two cores with the server (`hotrow bench client`).
 """
 
 import json
