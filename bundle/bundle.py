@@ -86,7 +86,9 @@ def check_bundle_target(
     """
     for path in elsewhere:
         if path.resolve().is_relative_to(folder.resolve()):
-            raise HotrowError(f"{path}: expected a path outside {folder}, which will be replaced")
+            raise HotrowError(
+                f"{path}: expected a path outside {folder}, because that will be replaced"
+            )
     try:
         tables = [table.name for table in Manifest.read(folder / MANIFEST).tables]
     except HotrowError:
@@ -144,8 +146,8 @@ class Bundle:
         path = Path(folder).absolute()
         if not (path / MANIFEST).is_file():
             raise HotrowError(
-                f"{folder}: found no {MANIFEST}, expected a bundle from `hotrow train` or "
-                "`hotrow convert`"
+                f"{folder}: found no {MANIFEST}, so this is not a bundle; `hotrow train` and "
+                "`hotrow convert` write one"
             )
         if "links" not in (trusted := granted().union(trust)):
             check_links(path)

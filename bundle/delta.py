@@ -90,7 +90,7 @@ def read_delta(folder: Path, width: int) -> Delta:
     """Open a delta folder. Its rows are memory-mapped and not copied."""
     if not any((folder / name).is_file() for name in _FILES):
         raise HotrowError(
-            f"{folder}: found no delta, expected a folder with {KEY_FILE} and {VECTOR_FILE}, "
+            f"{folder} is not a delta, which is a folder with {KEY_FILE} and {VECTOR_FILE}, "
             f"with {DELETED_FILE}, or with all three"
         )
     keys, path = _read_keys(folder / KEY_FILE), folder / VECTOR_FILE

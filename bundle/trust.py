@@ -38,6 +38,6 @@ def check_links(folder: Path) -> None:
         for entry in (Path(parent, name) for name in (*folders, *files)):
             if entry.is_symlink() and not Path(os.path.realpath(entry)).is_relative_to(inside):
                 raise HotrowError(
-                    f"{entry}: found a link to {entry.readlink()}, expected nothing that leads "
-                    f"out of the bundle; if you made it, {how_to_grant('links')}"
+                    f"{entry}: found a link to {entry.readlink()}, which is outside the "
+                    f"bundle; if you made it, {how_to_grant('links')}"
                 )

@@ -39,7 +39,7 @@ def _check_pattern(pattern: str) -> str:
 def _check_password(value: Any) -> Any:
     """Pydantic's own error would quote the value."""
     if not isinstance(value, str):
-        raise ValueError("found no string, expected one in double quotes")
+        raise ValueError("it must be a string, in double quotes")
     return value
 
 
@@ -161,7 +161,7 @@ class VolatileDb(Database):
     def _check_tls_scheme(self) -> Self:
         """The scheme is otherwise ignored, so the password would be sent unencrypted."""
         if "rediss://" in self.address.lower() and not self.enable_tls:
-            raise ValueError("found rediss:// in address, expected enable_tls to be true too")
+            raise ValueError("address has rediss://, so enable_tls must be true")
         return self
 
 

@@ -92,7 +92,7 @@ def view_of(array: Any, name: str, is_written: bool = False) -> ArrayView:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         # NumPy refuses to export a read-only array as a DLPack capsule.
         if is_written:
-            raise HotrowError(f"{name}: found a read-only array, which cannot take the rows")
+            raise HotrowError(f"{name} is a read-only array, so it cannot take the rows")
         array = array.copy()
     if not is_on_a_gpu(array):
         capsule = array.__dlpack__() if hasattr(array, "__dlpack__") else array

@@ -47,7 +47,7 @@ def encode_messages(layout: Layout, delta: Delta) -> Iterator[tuple[int, bytes]]
 def decode_message(layout: Layout, message: bytes) -> Delta:
     pair_type, body = _pair_type(layout), memoryview(message)[_HEADER.size :]
     if len(message) < _HEADER.size or not message.startswith(b"HCTR"):
-        raise HotrowError(f"found a message that starts {message[:8]!r}, expected HCTR")
+        raise HotrowError(f"found a message that starts with {message[:8]!r}, expected HCTR")
     # HPS announces a topic with a message that has no rows.
     if body and (size := _HEADER.unpack_from(message)[1]) != 4 * layout.width:
         raise HotrowError(f"found rows of {size} bytes, expected {4 * layout.width}")

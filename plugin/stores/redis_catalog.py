@@ -77,8 +77,8 @@ class RedisCatalog:
         """Fail if a sample of the keys was written with other settings, and would seem absent."""
         if (key := self._find_misplaced_keys(copy)) is not None:
             raise self.client.error(
-                f"found keys in {key} that num_partitions {copy.partitions} looks for elsewhere, "
-                "expected the number that they were written with"
+                f"{key} holds keys that num_partitions {copy.partitions} looks for elsewhere; "
+                "set num_partitions to the number that they were written with"
             )
 
     def version_1_bookmark(self) -> BookmarkV1 | None:

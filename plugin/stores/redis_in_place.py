@@ -29,8 +29,8 @@ def _choose_copy(catalog: RedisCatalog, source: TableSource, has_lower_tier: boo
         candidates += [each for each in catalog.copies() if not each.has_hps_name]
     if not candidates:  # A mistyped path must not give a table of defaults.
         raise client.error(
-            f"found no hash {copy.rows_key(0)} or its like, expected the table there, or files in "
-            f"{source.config.folder} to fill it from"
+            f"it has none of the table's hashes, such as {copy.rows_key(0)}, and "
+            f"{source.config.folder} has no files to fill them from"
         )
     if source.files:
         raise client.error(

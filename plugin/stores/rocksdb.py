@@ -46,7 +46,7 @@ class RocksDb:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         exists = (path / "CURRENT").exists()
         if read_only and not exists:
-            raise self.error("found no database, expected one since read_only is true")
+            raise self.error("there is no database, and read_only forbids creating one")
         with self.translating_errors():
             # RocksDB opens only if it is given every column family, those of other models too.
             self.families = self.rocksdict.Rdict.list_cf(str(path)) if exists else ["default"]

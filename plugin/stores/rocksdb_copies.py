@@ -225,7 +225,8 @@ def open_copy_in_place(main: RocksDb, source: TableSource) -> RocksCopy:
             "choose one by; restore the files"
         )
     raise main.error(
-        f"found the column families {main.families}, expected {tag}, or table files to fill it from"
+        f"it has no column family {tag}, only {main.families}, and {source.config.folder} has no "
+        "files to fill one from"
     )
 
 

@@ -147,7 +147,7 @@ class _Connection(socketserver.BaseRequestHandler):
     def _map(self, descriptors: list[int], needed_bytes: int) -> mmap.mmap:
         if not descriptors:
             raise HotrowError(
-                "found a request with no buffer, expected its descriptor; "
+                "the expected descriptor of the request's buffer did not arrive; "
                 "the store may be at its limit of open files"
             )
         status = os.fstat(descriptors[0])

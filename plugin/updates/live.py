@@ -29,7 +29,7 @@ def as_logged(config: _native.TableConfig, delta: Delta) -> Delta:
     It refuses rows that would give wrong scores, and rows that would keep the table from loading.
     """
     if delta.vectors.shape[1] != config.width:
-        raise HotrowError(f"found rows of width {delta.vectors.shape[1]}, expected {config.width}")
+        raise HotrowError(f"the rows have width {delta.vectors.shape[1]}, expected {config.width}")
     _native.check_rows(config, delta.keys, delta.vectors)
     if not config.keys_are_32_bit:
         return delta
@@ -173,8 +173,8 @@ class LiveTable:
             return
         if (changed := len(np.unique(keys))) > room:
             raise HotrowError(
-                f"table {self._config.name}: found {changed:,} keys to change, expected at most "
-                f"{room:,}, the spare rows of a running server. Nothing was changed. Split the "
+                f"table {self._config.name}: the delta changes {changed:,} keys, but a running "
+                f"server has only {room:,} spare rows. Nothing was changed. Split the "
                 "delta, or pass --force, which makes the server reload the table; "
                 "spare_rows_per_table sets the room"
             )

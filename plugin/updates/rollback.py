@@ -14,7 +14,7 @@ def delta_back_to(version: int, log: TableLog, keys_are_32_bit: bool) -> Delta:
     """Each key that changed after `version` gets its row of that time, or is deleted."""
     if version != 0 and version not in (record.version for record in log.records):
         kept = f" or {log.records[0].version} to {log.version}" if log.records else ""
-        raise HotrowError(f"{log.folder}: found no version {version}, expected 0{kept}")
+        raise HotrowError(f"{log.folder} has no version {version}; choose 0{kept}")
     earlier, later = log.replay(until=version), log.replay(after=version)
     changed = np.concatenate([later.keys, later.deleted])
     from_log = np.flatnonzero(np.isin(earlier.keys, changed))

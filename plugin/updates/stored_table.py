@@ -18,7 +18,9 @@ from hotrow.plugin.updates.log import Keys, NetChange, Rows, TableLog, last_posi
 def _width_of(folder: Path) -> int:
     """The files have no header, so the width is inferred from their sizes."""
     if not (folder / KEY_FILE).is_file() or not (folder / VECTOR_FILE).is_file():
-        raise HotrowError(f"{folder}: found no table, expected {KEY_FILE} and {VECTOR_FILE} in it")
+        raise HotrowError(
+            f"{folder} is not a table, which has the files {KEY_FILE} and {VECTOR_FILE}"
+        )
     rows = max((folder / KEY_FILE).stat().st_size / 8, 1)
     values = (folder / VECTOR_FILE).stat().st_size / 4
     return min(max(round(values / rows), 1), MAX_WIDTH)

@@ -39,5 +39,5 @@ def test_a_damaged_delta_is_refused(tmp_path, name, contents, cause):
 
 
 def test_a_folder_without_a_delta_is_refused(tmp_path):
-    with pytest.raises(HotrowError, match="found no delta"):
+    with pytest.raises(HotrowError, match="is not a delta"):
         read_delta(tmp_path / "none", 2)

@@ -87,7 +87,7 @@ def test_the_commands_import_and_export(tmp_path):
     assert "1 keys repeat" in hotrow("table", "import", tmp_path / "rows.npy", *options)
     hotrow("table", "export", tmp_path / "t", "--out", tmp_path / "t.parquet")
     assert pq.read_table(tmp_path / "t.parquet").to_pydict() == {"key": [7], "vector": [[3, 4]]}
-    assert "found no table" in hotrow_error("table", "info", tmp_path)
+    assert "is not a table" in hotrow_error("table", "info", tmp_path)
 
 
 @pytest.mark.parametrize(

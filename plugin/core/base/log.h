@@ -8,9 +8,9 @@
 
 namespace hotrow {
 
-void log_info(const std::string& message) noexcept;
-void log_warning(const std::string& message) noexcept;
-void log_error(const std::string& message) noexcept;
+HOTROW_API void log_info(const std::string& message) noexcept;
+HOTROW_API void log_warning(const std::string& message) noexcept;
+HOTROW_API void log_error(const std::string& message) noexcept;
 
 // common/logs.py reads the other end of this socket.
 HOTROW_API void send_log_to(int socket);

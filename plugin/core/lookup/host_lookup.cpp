@@ -71,8 +71,25 @@ class HostTable::RowFinder {
     return row == kNowhere ? nullptr : rows_ + row * row_bytes_;
   }
 
+  // While an update is being applied, the store is a version ahead of host memory. Its rows must
+  // not be mixed with hits, so the whole lookup is then answered from the store.
   void find_in_all_tiers(uint64_t count, const Pooling& pooling) {
     found_.resize(count);
+    const uint64_t cached_version = table_.memory().version_at(epoch_);
+    if (table_.newest_fetched_ <= cached_version) {
+      const std::vector<uint64_t> missed = find_in_host_memory(count, pooling);
+      fetch(missed);
+      if (missed.empty() || from_store_->version() == cached_version) return;
+    }
+    std::vector<uint64_t> all;
+    for (uint64_t i = 0; i < count; ++i) {
+      if (pooling.is_member(keys_[i])) all.push_back(i);
+    }
+    fetch(all);
+  }
+
+  // Returns the positions of the keys that are not there.
+  std::vector<uint64_t> find_in_host_memory(uint64_t count, const Pooling& pooling) {
     std::vector<uint64_t> missed;
     for (uint64_t i = 0; i < count; ++i) {
       if (i + kBatch < count) index_.prefetch(key_at(i + kBatch));
@@ -85,14 +102,7 @@ class HostTable::RowFinder {
         missed.push_back(i);
       }
     }
-    fetch(missed);
-    if (missed.empty() || from_store_->version() == table_.memory().version_at(epoch_)) return;
-    // The store has a later version than the hits, so the whole lookup is answered from that one.
-    std::vector<uint64_t> all;
-    for (uint64_t i = 0; i < count; ++i) {
-      if (pooling.is_member(keys_[i])) all.push_back(i);
-    }
-    if (all.size() > missed.size()) fetch(all);
+    return missed;
   }
 
   void fetch(const std::vector<uint64_t>& positions) {
@@ -125,7 +135,11 @@ FetchedRows HostTable::fetch(const std::vector<int64_t>& keys) const {
     number[i] = distinct.size();
     if (last[i] == i) distinct.push_back(keys[i]);
   }
-  FetchedRows fetched{{}, store_->fetch(distinct, version()), {}};
+  uint64_t newest = newest_fetched_;
+  FetchedRows fetched{{}, store_->fetch(distinct, std::max(version(), newest)), {}};
+  while (newest < fetched.version()) {
+    if (newest_fetched_.compare_exchange_weak(newest, fetched.version())) break;
+  }
   const RowFormat format = config_.format;
   if (format.storage != Storage::kFp32) fetched.converted.resize(distinct.size() * format.bytes());
   std::vector<const std::byte*> rows(distinct.size());

@@ -83,6 +83,8 @@ class HOTROW_API HostTable {
   std::unique_ptr<Segment> segment_;
   std::unique_ptr<Epochs> epochs_;
   std::unique_ptr<StoreClient> store_;
+  // The latest version that a lookup has got from the store. Later lookups must not go back.
+  mutable std::atomic<uint64_t> newest_fetched_{0};
   std::unique_ptr<Follower> follower_;
 };
 

@@ -36,7 +36,7 @@ def _describe_table(table: _native.TableConfig, check_files: bool) -> str:
 def plan_config(path: Path, free_gpu_bytes: int, rows: list[int] | None) -> list[TablePlan]:
     tables = sum(len(model.sparse_files) for model in read_config(path).models)
     if rows and len(rows) != tables:
-        raise HotrowError(f"found --rows {len(rows)} times, expected {tables}, once for each table")
+        raise HotrowError(f"--rows is needed once for each of {tables} tables, but got {len(rows)}")
     return plan_memory(path, free_gpu_bytes, rows)
 
 

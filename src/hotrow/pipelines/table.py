@@ -17,7 +17,7 @@ def _check_apart(out: Path, *inputs: Path) -> None:
     for path in inputs:
         read = path.resolve()
         if written.is_relative_to(read) or read.is_relative_to(written):
-            raise HotrowError(f"--out: found {out}, expected a path apart from {path}")
+            raise HotrowError(f"--out {out} must be apart from {path}, and not in it or around it")
 
 
 def table_folders(folder: Path) -> list[Path]:

@@ -22,7 +22,8 @@ def _find_table(path: Path, name: str | None) -> _native.TableConfig:
         return found[0]
     has_one_model = len({table.model for table in tables.values()}) == 1
     choices = [table.name for table in tables.values()] if has_one_model else list(tables)
-    raise HotrowError(f"--table: found {name or 'none'}, expected one of {', '.join(choices)}")
+    problem = "there are several tables" if name is None else f"{name} does not name one table"
+    raise HotrowError(f"{problem}; pass --table with one of {', '.join(choices)}")
 
 
 def _check_graph_has_no_copy(table_folder: Path) -> None:

@@ -22,14 +22,14 @@ def parse(**top):
 @pytest.mark.parametrize(
     ("section", "value", "cause"),
     [
-        ("volatile_db", {"password": int(SECRET)}, "password: found no string"),
-        ("volatile_db", {"password": [SECRET]}, "password: found no string"),
+        ("volatile_db", {"password": int(SECRET)}, "password: it must be a string"),
+        ("volatile_db", {"password": [SECRET]}, "password: it must be a string"),
         ("volatile_db", [LOGIN], "volatile_db: found a list of 1, expected an object"),
         ("volatile_db", json.dumps(LOGIN), "volatile_db: found a string, expected an object"),
         ("volatile_db", {"address": f"redis://:{SECRET}@r:1"}, "address: found a login"),
         ("volatile_db", {"address": [f"redis://:{SECRET}@r:1"]}, "address: found a login"),
         ("volatile_db", {"address": f"r:1,password={SECRET}"}, "address: found a login"),
-        ("volatile_db", LOGIN | {"address": "rediss://r:1"}, "expected enable_tls"),
+        ("volatile_db", LOGIN | {"address": "rediss://r:1"}, "enable_tls must be true"),
         ("update_source", {"brokers": f"SASL_SSL://u:{SECRET}@k:1"}, "brokers: found a login"),
     ],
 )

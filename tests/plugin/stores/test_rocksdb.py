@@ -206,7 +206,7 @@ def test_our_files_are_in_a_format_that_hps_reads(tmp_path):
 
 
 def test_a_read_only_database_is_never_written_to(tmp_path):
-    with pytest.raises(HotrowError, match="found no database"):
+    with pytest.raises(HotrowError, match="there is no database"):
         open_database(tmp_path / "db", read_only=True)
     assert not (tmp_path / "db").exists()
     written_database(tmp_path, 3)
@@ -234,7 +234,7 @@ def test_a_database_may_have_more_files_than_the_usual_limit(tmp_path):
 def test_a_database_without_the_table_is_an_error(tmp_path):
     case = rocks_case(tmp_path)
     shutil.rmtree(tmp_path / "table")
-    with pytest.raises(HotrowError, match=f"expected {TAG}, or table files"):
+    with pytest.raises(HotrowError, match=f"no column family {TAG}, .* no files"):
         case.open()
 
 

@@ -24,7 +24,7 @@ def value_of(table):
 def test_a_served_table_without_room_asks_for_a_reload(tmp_path, device, caplog):
     case = make_case(tmp_path, 100, spare_rows_per_table=[20], served_as="m")
     table, mirror = case.open(), Mirror(case)
-    with pytest.raises(HotrowError, match=r"found 21 keys to change, expected at most 20.*Nothing"):
+    with pytest.raises(HotrowError, match=r"changes 21 keys, .* only 20 spare rows. Nothing"):
         mirror.update(np.arange(21) + 100)
     mirror.update(np.arange(15) + 100)
     keys, rows = mirror.expected()

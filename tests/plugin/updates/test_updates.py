@@ -154,7 +154,7 @@ def test_rollback_and_compaction_under_a_running_table(tmp_path, device):
     live.compact(keep=1)
     assert [record.version for record in live.log.records] == [3, 4]
     assert (tmp_path / "table" / "updates.log").stat().st_size < size
-    with pytest.raises(HotrowError, match="found no version 2, expected 0 or 3 to 4"):
+    with pytest.raises(HotrowError, match="has no version 2; choose 0 or 3 to 4"):
         live.roll_back(2)
     for version in (3, 0, 4):
         live.wait_until_served(live.roll_back(version))
