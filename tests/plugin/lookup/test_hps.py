@@ -103,5 +103,5 @@ def test_keys_may_be_read_only_but_the_output_may_not(tmp_path):
     hps.lookup_fromdlpack(keys, out, "m", 0)
     assert_same_bits(out, case.rows[:3])
     out.flags.writeable = False
-    with pytest.raises(hotrow.HotrowError, match="out_tensor: found a read-only"):
+    with pytest.raises(hotrow.HotrowError, match="out_tensor is a read-only"):
         hps.lookup_fromdlpack(keys, out, "m", 0)

@@ -139,7 +139,7 @@ def test_data_in_hps_layout_is_read_in_place_and_refreshed(tmp_path, server, key
     model = refresh | {"keys": [*range(30), 2**32 - 1]}
     case = redis_case(tmp_path, [server], model=model, top={"supportlonglong": key_type == "<i8"})
     shutil.rmtree(tmp_path / "table")
-    with pytest.raises(HotrowError, match="expected the table there, or files"):
+    with pytest.raises(HotrowError, match="none of the table's hashes"):
         case.open()
     put(server.client, case.keys, case.rows, key_type)
     table = case.open()

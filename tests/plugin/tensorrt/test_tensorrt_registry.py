@@ -15,6 +15,7 @@ import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.engine.library import import_tensorrt
 from support.graphs import save_model, to_bundle, weights
+from support.waiting import eventually
 
 pytest.importorskip("tensorrt_rtx_bindings")
 
@@ -129,9 +130,9 @@ def test_each_version_of_plugin_data_finds_its_moved_bundle(deserialise, name):
         ({"emb_vec_size": 5}, "expected the node's emb_vec_size of 5"),
     ],
 )
-def test_bad_plugin_data_fails_with_a_logged_cause(deserialise, capfd, change, cause):
+def test_bad_plugin_data_fails_with_a_logged_cause(deserialise, caplog, change, cause):
     assert deserialise(**change) is None
-    assert cause in capfd.readouterr().err
+    eventually(lambda: cause in caplog.text)
 
 
 def test_two_versions_load_together_each_with_its_own_tables_and_free_them(
