@@ -56,6 +56,25 @@ target_include_directories(_native SYSTEM PRIVATE "${DLPACK_INCLUDE}")
 target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
+# The Triton backend and the Python module each hold a copy of the executor.
+file(GLOB executor_sources CONFIGURE_DEPENDS serving/backend/executor/*.cpp)
+add_library(executor OBJECT ${executor_sources})
+set_target_properties(executor PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(executor PUBLIC serving)
+target_include_directories(executor SYSTEM PUBLIC "${NLOHMANN_JSON_INCLUDE}")
+target_link_libraries(executor PUBLIC hps_plugin Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB backend_sources CONFIGURE_DEPENDS serving/backend/triton/*.cpp)
+add_library(triton_hotrow MODULE ${backend_sources})
+target_link_libraries(triton_hotrow PRIVATE executor)
+# nodelete: ONNX Runtime keeps pointers to our custom operator after Triton unloads the backend.
+target_link_options(triton_hotrow PRIVATE "LINKER:-z,nodelete"
+                    "LINKER:--version-script=${CMAKE_SOURCE_DIR}/serving/backend/triton/exports.map")
+
+pybind11_add_module(_executor NO_EXTRAS serving/backend/bindings.cpp)
+target_link_libraries(_executor PRIVATE executor)
+set_target_properties(triton_hotrow _executor PROPERTIES INSTALL_RPATH "$ORIGIN/../../plugin")
+
 if(HOTROW_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
@@ -96,14 +115,22 @@ if(HOTROW_CUDA AND CMAKE_CUDA_COMPILER)
   string(REPLACE ";" " " built_for "${CMAKE_CUDA_ARCHITECTURES}")
   set_source_files_properties(plugin/cuda/base/device.cpp PROPERTIES
                               COMPILE_DEFINITIONS "HOTROW_CUDA_ARCHITECTURES=\"${built_for}\"")
+  file(GLOB gpu_executor_sources CONFIGURE_DEPENDS serving/backend/executor/gpu/*.cpp
+       serving/backend/executor/gpu/*.cu)
+  target_sources(executor PRIVATE ${gpu_executor_sources})
+  find_package(CUDAToolkit REQUIRED)
+  target_link_libraries(executor PUBLIC CUDA::cudart_static)
   target_include_directories(hps_plugin SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(hps_plugin PRIVATE
-                         "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;-Wno-deprecated-gpu-targets>")
-  # A private, static runtime cannot clash with the one that Triton or PyTorch brings.
-  set_target_properties(hps_plugin PROPERTIES CUDA_RUNTIME_LIBRARY Static
-                        CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  foreach(target hps_plugin executor)
+    target_compile_options(${target} PRIVATE
+                           "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;-Wno-deprecated-gpu-targets>")
+    # A private, static runtime cannot clash with the one that Triton or PyTorch brings.
+    set_target_properties(${target} PROPERTIES CUDA_RUNTIME_LIBRARY Static
+                          CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  endforeach()
 else()
   message(WARNING "Building host-only, with no GPU cache: nvcc was not found or HOTROW_CUDA is off")
 endif()
 
 install(TARGETS hps_plugin hotrow_gate _native LIBRARY DESTINATION hotrow/plugin)
+install(TARGETS triton_hotrow _executor LIBRARY DESTINATION hotrow/serving/backend)

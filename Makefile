@@ -15,7 +15,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 SYNTHETIC := build/synthetic.tsv
 LOG := $(or $(DATA),$(SYNTHETIC))
-NATIVE := $(shell find plugin tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+NATIVE := $(shell find plugin serving benchmarks tests -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 # Compile for the GPUs that are present, or for one architecture if there is none. Wheels, which
 # `pip install .` builds, are compiled for all.
 GPU_ARCHITECTURES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \

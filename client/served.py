@@ -67,10 +67,12 @@ class ServedModel:
         if self._scoring_model != name:
             config = connection.config(self._scoring_model, self.version)
         self.instances: int = sum(
-            group["count"] * max(1, len(group.get("gpus", [])))
+            int(self.parameters.get("workers", group["count"])) * max(1, len(group.get("gpus", [])))
             for group in config.get("instance_group", [])
         )
-        self.has_dynamic_batching = self.is_batched and "dynamic_batching" in config
+        # hotrow's own backend has its settings in the parameters, and Triton's in the config.
+        joins = self.parameters.get("dynamic_batching") == "1" or "dynamic_batching" in config
+        self.has_dynamic_batching = self.is_batched and joins
         self._row_layout = [
             (spec.name, np.dtype(spec.dtype), tuple(spec.shape[1:]))
             for spec in self.signature.inputs

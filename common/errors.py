@@ -11,10 +11,6 @@ class HotrowError(Exception):
     """A failure whose message names its cause. The CLI prints it without a traceback."""
 
 
-class OverloadError(HotrowError):
-    """A server has refused a valid request for now, because it is overloaded."""
-
-
 class HotrowWarning(UserWarning):
     """Something that works, but perhaps not as the user meant."""
 

@@ -31,8 +31,16 @@ def own_state(tmp_path_factory):
     """The notes of which engines were built here stay out of the user's home."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("HOTROW_COMPILE", "0")  # The `compiling` fixture turns it on.
         patch.delenv("HOTROW_TRUST", raising=False)
         yield
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """Compile for the torch runtime. That takes long, so the result is kept in build/."""
+    monkeypatch.setenv("HOTROW_COMPILE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(TESTS.parent / "build" / "cache"))
 
 
 def pytest_runtest_setup(item):

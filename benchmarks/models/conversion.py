@@ -16,7 +16,7 @@ from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.bundle.table_files import chunk_slices, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.convert import convert
-from hotrow.serving.runtimes.torch import TorchRuntime
+from hotrow.serving.runtimes.torch import open_torch_runtime
 
 _WIDTH, _LARGEST_ROWS = 128, 1 << 23
 _COLUMNS, _COLUMN_ROWS, _COLUMN_WIDTH, _BATCH, _CALLS = 26, 10_000, 32, 1024, 300
@@ -81,7 +81,7 @@ def merged_columns(scratch: Path) -> Iterator[Result]:
     def time_bundle(fuse: bool) -> float:
         with writing_bundle(scratch / "columns") as draft:
             convert(scratch / "columns.onnx", draft, name="columns", fuse=fuse, cache_fraction=1.0)
-        runtime, answers = TorchRuntime(Bundle.open(scratch / "columns"), 0, "fp32"), []
+        runtime, answers = open_torch_runtime(Bundle.open(scratch / "columns"), 0, "fp32"), []
         timing = time_calls(lambda i: answers.append(runtime.predict({"k": keys[i]})["y"]), _CALLS)
         if not np.allclose(answers, expected, atol=1e-5):
             raise HotrowError("a benchmark's scores were wrong, so its time means nothing")

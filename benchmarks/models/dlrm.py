@@ -23,7 +23,7 @@ from hotrow.bundle.file_names import CONFIG
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.hps_config.config import HpsConfig
-from hotrow.serving.runtimes.torch import TorchRuntime
+from hotrow.serving.runtimes.torch import open_torch_runtime
 
 _BATCHES = (32, 1024, 4096, 16_384)
 _CALLS = 300
@@ -81,9 +81,9 @@ def dlrm(scratch: Path) -> Iterator[Result]:
     model, table = ReferenceDlrm().eval().requires_grad_(False), torch.randn(ROWS, WIDTH) * 0.1
     bundle = scratch / "reference"
     write_reference_bundle(model, table, bundle, max(_BATCHES))
-    from_fp32_rows = TorchRuntime(Bundle.open(bundle), 0, "fp16")
+    from_fp32_rows = open_torch_runtime(Bundle.open(bundle), 0, "fp16")
     _store_rows_as_fp16(bundle)
-    runtime = TorchRuntime(Bundle.open(bundle), 0, "fp16")
+    runtime = open_torch_runtime(Bundle.open(bundle), 0, "fp16")
     model, table = model.cuda(), table.cuda()
     half_model, half_table = copy.deepcopy(model).half(), table.half()
     for batch in _BATCHES:

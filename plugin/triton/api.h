@@ -6,20 +6,19 @@
 
 #include <cstdint>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "core/base/error.h"
 
 namespace hotrow::triton {
 
 struct Failure;  // Null for success.
-struct Family;
 struct Message;
 struct Parameter;
 struct Request;
-struct Series;
 struct Server;
+
+// The caller sees this as HTTP 503 or gRPC's UNAVAILABLE, and may retry.
+constexpr int kUnavailableCode = 4;
 
 // Every Triton 2.x has each function that is named in this folder.
 template <typename Result, typename... Arguments>
@@ -46,35 +45,14 @@ void call_checked(const char* name, Arguments... arguments) {
   check(call<Failure*>(name, arguments...));
 }
 
-inline bool is_present() { return dlsym(RTLD_DEFAULT, "TRITONSERVER_MetricFamilyNew") != nullptr; }
-
-using Labels = std::vector<std::pair<std::string, std::string>>;
-
-// A counter on Triton's metrics port. It stays there for good, so that it never seems to go back.
-class Counter {
- public:
-  Counter(const std::string& name, const char* description, const Labels& labels) {
-    constexpr int kCounterKind = 0, kTextParameter = 0;
-    Family* family = nullptr;
-    call_checked("TRITONSERVER_MetricFamilyNew", &family, kCounterKind, name.c_str(), description);
-    std::vector<Parameter*> made;
-    for (const auto& [key, value] : labels) {
-      made.push_back(call<Parameter*>("TRITONSERVER_ParameterNew", key.c_str(), kTextParameter,
-                                      value.c_str()));
-    }
-    call_checked("TRITONSERVER_MetricNew", &series_, family, made.data(), uint64_t{made.size()});
-    for (Parameter* parameter : made) call<void>("TRITONSERVER_ParameterDelete", parameter);
-  }
-
-  // Found once: the gate counts refusals under its mutex, and dlsym takes the loader's lock.
-  void add(double amount) const {
-    static const auto increment =
-        find_function<Failure*, Series*, double>("TRITONSERVER_MetricIncrement");
-    check(increment(series_, amount));
-  }
-
- private:
-  Series* series_ = nullptr;
-};
+// Returns the message as JSON text, and frees it.
+inline std::string text_of(Message* message) {
+  const char* text = nullptr;
+  size_t size = 0;
+  call_checked("TRITONSERVER_MessageSerializeToJson", message, &text, &size);
+  std::string copy(text, size);
+  call_checked("TRITONSERVER_MessageDelete", message);
+  return copy;
+}
 
 }  // namespace hotrow::triton

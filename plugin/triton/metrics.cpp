@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "core/base/log.h"
-#include "triton/api.h"
+#include "triton/series.h"
 
 #ifdef HOTROW_WITH_CUDA
 #include "cuda/cache/cache.h"
@@ -103,7 +103,7 @@ class Publisher {
 }  // namespace
 
 void publish(CounterSource source) {
-  if (!is_present()) return;
+  if (!has_metrics()) return;
   static Publisher publisher;
   publisher.add(std::move(source));
 }

@@ -22,19 +22,29 @@ def why_torch_has_no_gpu() -> str:
 
 
 def open_runtime(
-    bundle: Bundle, name: str, device: int | None, precision: Precision | None
+    bundle: Bundle,
+    name: str,
+    device: int | None,
+    precision: Precision | None,
+    *,
+    compiles: bool = True,
 ) -> Runtime:
-    """Open exactly this runtime. Each is imported only when it is needed."""
+    """Open exactly this runtime. Each is imported only when it is needed.
+
+    Without `compiles`, the torch runtime starts at once and runs slowly, which suits a quick check.
+    """
     bundle = with_batching_verdict(bundle)
     gpu = bundle.config.deployed_device_list[0] if device is None else device
     if name == "torch":
         require("torch", "torch")
-        from hotrow.serving.runtimes.torch import TorchRuntime
+        from hotrow.serving.runtimes.torch import open_torch_runtime
 
         why = why_torch_has_no_gpu()
         if why and device is not None:
             raise HotrowError(f"cannot use GPU {device}: {why}")
-        return TorchRuntime(bundle, None if why else gpu, precision or "fp32")
+        return open_torch_runtime(
+            bundle, None if why else gpu, precision or "fp32", compiles=compiles
+        )
     if name == "tensorrt":
         from hotrow.serving.runtimes.tensorrt import TensorRtRuntime
 

@@ -9,7 +9,8 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
-from hotrow.serving.runtimes.base import Runtime
+from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.runtimes.onnxruntime import OnnxRuntime
 
 _ROWS = 32
 # A sound model may take the logarithm of a number, or need it to be a probability, and so give NaN
@@ -45,3 +46,13 @@ def try_model(bundle: Bundle, runtime: Runtime) -> None:
                 inputs[name] = random.uniform(low, high, inputs[name].shape)
             outputs.append(runtime.predict(inputs))
     check_not_all_nan(outputs)
+
+
+def try_on_cpu(bundle: Bundle, runtime: str, precision: Precision | None) -> None:
+    """Try a model that will run elsewhere. Only PyTorch can show here that 16 bits overflow."""
+    if runtime != "torch" or precision in (None, "fp32"):
+        try_model(bundle, OnnxRuntime(bundle))
+        return
+    from hotrow.serving.runtimes.torch import open_torch_runtime
+
+    try_model(bundle, open_torch_runtime(bundle, None, precision, compiles=False))

@@ -14,6 +14,7 @@ from pathlib import Path
 from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
+from hotrow.serving import backend
 
 _WHEEL = "nvidia-pytriton==0.7.0"
 # The wheel requires NumPy 1, so it is kept where pip will not try to satisfy that.
@@ -21,6 +22,16 @@ PRIVATE_SITES = Path(sys.prefix, "share", "hotrow")
 _PRIVATE_SITE = PRIVATE_SITES / "triton"
 _IN_WHEEL = Path("pytriton", "tritonserver")
 _STUB = "triton_python_backend_stub"
+IMAGE_BACKENDS = [Path("/opt/tritonserver/backends", name) for name in ("python", "tensorrt")]
+"""The other backends that we use, where NVIDIA's images have them."""
+
+
+def link_backends(folder: Path, others: list[Path]) -> None:
+    """Whole folders are linked, since Triton refuses a library that lies outside its backend's."""
+    folder.mkdir()
+    links = {other.name: other for other in others} | {"hotrow": Path(backend.__file__).parent}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,11 @@ class Installation:
         return [self.wheel_site / "nvidia_pytriton.libs", Path(sysconfig.get_config_var("LIBDIR"))]
 
     def prepare_backends(self, folder: Path) -> None:
-        """Write the backend folder that the wheel needs: its own lacks the stub for this Python."""
+        """Write a folder of this Triton's backends and ours."""
+        link_backends(folder, [] if self.wheel_site else list(self.backends.glob("*")))
         if self.wheel_site is None:
             return
+        # The wheel's Python backend lacks the stub for this Python.
         stubs = self.wheel_site / _IN_WHEEL / "python_backend_stubs"
         stub = stubs / sysconfig.get_python_version() / _STUB
         if not stub.is_file():

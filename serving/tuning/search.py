@@ -67,7 +67,10 @@ def _fastest_within(curve: Sequence[Point], budget: Budget) -> Point | None:
 def candidates(first: Deployment, rows: int, budget: Budget) -> Iterator[tuple[str, Sequence[Any]]]:
     """Yield each setting, with the values to try for as long as each is better than the last."""
     cores = len(os.sched_getaffinity(0)) // max(1, len(first.gpus))
-    yield "instances", [count for count in (2, 4, 8, 12, 16) if count <= cores]
+    yield "instances", [count for count in (2, 4, 8, 12, 16) if first.instances < count <= cores]
+    if first.is_native:
+        # Fewer workers take larger batches, and leave more cores to the server's other threads.
+        yield "instances", [count for count in (2, 1) if count < first.instances]
     if first.max_batch:
         yield "queue_delay_us", [round(budget.p99_ms * 1000 * share) for share in (0.02, 0.1, 0.25)]
         limit = first.max_batch

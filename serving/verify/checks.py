@@ -103,12 +103,14 @@ def _scorer(name: str, runtime: Runtime) -> Scorer:
     return Scorer(name, runtime.predict, runtime.trace)
 
 
-def try_runtime(bundle: Bundle, name: str, precision: Precision | None) -> Runtime | Skipped:
+def try_runtime(
+    bundle: Bundle, name: str, precision: Precision | None, *, compiles: bool = True
+) -> Runtime | Skipped:
     """Open a runtime, or say why it cannot run here. Only onnxruntime must work everywhere."""
     try:
         if name == "torch" and importlib.util.find_spec("torch") is None:
             raise HotrowError("PyTorch is not installed")
-        return open_runtime(bundle, name, None, precision)
+        return open_runtime(bundle, name, None, precision, compiles=compiles)
     except HotrowError as error:
         if name == "onnxruntime":
             raise
@@ -122,12 +124,22 @@ def _check_runtimes(
     batches: list[Arrays],
     tolerance: float | None,
     precisions: dict[Precision, bool],
+    *,
+    compiles: bool,
 ) -> Iterator[Finding]:
-    """Compare the other runtimes with `baseline`. `precisions` says whether each must pass."""
+    """Compare the other runtimes with `baseline`. `precisions` says whether each must pass.
+
+    Compiling takes long, so even with `compiles` it is done only for those that must pass.
+    """
     reference = _scorer("the onnxruntime runtime", baseline)
 
     def check(name: str, precision: Precision | None) -> Agreement | Skipped:
-        runtime = try_runtime(bundle, name, precision)
+        runtime = try_runtime(
+            bundle,
+            name,
+            precision,
+            compiles=compiles and precisions.get(precision or "fp32", False),
+        )
         if isinstance(runtime, Skipped):
             return runtime
         fp32_tolerance = CPU_TOLERANCE if runtime.device is None else GPU_TOLERANCE
@@ -154,7 +166,7 @@ def check_parity(
     scores = baseline.predict(inputs)
     for name, expected in references.items():
         yield compare("bundle", scores, name, expected, CPU_TOLERANCE)
-    yield from _check_runtimes(bundle, baseline, [inputs], None, {"fp32": True})
+    yield from _check_runtimes(bundle, baseline, [inputs], None, {"fp32": True}, compiles=False)
 
 
 def verify_scores(
@@ -180,4 +192,4 @@ def verify_scores(
         bound = tolerance or default_tolerance
         yield compare_scorers(_scorer("bundle", baseline), reference, batches + edge_cases, bound)
     precisions = {each: each == "fp32" or each in in_use for each in get_args(Precision)}
-    yield from _check_runtimes(bundle, baseline, batches, tolerance, precisions)
+    yield from _check_runtimes(bundle, baseline, batches, tolerance, precisions, compiles=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hotrow
-from hotrow.pipelines.isolation import run_isolated
+from hotrow.common.isolation import run_isolated
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import save_model, weights

@@ -13,7 +13,7 @@ from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
-from hotrow.serving.runtimes.torch import TorchRuntime
+from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.logs import criteo_test_rows
 
@@ -24,7 +24,7 @@ def first(inputs, rows):
 
 def test_torch_matches_onnxruntime_at_any_batch_size_from_any_thread(bundle, device):
     opened = Bundle.open(bundle)
-    runtime, reference = TorchRuntime(opened, device, "fp32"), hotrow.load(bundle, "onnxruntime")
+    runtime, reference = open_torch_runtime(opened, device, "fp32"), hotrow.load(bundle, "onnxruntime")
     batches = [first(draw_inputs(opened), rows) for rows in (0, 1, 32, 33, 1024, 2500, 5)]
     with ThreadPoolExecutor(4) as pool:
         for inputs, found in zip(batches, pool.map(runtime.predict, batches), strict=True):

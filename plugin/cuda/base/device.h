@@ -22,9 +22,9 @@ HOTROW_API std::string why_no_gpu();
 // Why this process's GPU caches can no longer be trusted, or an empty string. The first fault is
 // kept for good, because CUDA cannot recover a failed context without a new process.
 HOTROW_API const char* gpu_fault();
-void record_gpu_fault(const std::string& reason);
+HOTROW_API void record_gpu_fault(const std::string& reason);
 // Throws a DeviceError if there has been a fault.
-void check_no_gpu_fault();
+HOTROW_API void check_no_gpu_fault();
 
 HOTROW_API int current_device();
 // Makes `device` current on this thread, and returns the previously current one.

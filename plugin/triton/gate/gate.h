@@ -15,21 +15,8 @@
 
 namespace hotrow::triton {
 
-constexpr int kUnavailableCode = 4;
-
-// The error that a caller sees as HTTP 503 or gRPC's UNAVAILABLE, and may retry.
 inline Failure* unavailable(const std::string& reason) {
   return call<Failure*>("TRITONSERVER_ErrorNew", kUnavailableCode, reason.c_str());
-}
-
-// Returns the message as JSON text, and frees it.
-inline std::string text_of(Message* message) {
-  const char* text = nullptr;
-  size_t size = 0;
-  call_checked("TRITONSERVER_MessageSerializeToJson", message, &text, &size);
-  std::string copy(text, size);
-  call_checked("TRITONSERVER_MessageDelete", message);
-  return copy;
 }
 
 // The descriptor of the socket to `hotrow serve`, as text. It is null in a plain Triton.

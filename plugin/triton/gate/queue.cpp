@@ -1,4 +1,6 @@
-// Bounds the requests held by a model that has a `max_queue` parameter, and refuses the rest.
+// Bounds the queue of a model that another backend than ours runs, and refuses the rest at once.
+// The parameter `max_queue` limits the requests that it holds, and `max_wait_ms` how long the next
+// one may expect to wait. libtriton_hotrow.so has its own queue.
 //
 // Triton has a max_queue_size of its own, but with it set, nothing wakes the batcher when a busy
 // instance becomes free: a waiting request then waits for the next arrival, or for half a second.
@@ -7,10 +9,12 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "core/base/log.h"
 #include "triton/gate/gate.h"
+#include "triton/series.h"
 
 namespace hotrow::triton {
 namespace {
@@ -19,19 +23,24 @@ using Clock = std::chrono::steady_clock;
 using Release = void (*)(Request*, uint32_t flags, void* context);
 
 constexpr uint32_t kReleasedForGood = 1;
-constexpr uint64_t kUnlimited = UINT64_MAX;
-// A new version's limit takes effect within this time.
+// A new version's limits take effect within this time.
 constexpr std::chrono::seconds kLimitLifetime{1};
 
+struct Limits {
+  uint64_t requests;
+  std::chrono::milliseconds wait;
+};
+
 struct Model {
-  uint64_t held = 0, limit = kUnlimited;
-  Clock::time_point limit_expires;
-  std::optional<Counter> refusals;
+  std::optional<Limits> limits;
+  Clock::time_point limits_expire;
+  std::multiset<Clock::time_point> arrivals;  // Of the requests that it holds.
 };
 
 struct Ticket {
   std::string model_name;
   Model* admitted_to = nullptr;
+  std::multiset<Clock::time_point>::iterator arrival{};
   Release release = nullptr;
 };
 
@@ -47,7 +56,7 @@ Gate& gate() {
   return only;
 }
 
-uint64_t read_limit(Server* server, const std::string& name) noexcept {
+std::optional<Limits> read_limits(Server* server, const std::string& name) noexcept {
   constexpr int64_t kLatestVersion = -1;
   constexpr uint32_t kConfigFormat = 1;
   try {
@@ -55,11 +64,24 @@ uint64_t read_limit(Server* server, const std::string& name) noexcept {
     call_checked("TRITONSERVER_ServerModelConfig", server, name.c_str(), kLatestVersion,
                  kConfigFormat, &message);
     const auto config = nlohmann::json::parse(text_of(message));
-    const auto& limit = config.at("parameters").at("max_queue").at("string_value");
-    return std::stoull(limit.get<std::string>());
+    if (config.at("backend") == "hotrow") return {};
+    const auto number = [&](const char* key) {
+      return std::stoull(config.at("parameters").at(key).at("string_value").get<std::string>());
+    };
+    return Limits{number("max_queue"), std::chrono::milliseconds(number("max_wait_ms"))};
   } catch (const std::exception&) {
-    return kUnlimited;
+    return {};
   }
+}
+
+// A queue is served in order, so a new request will wait about as long as the oldest has.
+std::string why_full(const Model& model, Clock::time_point now) {
+  // A model that holds only a few requests may be running them all, however long that takes.
+  constexpr size_t kFewRequests = 8;
+  const size_t held = model.arrivals.size();
+  if (held >= model.limits->requests) return concat("its queue holds ", held, " requests");
+  if (held <= kFewRequests || now - *model.arrivals.begin() <= model.limits->wait) return "";
+  return concat("a request would wait for more than ", model.limits->wait.count(), " ms");
 }
 
 // The reason for a refusal, or nothing if the request now counts as held.
@@ -68,31 +90,28 @@ std::string admit(Server* server, Request* request) {
   std::unique_lock lock(gate().mutex);
   Ticket& ticket = gate().tickets[request];
   Model& model = gate().models[ticket.model_name];
-  if (const auto now = Clock::now(); now >= model.limit_expires) {
+  const Clock::time_point now = Clock::now();
+  if (now >= model.limits_expire) {
     // Triton takes locks of its own to answer, and may hold them while it releases a request.
     lock.unlock();
-    const uint64_t limit = read_limit(server, ticket.model_name);
+    const std::optional<Limits> limits = read_limits(server, ticket.model_name);
     lock.lock();
-    model.limit = limit;
-    model.limit_expires = now + kLimitLifetime;
+    model.limits = limits;
+    model.limits_expire = now + kLimitLifetime;
   }
-  if (model.held >= model.limit) {
-    if (!model.refusals) {
-      model.refusals.emplace("hotrow_requests_refused_total", "Requests refused for a full queue",
-                             Labels{{"model", ticket.model_name}});
-    }
-    model.refusals->add(1);
-    return concat("model '", ticket.model_name, "' is overloaded: its queue holds ", model.held,
-                  " requests; try again");
+  if (!model.limits) return "";
+  if (const std::string why = why_full(model, now); !why.empty()) {
+    count_refusal(ticket.model_name);
+    return concat("model '", ticket.model_name, "' is overloaded: ", why, "; try again");
   }
-  ++model.held;
   ticket.admitted_to = &model;
+  ticket.arrival = model.arrivals.insert(model.arrivals.end(), now);
   return "";
 }
 
 // The caller holds the lock.
 void leave(Ticket& ticket) {
-  if (ticket.admitted_to) --ticket.admitted_to->held;
+  if (ticket.admitted_to) ticket.admitted_to->arrivals.erase(ticket.arrival);
   ticket.admitted_to = nullptr;
 }
 

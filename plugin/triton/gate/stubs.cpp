@@ -28,6 +28,7 @@ namespace hotrow::triton {
 
 struct Instance;
 struct BackendModel;
+struct ResponseFactory;
 
 namespace {
 
@@ -52,6 +53,8 @@ Stubs& stubs() {
 thread_local Instance* initialising = nullptr;
 thread_local Instance* executing = nullptr;
 thread_local bool is_fenced = false;
+// The current execution's response factories. Each one keeps its model from unloading.
+thread_local std::vector<ResponseFactory*> factories;
 
 ModelVersion model_of(Instance* instance) {
   BackendModel* model = nullptr;
@@ -126,7 +129,15 @@ HOTROW_API Failure* TRITONBACKEND_ModelInstanceState(Instance* instance, void** 
   if (is_fenced && instance == executing) return unavailable(kLostStub);
   executing = instance;
   is_fenced = false;
+  factories.clear();
   return original(instance, state);
+}
+
+HOTROW_API Failure* TRITONBACKEND_ResponseFactoryNew(ResponseFactory** factory, Request* request) {
+  static const auto original = ORIGINAL(TRITONBACKEND_ResponseFactoryNew);
+  Failure* failure = original(factory, request);
+  if (!failure && executing) factories.push_back(*factory);
+  return failure;
 }
 
 HOTROW_API Failure* TRITONSERVER_ErrorNew(int code, const char* message) {
@@ -134,6 +145,11 @@ HOTROW_API Failure* TRITONSERVER_ErrorNew(int code, const char* message) {
   if (!executing || !means_giving_up(message)) return original(code, message);
   kill_stub_of(executing);
   is_fenced = true;
+  // The backend frees them only after a reply, so the old version would never finish unloading.
+  // Other people's models may share them with another thread, and `hotrow serve` has none of those.
+  for (ResponseFactory* factory : std::exchange(factories, {})) {
+    if (control_socket()) call<Failure*>("TRITONBACKEND_ResponseFactoryDelete", factory);
+  }
   return original(kUnavailableCode, kLostStub);
 }
 

@@ -1,1 +1,1 @@
-"""A bundle's ONNX graph as a list of PyTorch calls."""
+"""Expresses an ONNX graph in PyTorch's operators, to be run as it is or traced for compiling."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotrow.serving.runtimes.lowering.step import Attributes, Operator
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator
 
 
 def _gemm(attributes: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
@@ -33,12 +33,20 @@ def _padded(attributes: Attributes, x: Tensor, kernel: list[int], fill: float) -
 
 
 def _conv(attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    convolve: Callable[..., Tensor] = getattr(functional, f"conv{x.ndim - 2}d")
-    x = _padded(attributes, x, list(weight.shape[2:]), 0)
-    strides, dilations = attributes.get("strides", 1), attributes.get("dilations", 1)
-    # cuDNN would round FP32 to TF32.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return convolve(x, weight, bias, strides, 0, dilations, attributes.get("group", 1))
+    """A product over windows, because cuDNN would round FP32 to TF32 in compiled code."""
+    kernel, groups = list(weight.shape[2:]), attributes.get("group", 1)
+    rank = len(kernel)
+    x = _padded(attributes, x, kernel, 0)
+    strides, dilations = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
+    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+        x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    places, offsets = "xyz"[:rank], "uvw"[:rank]
+    result = torch.einsum(
+        f"ngc{places}{offsets},goc{offsets}->ngo{places}",
+        x.unflatten(1, (groups, -1)),
+        weight.unflatten(0, (groups, -1)),
+    ).flatten(1, 2)
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
 def _max_pool(attributes: Attributes, x: Tensor) -> Tensor:

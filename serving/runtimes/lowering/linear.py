@@ -1,8 +1,10 @@
-"""A matrix product with its bias and ReLU, as one kernel."""
+"""Fuses a matrix product with the bias, batch normalisation and ReLU that follow it."""
+
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-import torch
+from numpy.typing import NDArray
 
 from hotrow.graph_surgery.ir.nodes import (
     INTERACTION,
@@ -12,25 +14,37 @@ from hotrow.graph_surgery.ir.nodes import (
     only_consumer,
     producer,
 )
-from hotrow.serving.runtimes.lowering.step import Step, Values, Workspace, torch_dtype
 
 LINEAR = "Linear"
-# cuBLAS has its fast kernels only for rows whose length is a multiple of this.
+"""Our operator for the fused layer. Its inputs are x, a weight [out, in] and a bias."""
+# In 16 bits, cuBLAS has its fast kernels only for rows whose length is a multiple of this.
 _ALIGNMENT = 8
 
 
-def _as_bias(tensor: gs.Tensor, size: int) -> np.ndarray | None:
+def _as_bias(tensor: gs.Tensor, size: int) -> NDArray[Any] | None:
     value = constant_value(tensor)
-    is_bias = value is not None and value.shape in ((), (1,), (size,))
-    return np.broadcast_to(value, size) if value is not None and is_bias else None
+    if value is None or value.shape not in ((), (1,), (size,)):
+        return None
+    return np.broadcast_to(value, size)
 
 
-def _fuse(graph: gs.Graph, node: gs.Node) -> None:
+def _affine_form(norm: gs.Node, size: int) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """Return the factor and the shift that a BatchNormalization applies to each column."""
+    statistics = [constant_value(tensor) for tensor in norm.inputs[1:]]
+    known = [each.astype(float) for each in statistics if each is not None and each.size == size]
+    if len(known) < len(statistics) or len(norm.outputs) > 1:
+        return None
+    scale, shift, mean, variance = known
+    factor = scale / np.sqrt(variance + norm.attrs.get("epsilon", 1e-5))
+    return factor, shift - mean * factor
+
+
+def _fuse(graph: gs.Graph, node: gs.Node, pads: bool) -> None:
     weight = constant_value(node.inputs[1])
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32 or node.attrs.get("transA"):
         return
-    weight = (weight.T if node.attrs.get("transB") else weight) * node.attrs.get("alpha", 1.0)
-    x, output, size = node.inputs[0], node.outputs[0], weight.shape[1]
+    weight = (weight if node.attrs.get("transB") else weight.T) * node.attrs.get("alpha", 1.0)
+    x, output, (size, depth) = node.inputs[0], node.outputs[0], weight.shape
     bias = np.zeros(size, np.float32)
     if len(node.inputs) > 2 and not node.inputs[2].is_empty():
         if (given := _as_bias(node.inputs[2], size)) is None:
@@ -40,47 +54,39 @@ def _fuse(graph: gs.Graph, node: gs.Node) -> None:
         other = add.inputs[1] if add.inputs[0] is output else add.inputs[0]
         if (added := _as_bias(other, size)) is not None:
             bias, output = bias + added, add.outputs[0]
+    # The normalisation is along the second axis, which is the columns only for a matrix.
+    is_matrix = node.op == "Gemm" or len(x.shape or ()) == 2
+    norm = only_consumer(graph, output, "BatchNormalization")
+    if is_matrix and norm and (affine := _affine_form(norm, size)):
+        factor, shift = affine
+        weight, bias, output = weight * factor[:, None], bias * factor + shift, norm.outputs[0]
     if relu := only_consumer(graph, output, "Relu"):
         output = relu.outputs[0]
 
-    padding = -len(weight) % _ALIGNMENT
+    # A layer with one output is computed as a sum, which needs no alignment.
+    more_rows, more_columns = (-n % _ALIGNMENT if pads and size > 1 else 0 for n in (size, depth))
     if (interaction := producer(x, INTERACTION)) and only_consumer(graph, x, node.op):
         # The interaction writes the padding itself, which saves a copy.
-        interaction.attrs["columns"] = [*interaction.attrs["columns"], *[PADDING_COLUMN] * padding]
-    weight = np.pad(weight, ((0, padding), (0, 0)))
+        padding = [PADDING_COLUMN] * more_columns
+        interaction.attrs["columns"] = [*interaction.attrs["columns"], *padding]
+        depth += more_columns
+    weight = np.pad(weight, ((0, more_rows), (0, more_columns))).astype(np.float32, order="C")
+    bias = np.pad(bias, (0, more_rows)).astype(np.float32)
     output.dtype = weight.dtype
-    add_node(graph, LINEAR, [x], output, weight=weight, bias=bias, relu=relu is not None)
+    add_node(graph, LINEAR, [x, weight, bias], output, depth=depth, size=size, relu=bool(relu))
 
 
-def fuse_linear_layers(graph: gs.Graph) -> None:
+def fuse_linear_layers(graph: gs.Graph, *, pads: bool) -> None:
+    """With `pads`, weights get rows and columns of zeros that align them for a GPU."""
     for node in [node for node in graph.nodes if node.op in ("MatMul", "Gemm")]:
         if not isinstance(node.inputs[0], gs.Constant):
-            _fuse(graph, node)
+            _fuse(graph, node, pads)
     graph.cleanup().toposort()
 
 
-def linear_step(node: gs.Node, device: torch.device) -> Step:
-    source, result = node.inputs[0].name, node.outputs[0].name
-    dtype = torch_dtype(node.outputs[0].dtype)
-    # Without the extra columns, a narrow last layer would add its bias in a kernel of its own.
-    size = len(node.attrs["bias"])
-    extra = (0, -size % _ALIGNMENT)
-    bias = torch.tensor(np.pad(node.attrs["bias"], extra)).to(device, dtype)
-    # Stored as [out, in], the layout that cuBLAS is fastest with.
-    transposed = torch.tensor(np.pad(node.attrs["weight"].T, (extra, (0, 0))))
-    weight = transposed.to(device, dtype).contiguous().T
-    product = torch._addmm_activation if node.attrs["relu"] else torch.addmm
-
-    def step(values: Values, workspace: Workspace) -> None:
-        x = values[source]
-        rows = x.reshape(-1, x.shape[-1])
-        if rows.shape[1] != len(weight):
-            if result not in workspace.kept:
-                workspace.kept[result] = weight.new_zeros(len(rows), len(weight))
-            padded = workspace.kept[result]
-            padded[:, : rows.shape[1]] = rows
-            rows = padded
-        out = product(bias, rows.to(dtype), weight)
-        values[result] = out[:, :size].reshape(*x.shape[:-1], size)
-
-    return step
+def narrow_linear_weights(graph: gs.Graph) -> None:
+    """Give each fused layer's weight and bias the type that its output now has."""
+    for node in graph.nodes:
+        for constant in node.inputs[1:] if node.op == LINEAR else ():
+            with np.errstate(over="ignore"):  # `hotrow verify` names what overflows.
+                constant.values = constant.values.astype(node.outputs[0].dtype, copy=False)

@@ -1,7 +1,6 @@
 """ONNX's standard operators in PyTorch: the arithmetic ones, and the table of them all.
 
-Inputs that give shapes or axes arrive as lists. Where those follow from shapes alone, no operator
-waits for the GPU and all can be captured.
+Inputs that give shapes or axes arrive as lists, whose numbers are symbolic while a graph is traced.
 """
 
 import functools
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from hotrow.serving.runtimes.lowering.layers import LAYERS
 from hotrow.serving.runtimes.lowering.shaping import SHAPING
-from hotrow.serving.runtimes.lowering.step import Attributes, Operator, torch_dtype
+from hotrow.serving.runtimes.lowering.tensors import BAD_DIVISOR, Attributes, Operator, torch_dtype
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     **{
@@ -26,7 +25,6 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     },
     "And": torch.logical_and,
     "CastLike": lambda x, like: x.to(like.dtype),
-    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Equal": torch.eq,
     "GreaterOrEqual": torch.ge,
     "LessOrEqual": torch.le,
@@ -35,7 +33,6 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Min": lambda *inputs: functools.reduce(torch.minimum, inputs),
     "Not": torch.logical_not,
     "Or": torch.logical_or,
-    "Pow": lambda base, power: torch.pow(base, power).to(base.dtype),
     "Sum": lambda *inputs: functools.reduce(torch.add, inputs),
     "Xor": torch.logical_xor,
 }
@@ -104,6 +101,30 @@ def _clip(attributes: Attributes, x: Tensor, low: Any = None, high: Any = None) 
     return x if high is None else x.clamp(max=high)
 
 
+def _power(attributes: Attributes, base: Tensor, exponent: Tensor) -> Tensor:
+    return torch.pow(base, attributes.get("exponent", exponent)).to(base.dtype)
+
+
+def _safe_divisor(attributes: Attributes, divisor: Tensor) -> Tensor:
+    """Replace the two integers that can make a division trap: 0, and -1 under the lowest one."""
+    if divisor.is_floating_point() or attributes.get("has_positive_divisor"):
+        return divisor
+    attributes["faults"].add(BAD_DIVISOR, divisor == 0)
+    return divisor.masked_fill((divisor == 0) | (divisor.long() == -1), 1)
+
+
+def _divide(attributes: Attributes, a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point():
+        return a / b
+    quotient = torch.div(a, divisor := _safe_divisor(attributes, b), rounding_mode="trunc")
+    return quotient if divisor is b else torch.where(b.long() == -1, -quotient, quotient)
+
+
+def _modulo(attributes: Attributes, a: Tensor, b: Tensor) -> Tensor:
+    divisor = _safe_divisor(attributes, b)
+    return torch.fmod(a, divisor) if attributes.get("fmod") else a % divisor
+
+
 OPERATORS: dict[str, Operator] = {
     **LAYERS,
     **SHAPING,
@@ -114,7 +135,9 @@ OPERATORS: dict[str, Operator] = {
     "Cast": lambda attributes, x: x.to(torch_dtype(attributes["to"])),
     "Clip": _clip,
     "CumSum": _cumulative_sum,
-    "Mod": lambda attributes, a, b: torch.fmod(a, b) if attributes.get("fmod") else a % b,
+    "Div": _divide,
+    "Mod": _modulo,
+    "Pow": _power,
     "TopK": _top_k,
 }
 
@@ -124,6 +147,7 @@ LIST_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Tile", "TopK", "Trilu", "Unsqueeze"), (1,)),
     "ConstantOfShape": (0,),
     "Pad": (1, 2, 3),
+    "Range": (0, 1, 2),
     "Slice": (1, 2, 3, 4),
 }
 """The positions of the inputs that arrive as lists."""

@@ -1,21 +1,42 @@
 """The standard operators that select and rearrange values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hotrow.serving.runtimes.lowering.step import Attributes, Operator, torch_dtype
+from hotrow.serving.runtimes.lowering.tensors import (
+    BAD_INDEX,
+    Attributes,
+    Operator,
+    to_tensor,
+    torch_dtype,
+)
 
 SELECT = "Select"
-"""Ours: a Gather of one constant index, which needs no kernel."""
+"""Our operator for a Gather whose indices are constant, so that they can be checked in advance."""
+# Exporters write a bound at least this large to mean the end of an axis.
+_OPEN_END = 2**31 - 1
+
+
+def _is(size: Any, number: int) -> bool:
+    """Compare without turning a symbolic size into a guard."""
+    return isinstance(size, int) and size == number
 
 
 def _reshape(attributes: Attributes, x: Tensor, shape: list[int]) -> Tensor:
-    copies = not attributes.get("allowzero")
-    return x.reshape([x.shape[i] if n == 0 and copies else n for i, n in enumerate(shape)])
+    if not attributes.get("allowzero"):
+        shape = [x.shape[axis] if _is(size, 0) else size for axis, size in enumerate(shape)]
+    return x.reshape(shape)
+
+
+def _expand(_: Attributes, x: Tensor, shape: list[int]) -> Tensor:
+    own = [1] * (len(shape) - x.ndim) + list(x.shape)
+    wanted = [1] * (x.ndim - len(shape)) + shape
+    return x.expand([old if _is(new, 1) else new for old, new in zip(own, wanted, strict=True)])
 
 
 def _flatten(attributes: Attributes, x: Tensor) -> Tensor:
@@ -24,8 +45,10 @@ def _flatten(attributes: Attributes, x: Tensor) -> Tensor:
 
 
 def _squeeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
-    axes = axes or attributes.get("axes")
-    return x.squeeze(tuple(axes)) if axes else x.squeeze()
+    axes = axes or attributes.get("axes") or [i for i, size in enumerate(x.shape) if size == 1]
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ValueError(f"the axes {axes} of a tensor of shape {list(x.shape)} cannot be squeezed")
+    return x.squeeze(tuple(axes))
 
 
 def _unsqueeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
@@ -40,37 +63,67 @@ def _split(attributes: Attributes, x: Tensor, sizes: list[int] | None = None) ->
     return torch.split(x, sizes or -(-x.shape[axis] // attributes["output_count"]), axis)
 
 
-def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tensor:
+def slices_of(attributes: Attributes, *lists: list[int] | None) -> Iterator[tuple[int, ...]]:
+    """Yield the axis, start, end and step of each slice that a Slice node takes."""
     given = dict(zip(("starts", "ends", "axes", "steps"), lists, strict=False)) | dict(attributes)
-    count = len(given["starts"] or [])
-    axes, steps = given.get("axes") or range(count), given.get("steps") or [1] * count
-    for start, end, axis, step in zip(
-        given["starts"] or [], given["ends"] or [], axes, steps, strict=True
-    ):
-        size, axis = x.shape[axis], axis % x.ndim
-        start, end, step = slice(max(start, -size), end, step).indices(size)
-        if step < 0:
-            x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
-        x = x[(slice(None),) * axis + (slice(start, end, step),)]
+    starts, ends = given["starts"] or [], given["ends"] or []
+    axes, steps = given.get("axes") or range(len(starts)), given.get("steps") or [1] * len(starts)
+    yield from zip(axes, starts, ends, steps, strict=True)
+
+
+def _clamped_position(position: int, size: int, lowest: int, highest: int) -> int:
+    """Count a negative position from the end. Any of the numbers may be symbolic."""
+    if isinstance(position, int) and abs(position) >= _OPEN_END:
+        return highest if position > 0 else lowest
+    if position < 0:
+        return torch.sym_max(position + size, lowest)
+    return position if _is(position, 0) and highest is size else torch.sym_min(position, highest)
+
+
+def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tensor:
+    for axis, start, end, step in slices_of(attributes, *lists):
+        size = x.shape[axis]
+        if step > 0:
+            start, end = (_clamped_position(each, size, 0, size) for each in (start, end))
+        else:
+            start = size - 1 - _clamped_position(start, size, 0, size - 1)
+            end = size - 1 - _clamped_position(end, size, -1, size - 1)
+            x, step = x.flip(axis), -step
+        x = torch.ops.aten.slice(x, axis, start, end, step)
     return x
 
 
 def _from_the_start(attributes: Attributes, indices: Tensor, size: int) -> Tensor:
     """ONNX counts a negative index from the end."""
-    counted = (indices + (indices < 0) * size).long()
-    if not indices.is_cuda:
-        return counted
-    # On a GPU an index out of range would destroy the CUDA context. So it is clamped, and the
-    # runtime fails the request when it sees the flag.
+    indices = indices.long()
+    counted = torch.where(indices < 0, indices + size, indices)
     clamped = counted.clamp(0, size - 1)
-    attributes["workspace"].index_faults.append((clamped != counted).any())
+    attributes["faults"].add(BAD_INDEX, clamped != counted)
     return clamped
+
+
+def _take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    picked = x.index_select(axis, indices.reshape(-1))
+    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0) % x.ndim
-    picked = x.index_select(axis, _from_the_start(attributes, indices.reshape(-1), x.shape[axis]))
-    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return _take(x, axis, _from_the_start(attributes, indices, x.shape[axis]))
+
+
+def _select(attributes: Attributes, x: Tensor) -> Tensor:
+    axis, indices = attributes.get("axis", 0) % x.ndim, attributes["indices"].astype(np.int64)
+    size = x.shape[axis]
+    if indices.size and not (-size <= int(indices.min()) and int(indices.max()) < size):
+        raise IndexError(f"an index is out of range for an axis of size {size}")
+    if indices.ndim == 0:
+        return x.select(axis, int(indices))
+    if isinstance(size, int):
+        return _take(
+            x, axis, to_tensor(np.where(indices < 0, indices + size, indices)).to(x.device)
+        )
+    return _gather(attributes, x, to_tensor(indices).to(x.device))
 
 
 def _gather_elements(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
@@ -88,14 +141,14 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
         _from_the_start(attributes, pick, size)
         for pick, size in zip(indices.unbind(-1), x.shape[shared:], strict=False)
     ]
-    if not x.is_cuda and any((pick < 0).any() for pick in picks):
-        raise IndexError("an index is out of range")  # Indexing would count from the end again.
     return x[(*along_batch, *picks)]
 
 
 def _constant_of_shape(attributes: Attributes, shape: list[int]) -> Tensor:
     value = attributes["value"].values if "value" in attributes else np.zeros(1, np.float32)
-    return torch.full(shape, value.item(), dtype=torch_dtype(value.dtype))
+    return torch.full(
+        shape, value.item(), dtype=torch_dtype(value.dtype), device=attributes["device"]
+    )
 
 
 def _pad(
@@ -133,11 +186,17 @@ def _trilu(attributes: Attributes, x: Tensor, diagonal: list[int] | None = None)
     return (torch.triu if attributes.get("upper", 1) else torch.tril)(x, (diagonal or [0])[0])
 
 
+def _range(attributes: Attributes, *bounds: list[int]) -> Tensor:
+    dtype = attributes["input_dtype"]
+    dtype = dtype if isinstance(dtype, torch.dtype) else torch_dtype(dtype)
+    return torch.arange(*(bound[0] for bound in bounds), dtype=dtype, device=attributes["device"])
+
+
 SHAPING: dict[str, Operator] = {
     "Concat": lambda attributes, *parts: torch.cat(parts, attributes["axis"]),
     "ConstantOfShape": _constant_of_shape,
     "Dropout": lambda _, x, *__: x,
-    "Expand": lambda _, x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
+    "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
     "GatherElements": _gather_elements,
@@ -145,13 +204,9 @@ SHAPING: dict[str, Operator] = {
     "Identity": lambda _, x: x,
     "OneHot": _one_hot,
     "Pad": _pad,
-    "Range": lambda _, *given: torch.arange(*(n.item() for n in given), dtype=given[0].dtype),
+    "Range": _range,
     "Reshape": _reshape,
-    SELECT: lambda attributes, x: x.select(attributes.get("axis", 0), attributes["index"]),
-    "Shape": lambda attributes, x: torch.tensor(
-        x.shape[attributes.get("start", 0) : attributes.get("end")], dtype=torch.int64
-    ),
-    "Size": lambda _, x: torch.tensor(x.numel()),
+    SELECT: _select,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,

@@ -1,6 +1,7 @@
 """A deployment: one model, with all the decisions about how Triton will serve it."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,12 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays, Signature
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig, ModelConfig
+from hotrow.serving.runtimes.native import WORKERS_PER_GPU
 from hotrow.serving.triton.repository.settings import ServingSettings
 
 Executor = Literal["tensorrt_plan", "tensorrt", "torch", "onnxruntime", "tables", "python"]
-"""Triton's own TensorRT backend, or what runs inside its Python backend: one of our runtimes, the
-bare tables, or an ensemble's step that is plain Python."""
+"""Triton's own TensorRT backend, one of our runtimes, the bare tables, or an ensemble's step that
+is plain Python."""
 
 
 class Ensemble(Protocol):
@@ -60,6 +62,8 @@ class Deployment:
     max_rows: int | None = None
     """An engine's row limit where `max_batch` is 0. Our client splits its calls at this size."""
     ensemble: Ensemble | None = None
+    is_native: bool = False
+    """Whether libtriton_hotrow.so serves it. If not, one of Triton's own backends does."""
     python_module: str = "hotrow.serving.triton.stub.backend"
     """The module whose TritonPythonModel the Python backend runs."""
     parameters: Mapping[str, str] = field(default_factory=dict)
@@ -73,6 +77,17 @@ class Deployment:
                 f"{self.name}: preferred_batch_sizes: found {self.settings.preferred_batch_sizes}, "
                 f"expected sizes up to the batch limit of {self.max_batch}"
             )
+
+    @property
+    def instances(self) -> int:
+        """How many batches run at once on each GPU, or on the CPU."""
+        if self.settings.instances or not self.is_native:
+            return self.settings.instances or 1
+        return WORKERS_PER_GPU if self.gpus else min(WORKERS_PER_GPU, len(os.sched_getaffinity(0)))
+
+    @property
+    def uses_python_backend(self) -> bool:
+        return not self.is_native and self.executor != "tensorrt_plan"
 
     @property
     def tables_source(self) -> Path:
@@ -99,8 +114,8 @@ class Deployment:
             "freeze_sparse": self.frozen_tables is not None,
         }
         if self.gpus:
-            # An engine's instances are threads of one process, and share its caches.
-            processes = 1 if self.executor == "tensorrt_plan" else settings.instances
+            # Only the Python backend's instances are processes, which cannot share a cache.
+            processes = self.instances if self.uses_python_backend else 1
             changes |= {"deployed_device_list": self.gpus, "processes_per_gpu": processes}
         if settings.max_batch:
             changes["max_batch_size"] = settings.max_batch
@@ -136,8 +151,10 @@ class Deployment:
         if self.executor not in ("tensorrt_plan", "tables"):
             text += " runtime"
         text += f" on GPUs {self.gpus}" if self.gpus else " on the CPU"
-        if self.settings.instances > 1:
-            text += f", {self.settings.instances} instances"
+        if self.uses_python_backend:
+            text += ", in the Python backend"
+        if (self.settings.instances or 1) > 1:
+            text += f", {self.instances} instances"
             if self.gpus:
                 text += " on each"
         return text

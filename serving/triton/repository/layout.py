@@ -1,10 +1,11 @@
 """A Triton model repository, with what its models read.
 
 models/NAME/config.pbtxt    names the one version to serve
-models/NAME/N/              model.py or model.plan
+models/NAME/N/              the program for libtriton_hotrow.so, or model.py, or model.plan
 models/NAME.N.STEP/         the steps of an ensemble
 views/NAME/N/               a view: links to a bundle's files, and the hps.json that is served
 bundles/NAME                a link to the view being served, where an engine's plugin looks
+backends/                   our backend, beside those of the Triton that is used
 """
 
 import os
@@ -17,6 +18,7 @@ from typing import Self
 from hotrow.bundle.file_names import CONFIG, PLAN
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.model_config import model_config
+from hotrow.serving.triton.repository.programs import program_of
 
 MODEL_CONFIG = "config.pbtxt"
 OWN_NAMES = ("models", "views", "bundles", "backends")
@@ -44,6 +46,8 @@ def write_version(deployment: Deployment, folder: Path) -> None:
     folder.mkdir(parents=True)
     if deployment.executor == "tensorrt_plan":
         shutil.copyfile(deployment.source / PLAN, folder / PLAN)
+    elif deployment.is_native:
+        program_of(deployment).write(folder)
     else:
         (folder / "model.py").write_text(_MODEL_PY.format(module=deployment.python_module))
 

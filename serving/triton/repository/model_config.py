@@ -37,13 +37,19 @@ def _add_tensors(config: Any, deployment: Deployment) -> None:
 
 def _add_execution(config: Any, deployment: Deployment) -> None:
     settings = deployment.settings
+    kind = "KIND_GPU" if deployment.gpus else "KIND_CPU"
+    group = config.instance_group.add(count=deployment.instances, kind=kind, gpus=deployment.gpus)
+    if deployment.is_native:
+        config.backend = "hotrow"
+        # The backend batches for itself, on Triton's threads. The extra one takes new requests
+        # while all the others run batches: see serving/backend/triton/scheduler.h.
+        group.count += 1
+        return
     if deployment.executor == "tensorrt_plan":
         config.platform = "tensorrt_plan"
         _add_warm_up(config, deployment)
     else:
         config.backend = "python"
-    kind = "KIND_GPU" if deployment.gpus else "KIND_CPU"
-    config.instance_group.add(count=settings.instances, kind=kind, gpus=deployment.gpus)
     # No queue policy is set, as it would stall requests: see plugin/triton/gate/queue.cpp.
     if settings.dynamic_batching and deployment.max_batch:
         config.dynamic_batching.preferred_batch_size.extend(settings.preferred_batch_sizes)
@@ -75,11 +81,20 @@ def _add_steps(config: Any, steps: list[Deployment], version: int) -> None:
 
 
 def _parameters(deployment: Deployment, view: Path) -> dict[str, object]:
+    settings = deployment.settings
     parameters: dict[str, object] = {
         "runtime": deployment.executor,
         "view": view,
-        "max_queue": deployment.settings.max_queue,
+        "max_queue": settings.max_queue,
+        "max_wait_ms": settings.max_wait_ms,
     }
+    if deployment.is_native:
+        parameters |= {
+            "workers": deployment.instances,
+            "dynamic_batching": int(settings.dynamic_batching),
+            "queue_delay_us": settings.queue_delay_us,
+            "preferred_batch_sizes": settings.preferred_batch_sizes,
+        }
     if deployment.frozen_tables:
         parameters["frozen_tables"] = deployment.frozen_tables
     if not (bundle := deployment.bundle):
@@ -87,7 +102,7 @@ def _parameters(deployment: Deployment, view: Path) -> dict[str, object]:
     parameters |= {"bundle": bundle.folder, "bundle_id": bundle.manifest.id}
     if deployment.max_rows:
         parameters[MAX_ROWS_PARAMETER] = deployment.max_rows
-    if precision := deployment.settings.precision:
+    if precision := settings.precision:
         parameters["precision"] = precision
     if encoding := encoding_of(bundle):
         # Clients encode raw rows themselves, with the settings of the model that is being served.

@@ -9,7 +9,7 @@ from typing import Any, Self
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CONFIG, TEXT
 from hotrow.bundle.signature import DYNAMIC, Signature, TensorSpec
-from hotrow.common.errors import HotrowError
+from hotrow.common.errors import HotrowError, require
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
 from hotrow.hps_config.config import HpsConfig, read_config
@@ -19,6 +19,7 @@ from hotrow.serving.runtimes.base import RuntimeName
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
 from hotrow.serving.triton.installation import Installation
 from hotrow.serving.triton.repository.deployment import Deployment, Ensemble, Executor
+from hotrow.serving.triton.repository.programs import why_not_compiled
 from hotrow.serving.triton.repository.settings import ServingSettings
 
 KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
@@ -46,12 +47,15 @@ class Capabilities:
     why_no_gpu: Callable[[], str] = _no_obstacle
     why_torch_has_no_gpu: Callable[[], str] = _no_obstacle
     why_no_plans: Callable[[], str] = _no_obstacle
+    is_this_machine: bool = False
+    """A program names this machine's libraries, so a bundle for another gets the Python backend."""
 
     @classmethod
     def of_this_machine(cls, triton: Installation | None) -> Self:
         if triton is None or triton.has_tensorrt_backend:
-            return cls(why_no_gpu, why_torch_has_no_gpu)
-        return cls(why_no_gpu, why_torch_has_no_gpu, lambda: "this Triton has no TensorRT backend")
+            return cls(why_no_gpu, why_torch_has_no_gpu, is_this_machine=True)
+        why = "this Triton has no TensorRT backend"
+        return cls(why_no_gpu, why_torch_has_no_gpu, lambda: why, is_this_machine=True)
 
 
 def _no_ensemble(bundle: Bundle) -> None:
@@ -175,6 +179,13 @@ def deploy_bundle(
     if is_batched and not max_batch and choice.executor == "tensorrt_plan":
         max_rows = choice.batch_limit
     reasons = choice.reasons
+    is_native = choice.executor in ("torch", "onnxruntime") and not ensemble
+    if is_native and not capabilities.is_this_machine:
+        is_native, reasons = False, [*reasons, "not the native backend: it is for another machine"]
+    if is_native and choice.executor == "torch":
+        require("torch", "torch")
+        if why := why_not_compiled(bundle, settings.precision or "fp32", gpus):
+            is_native, reasons = False, [*reasons, f"not compiled: {why}"]
     if bundle.manifest.why_unbatched:
         reasons = [*reasons, f"each request runs alone: {bundle.manifest.why_unbatched}"]
     return Deployment(
@@ -191,6 +202,7 @@ def deploy_bundle(
         reasons=reasons,
         max_rows=max_rows,
         ensemble=ensemble,
+        is_native=is_native,
     )
 
 
@@ -217,6 +229,7 @@ def deploy_tables(
             config=config,
             model=model,
             reasons=[no_gpu] if no_gpu else [],
+            is_native=True,
         )
         deployments.append(deployment)
     return deployments

@@ -28,14 +28,15 @@ class ServingSettings(Document):
     """The number of the first version that is served."""
     precision: Precision | None = None
     """By default an engine's own, and otherwise fp32."""
-    instances: Annotated[int, Field(ge=1, le=1024)] = 1
-    """On each GPU."""
+    instances: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many batches run at once on each GPU. The default depends on the backend."""
     max_batch: Annotated[int, Field(ge=0, le=MAX_BATCH)] | None = None
     """Triton's max_batch_size, where 0 declares no batch axis. By default the bundle's own."""
     dynamic_batching: bool = True
     queue_delay_us: _Natural = 0
     preferred_batch_sizes: list[_Positive] = Field(default_factory=list)
     max_queue: _Positive = 1024
+    max_wait_ms: _Positive = 2000
     cache_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
     """In place of the cache sizes in hps.json."""
     placement: Literal["replicated", "partitioned"] | None = None

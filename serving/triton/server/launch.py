@@ -61,8 +61,7 @@ def launch_for(
         str(triton.program) if triton else "tritonserver",
         f"--model-repository={repository.models}",
         "--disable-auto-complete-config",
+        f"--backend-directory={repository.root / 'backends'}",
     ]
-    if triton and triton.wheel_site:
-        command.append(f"--backend-directory={repository.root / 'backends'}")
     listed = {name: list(map(str, entries)) for name, entries in lists.items() if entries}
     return Launch([*command, *flags], listed, variables)

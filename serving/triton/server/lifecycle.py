@@ -13,8 +13,7 @@ from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.lookup.table import Table, open_model_tables
 from hotrow.plugin.updates.live import refusing_updates
-from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.runtimes.trial import try_model
+from hotrow.serving.runtimes.trial import try_on_cpu
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import Repository
 from hotrow.serving.triton.server.process import Triton
@@ -156,8 +155,8 @@ class Models:
         return self._serving[name]
 
     def _prepare(self, deployment: Deployment, old: _Version | None) -> _Version:
-        name = deployment.name
-        number = max(self._last_numbers.get(name, 0) + 1, deployment.settings.version)
+        name, settings = deployment.name, deployment.settings
+        number = max(self._last_numbers.get(name, 0) + 1, settings.version)
         self._last_numbers[name] = number
         view, own_folders = self._repository.view(name, number), _table_folders(deployment)
         folders = old.table_folders if old and deployment.frozen_tables else own_folders
@@ -172,10 +171,9 @@ class Models:
                     f"{deployment.frozen_tables}; update those"
                 )
                 resources.enter_context(refusing_updates(unused, reason))
-            if deployment.executor == "tensorrt_plan":
-                # The Python backend tries its models itself, but TensorRT's does not.
-                served = Bundle.open(view, EVERYTHING)
-                try_model(served, open_runtime(served, "onnxruntime", None, None))
+            # The Python backend tries its models itself.
+            if deployment.bundle and not deployment.uses_python_backend:
+                try_on_cpu(Bundle.open(view, EVERYTHING), deployment.executor, settings.precision)
             fingerprint = _fingerprint(deployment)
             return _Version(number, deployment, fingerprint, tables, resources.pop_all(), folders)
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,7 +136,6 @@ class Triton:
         return {name.partition(".")[0] for name in health["broken_models"]}
 
     def _start(self) -> None:
-        prctl = ctypes.CDLL(None).prctl
         self._control, theirs = socket.socketpair()
         self._answers = self._control.makefile("rb")
         with theirs, self.log.open("wb") if self.log else contextlib.nullcontext() as output:
@@ -149,7 +148,7 @@ class Triton:
                 stderr=output,
                 # In its own group, Ctrl-C reaches it through us alone, and its stubs can be found.
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+                preexec_fn=end_with_parent(),
             )
 
     def _stop(self, seconds: float) -> None:
@@ -200,6 +199,12 @@ class Triton:
             return False
         finally:
             connection.close()
+
+
+def end_with_parent() -> Callable[[], object]:
+    """Return a `preexec_fn` after which the child gets SIGTERM if the calling thread dies."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def stop_group(process: "subprocess.Popen[bytes]", seconds: float) -> None:

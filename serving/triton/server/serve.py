@@ -1,9 +1,11 @@
 """From bundles or bare tables to a Triton that is ready, or to a repository for one."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,12 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.system.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
-from hotrow.serving.triton.installation import find_triton, search_triton
+from hotrow.serving.triton.installation import (
+    IMAGE_BACKENDS,
+    find_triton,
+    link_backends,
+    search_triton,
+)
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import OWN_NAMES, Repository
 from hotrow.serving.triton.repository.planning import (
@@ -25,6 +32,7 @@ from hotrow.serving.triton.repository.planning import (
     deploy_bundle,
     deploy_tables,
 )
+from hotrow.serving.triton.server import with_tables
 from hotrow.serving.triton.server.launch import launch_for
 from hotrow.serving.triton.server.lifecycle import Models
 from hotrow.serving.triton.server.process import Address, Triton
@@ -138,10 +146,12 @@ def write_repository(sources: Sequence[Source], options: ServeOptions, folder: P
             repository.add(each, each.settings.version)
         if installation:
             installation.prepare_backends(draft / "backends")
+        else:
+            link_backends(draft / "backends", IMAGE_BACKENDS)
     written = Repository(folder.resolve())
-    for each in deployments:
-        # The Python backend starts a store for itself, and an engine cannot.
-        config = written.view(each.name, each.settings.version) / CONFIG
-        if each.executor == "tensorrt_plan" and each.config.stores_of(each.model):
-            logger.info(f"{each.name} needs this to run beside Triton: hotrow store {config}")
-    return launch_for(written, installation, options.flags(), options.variables()).shell_line()
+    launch = launch_for(written, installation, options.flags(), options.variables())
+    configs = [written.view(each.name, each.settings.version) / CONFIG for each in deployments]
+    if needy := [str(config) for config in configs if with_tables.needs_python(config)]:
+        wrapper = [sys.executable, "-m", with_tables.__name__, *needy, "--"]
+        launch = dataclasses.replace(launch, command=[*wrapper, *launch.command])
+    return launch.shell_line()

@@ -1,4 +1,7 @@
-"""hotrow as a model of Triton's Python backend. Only Triton's stub can import this."""
+"""A bundle in Triton's Python backend, which serves those that libtriton_hotrow.so cannot.
+
+Only Triton's stub can import this.
+"""
 
 import os
 from pathlib import Path
@@ -6,7 +9,6 @@ from typing import Any, ClassVar
 
 from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.serving.system.environment import TABLE_OWNER_VARIABLE, prepended
-from hotrow.serving.triton.stub.bare_tables import BareTables
 from hotrow.serving.triton.stub.base import Backend
 from hotrow.serving.triton.stub.metrics import CacheMetrics
 from hotrow.serving.triton.stub.models import BundleModel
@@ -14,7 +16,7 @@ from hotrow.serving.triton.stub.models import BundleModel
 
 class TritonPythonModel(Backend):
     bundle_model: ClassVar[type[BundleModel]] = BundleModel
-    _model: BareTables | BundleModel
+    _model: BundleModel
 
     def open(self, arguments: dict[str, str], config: dict[str, Any], view: Path) -> None:
         # Tables come from `hotrow serve` if it runs, and otherwise from Triton's other stubs.
@@ -23,12 +25,8 @@ class TritonPythonModel(Backend):
         on_gpu = arguments["model_instance_kind"] == "GPU"
         device = int(arguments["model_instance_device_id"]) if on_gpu else None
         stay_on_device(device)
-        if parameters["runtime"] == "tables":
-            self._model = BareTables(view, device)
-        else:
-            self._model = self.bundle_model(view, device, parameters)
-            limit = config["max_batch_size"] or self._model.bundle.config.max_batch_size
-            self._model.warm_up(limit)
+        self._model = self.bundle_model(view, device, parameters)
+        self._model.warm_up(config["max_batch_size"] or self._model.bundle.config.max_batch_size)
         labels = {
             "model": arguments["model_name"],
             "version": arguments["model_version"],

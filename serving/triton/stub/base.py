@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import triton_python_backend_utils as triton
 
 from hotrow.bundle.signature import Arrays
-from hotrow.common.errors import HotrowError, OverloadError
+from hotrow.common.errors import HotrowError
 from hotrow.plugin._native import DeviceError, StoreError
 from hotrow.serving.triton.stub.tensors import check_round_trip, to_numpy, to_triton
 
@@ -20,7 +20,7 @@ class Model(Protocol):
 
 
 # These are no fault of the request, which may succeed later or on another server.
-_TEMPORARY = (StoreError, DeviceError, OverloadError)
+_TEMPORARY = (StoreError, DeviceError)
 
 
 def _response(answer: Arrays | Exception) -> Any:

@@ -21,8 +21,9 @@ def warm_up_sizes(runtime: Runtime, limit: int) -> list[int]:
     """The batch sizes for which a GPU captures a graph, so that no request has to wait for one."""
     if runtime.device is None:
         return [1]
-    powers_of_two = (1 << power for power in range(limit.bit_length() + 1))
-    return sorted({min(size, limit) for size in powers_of_two}, reverse=True)
+    powers_of_two = [1 << power for power in range(limit.bit_length() + 1)]
+    between = [size * 3 // 2 for size in powers_of_two if size >= 256]
+    return sorted({min(size, limit) for size in powers_of_two + between}, reverse=True)
 
 
 def _zeros(spec: TensorSpec, rows: int) -> np.ndarray:

@@ -1,15 +1,20 @@
 """`hotrow engine`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from hotrow.commands.options import BundleArgument, Precision
+from hotrow.common.errors import HotrowError
 
 
 def engine(
     bundle: BundleArgument,
+    runtime: Annotated[
+        Literal["tensorrt", "torch"],
+        typer.Option(help="With torch, compile the graph with AOTInductor, into the user's cache."),
+    ] = "tensorrt",
     max_batch: Annotated[
         int | None,
         typer.Option(min=1, help="The largest batch; by default the bundle's max_batch_size."),
@@ -30,14 +35,20 @@ def engine(
         Path | None, typer.Option(help="A file of kernel timings to reuse and add to.")
     ] = None,
 ) -> None:
-    """Build a bundle's engine with TensorRT or, if that is not installed, TensorRT-RTX."""
+    """Build a bundle's engine with TensorRT or TensorRT-RTX, or compile it for PyTorch."""
     from hotrow.bundle.bundle import Bundle
     from hotrow.bundle.file_names import PLAN
     from hotrow.graph_surgery.analysis.batching import with_batching_verdict
-    from hotrow.pipelines.engine import build_bundle_engine
+    from hotrow.pipelines.engine import build_bundle_engine, compile_for_torch
     from hotrow.serving.engine.profile import parse_axes
 
     opened = with_batching_verdict(Bundle.open(bundle))
+    if runtime == "torch":
+        if max_batch or opt_batch or min_batch != 1 or axis or timing_cache:
+            raise HotrowError("the torch runtime takes any size, so only --precision goes with it")
+        folder, place = compile_for_torch(opened, precision)
+        print(f"compiled {bundle} in {precision}, for {place}, into {folder}")
+        return
     record = build_bundle_engine(
         opened,
         max_batch,

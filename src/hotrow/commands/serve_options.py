@@ -15,7 +15,8 @@ Gpus = Annotated[
     str | None, typer.Option(metavar="0,1,2,3", help="By default, deployed_device_list.")
 ]
 Instances = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="Copies of the model on each GPU; 1 by default.")
+    int | None,
+    typer.Option(min=1, max=1024, help="Batches that run at once on each GPU; usually 4."),
 ]
 ServedPrecision = Annotated[
     Literal["fp32", "fp16", "bf16"] | None,
@@ -31,6 +32,12 @@ QueueDelay = Annotated[
 MaxQueue = Annotated[
     int | None,
     typer.Option(min=1, max=_MOST, help="Requests a model holds; more get 503. 1024 by default."),
+]
+MaxWait = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=_MOST, help="A request that would wait longer gets 503; 2000 by default."
+    ),
 ]
 CacheShare = Annotated[
     float | None, typer.Option(min=0, max=1, help="The share of each table that a GPU caches.")
@@ -53,6 +60,7 @@ class ModelOptions:
     max_batch: BatchLimit = None
     queue_delay_us: QueueDelay = None
     max_queue: MaxQueue = None
+    max_wait_ms: MaxWait = None
     cache_fraction: CacheShare = None
     freeze_sparse: FreezeSparse = None
 

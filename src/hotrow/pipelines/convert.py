@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.common.atomic import check_outside
+from hotrow.common.isolation import report_stage, run_isolated
 from hotrow.common.progress import progress
-from hotrow.pipelines.isolation import report_stage, run_isolated
 
 if TYPE_CHECKING:
     from hotrow.graph_surgery.convert import Conversion

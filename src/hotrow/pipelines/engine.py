@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.common.errors import HotrowError, require
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.engine.profile import Range
 from hotrow.serving.engine.record import EngineRecord
+from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
 from hotrow.text.description import Description
 
 
@@ -33,3 +35,17 @@ def build_bundle_engine(
         precision=precision,
         timing_cache=timing_cache,
     )
+
+
+def compile_for_torch(bundle: Bundle, precision: Precision) -> tuple[Path, str]:
+    """Compile for the device that the torch runtime would use. Returns the folder and device."""
+    require("torch", "torch")
+    from hotrow.serving.runtimes.compiling.code import NotCompiledError, compiled_code
+    from hotrow.serving.runtimes.compiling.program import lower_bundle
+
+    gpu = None if why_torch_has_no_gpu() else bundle.config.deployed_device_list[0]
+    try:
+        code = compiled_code(lower_bundle(bundle, precision, gpu), gpu)
+    except NotCompiledError as error:
+        raise HotrowError(f"{bundle.folder}: cannot compile it: {error}") from None
+    return code.library.parent, "the CPU" if gpu is None else f"GPU {gpu}"

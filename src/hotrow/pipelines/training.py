@@ -18,6 +18,7 @@ from hotrow.bundle.file_names import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.bundle.signature import Arrays
 from hotrow.common.atomic import check_inputs_are_safe, check_replaceable, replacing_folder
 from hotrow.common.errors import HotrowError, require
+from hotrow.common.isolation import report_stage, run_isolated
 from hotrow.common.progress import progress
 from hotrow.features.encoding.roles import SchemaOverrides
 from hotrow.features.encoding.schema import KeyType
@@ -25,7 +26,6 @@ from hotrow.features.readers.bad_rows import saving_bad_rows
 from hotrow.features.readers.log import Log
 from hotrow.graph_surgery.convert import convert, model_name_for
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
-from hotrow.pipelines.isolation import report_stage, run_isolated
 from hotrow.serving.verify.checks import check_parity, run_source_model
 from hotrow.training.dataset import OUTPUT, Dataset, check_learnable, encode_log, model_inputs
 from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder

@@ -9,7 +9,7 @@ import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.runtimes.lowering.operators import OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT
-from hotrow.serving.runtimes.torch import TorchRuntime
+from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
 
 CONSTANTS = {
@@ -140,7 +140,7 @@ def build(folder, body, rank):
 @pytest.mark.parametrize(("body", "rank"), CASES)
 def test_operator(tmp_path, device, body, rank):
     source, bundle = build(tmp_path, body, rank)
-    runtime = TorchRuntime(bundle, device, "fp32")
+    runtime = open_torch_runtime(bundle, device, "fp32")
     for rows in (4, 40, 1):
         inputs = {"k": np.random.default_rng(rows).integers(20, size=(rows, 3))}
         assert_close(runtime.predict(inputs), run_original(source, inputs))
@@ -153,7 +153,7 @@ def test_every_operator_has_a_case():
 
 def test_an_operator_that_is_lacking_is_named_at_load(tmp_path):
     with pytest.raises(hotrow.HotrowError, match="has no operator Sinh"):
-        TorchRuntime(build(tmp_path, "y = Sinh(x)", 3)[1], None, "fp32")
+        open_torch_runtime(build(tmp_path, "y = Sinh(x)", 3)[1], None, "fp32")
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_new_version_rereads_the_tables_unless_they_are_frozen(address, config
     hotrow.write_table(config.with_name("a"), KEYS[0], ROWS[0] + 1)
     assert "wdl: version 2" in cli(*load, "--freeze-sparse")
     np.testing.assert_array_equal(infer(address, [0], [1, 0]), ROWS[0][0])
-    assert "found its files overwritten" in hotrow_error("models", "rollback", "--url", address.url)
+    assert "files have been overwritten" in hotrow_error("models", "rollback", "--url", address.url)
     assert "wdl: version 3" in cli(*load)
     np.testing.assert_array_equal(infer(address, [0], [1, 0]), ROWS[0][0] + 1)
 
@@ -126,6 +126,6 @@ def test_serve_starts_the_store_and_brings_it_back(tmp_path):
 
 def test_a_request_for_too_many_rows_is_refused(address):
     most = (64 << 20) // (8 * 4)
-    with pytest.raises(InferenceServerException, match="a reply may have at most 67,108,864"):
+    with pytest.raises(InferenceServerException, match="a reply may have at most 67108864"):
         infer(address, np.zeros(most + 1), [0, most + 1])
     np.testing.assert_array_equal(infer(address, [-5], [0, 1]), ROWS[1][0])

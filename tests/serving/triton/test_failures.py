@@ -136,9 +136,8 @@ def test_an_update_to_tables_that_a_frozen_version_does_not_use_fails(running, f
     other = lookup_bundle(tmp_path, weights(500, 4, seed=1), name="tuesday")
     hotrow.write_delta(tmp_path / "delta", [1], np.ones((1, 4)))
     cli("models", "load", other, "--name=m", "--freeze-sparse", url)
-    assert f"serves the tables of {folder}" in hotrow_error(
-        "update", other, "--delta", tmp_path / "delta"
-    )
+    message = hotrow_error("update", other, "--delta", tmp_path / "delta")
+    assert "frozen tables of an earlier version" in message
     with checked_traffic(running[1]) as outcomes:
         wait_for_right_answers(outcomes)
 

@@ -1,0 +1,86 @@
+// Series on Triton's metrics port.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "triton/api.h"
+
+namespace hotrow::triton {
+
+struct Family;
+struct Series;
+
+using Labels = std::vector<std::pair<std::string, std::string>>;
+
+inline bool has_metrics() { return dlsym(RTLD_DEFAULT, "TRITONSERVER_MetricFamilyNew") != nullptr; }
+
+enum class MetricKind : int { kCounter = 0, kGauge = 1 };
+
+inline Series* new_series(MetricKind kind, const std::string& name, const char* description,
+                          const Labels& labels) {
+  constexpr int kTextParameter = 0;
+  static std::mutex mutex;
+  static auto& families = *new std::map<std::string, Family*>;
+  const std::lock_guard lock(mutex);
+  Family*& family = families[name];
+  if (!family) {
+    call_checked("TRITONSERVER_MetricFamilyNew", &family, kind, name.c_str(), description);
+  }
+  std::vector<Parameter*> made;
+  for (const auto& [key, value] : labels) {
+    made.push_back(
+        call<Parameter*>("TRITONSERVER_ParameterNew", key.c_str(), kTextParameter, value.c_str()));
+  }
+  Series* series = nullptr;
+  call_checked("TRITONSERVER_MetricNew", &series, family, made.data(), uint64_t{made.size()});
+  for (Parameter* parameter : made) call<void>("TRITONSERVER_ParameterDelete", parameter);
+  return series;
+}
+
+// A counter stays on the port for good, so that it never seems to go back.
+class Counter {
+ public:
+  Counter(const std::string& name, const char* description, const Labels& labels)
+      : series_(new_series(MetricKind::kCounter, name, description, labels)) {}
+
+  // The function is found once, because dlsym takes the loader's lock.
+  void add(double amount) const {
+    static const auto increment =
+        find_function<Failure*, Series*, double>("TRITONSERVER_MetricIncrement");
+    check(increment(series_, amount));
+  }
+
+ private:
+  Series* series_;
+};
+
+// A constant that is on the port for as long as this exists.
+class Gauge {
+ public:
+  Gauge(const std::string& name, const char* description, const Labels& labels, double value)
+      : series_(new_series(MetricKind::kGauge, name, description, labels)) {
+    call_checked("TRITONSERVER_MetricSet", series_, value);
+  }
+  ~Gauge() { call<Failure*>("TRITONSERVER_MetricDelete", series_); }
+  Gauge(const Gauge&) = delete;
+  Gauge& operator=(const Gauge&) = delete;
+
+ private:
+  Series* series_;
+};
+
+// Counts a request that an overloaded model has refused.
+inline void count_refusal(const std::string& model) {
+  static std::mutex mutex;
+  static auto& counters = *new std::map<std::string, Counter>;
+  const std::lock_guard lock(mutex);
+  const auto found =
+      counters.try_emplace(model, "hotrow_requests_refused_total", "Requests refused for overload",
+                           Labels{{"model", model}});
+  found.first->second.add(1);
+}
+
+}  // namespace hotrow::triton

@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+
+from hotrow.bundle.signature import Arrays
+from hotrow.plugin._native import HostTable, TableConfig
+
+class Executor:
+    def __init__(
+        self,
+        program: str,
+        graph: bytes,
+        weights: bytes,
+        tables: Sequence[tuple[TableConfig, HostTable]],
+        device: int,
+        workers: int,
+        /,
+    ) -> None: ...
+    def run(self, inputs: object, /) -> Arrays | None: ...

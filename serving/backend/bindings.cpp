@@ -1,0 +1,162 @@
+// The executor as a Python module, for `hotrow.load`.
+#include "bindings/bindings.h"
+
+#include <condition_variable>
+#include <cstring>
+#include <mutex>
+
+#include "backend/executor/model.h"
+
+namespace hotrow::executor {
+namespace {
+
+// Lends each calling thread a worker. Workers are made as they are needed, up to a limit.
+class WorkerPool {
+ public:
+  using Lease = std::unique_ptr<Worker, std::function<void(Worker*)>>;
+
+  WorkerPool(const Model& model, int device, size_t limit)
+      : model_(model), device_(device), limit_(limit) {
+    idle_.push_back(all_.emplace_back(model.new_worker(device)).get());
+  }
+
+  Lease borrow() {
+    std::unique_lock lock(mutex_);
+    if (idle_.empty() && all_.size() < limit_) {
+      idle_.push_back(all_.emplace_back(model_.new_worker(device_)).get());
+    }
+    returned_.wait(lock, [&] { return !idle_.empty(); });
+    Worker* worker = idle_.back();
+    idle_.pop_back();
+    return Lease(worker, [this](Worker* lent) {
+      const std::lock_guard returning(mutex_);
+      idle_.push_back(lent);
+      returned_.notify_one();
+    });
+  }
+
+ private:
+  const Model& model_;
+  const int device_;
+  const size_t limit_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<Worker>> all_;
+  std::vector<Worker*> idle_;
+};
+
+struct Column {
+  py::str name;
+  py::dtype dtype;
+};
+
+std::vector<Column> columns_of(const std::vector<TensorSpec>& specs) {
+  std::vector<Column> columns;
+  for (const TensorSpec& spec : specs) {
+    columns.push_back({spec.name, py::dtype(name_of(spec.type))});
+  }
+  return columns;
+}
+
+class Executor {
+ public:
+  Executor(const std::string& program, std::string graph, std::string weights,
+           const std::vector<std::pair<TableConfig, std::shared_ptr<HostTable>>>& given, int device,
+           size_t workers) {
+    {
+      const GilRelease unlocked;
+      Tables tables;
+      for (const auto& [config, host] : given) tables.push_back({config, host});
+      model_ = Model::open(Program::parse(program, std::move(graph), std::move(weights)),
+                           std::move(tables), {device});
+      pool_ = std::make_unique<WorkerPool>(*model_, device, workers);
+    }
+    inputs_ = columns_of(model_->program().inputs);
+    outputs_ = columns_of(model_->program().outputs);
+  }
+
+  // Returns None unless `inputs` is a dict of contiguous arrays with exactly the model's names and
+  // types. Checking that here is many times faster than converting them in Python.
+  py::object run(const py::object& inputs) {
+    std::vector<py::array> arrays;  // They keep the data alive while the GIL is released.
+    if (!take_arrays(inputs, arrays)) return py::none();
+    Request request;
+    request.reserve(arrays.size());
+    for (const py::array& array : arrays) {
+      const Input::Part whole{static_cast<const std::byte*>(array.data()),
+                              static_cast<size_t>(array.nbytes())};
+      request.push_back({Shape(array.shape(), array.shape() + array.ndim()), {whole}});
+    }
+    model_->check(request);
+
+    WorkerPool::Lease worker;
+    Tensors results;
+    {
+      const GilRelease unlocked;
+      worker = pool_->borrow();
+      results = std::move(worker->run({&request}).front());
+    }
+    py::dict outputs;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const Tensor& result = results[i];
+      const bool is_as_declared = result.type == model_->program().outputs[i].type;
+      py::array array(is_as_declared ? outputs_[i].dtype : py::dtype(name_of(result.type)),
+                      result.shape);
+      if (array.nbytes() > 0) std::memcpy(array.mutable_data(), result.data, array.nbytes());
+      outputs[outputs_[i].name] = array;
+    }
+    return std::move(outputs);
+  }
+
+ private:
+  bool take_arrays(const py::object& inputs, std::vector<py::array>& arrays) const {
+    if (!PyDict_CheckExact(inputs.ptr()) || py::len(inputs) != inputs_.size()) return false;
+    arrays.reserve(inputs_.size());
+    for (const Column& column : inputs_) {
+      const py::handle value = PyDict_GetItem(inputs.ptr(), column.name.ptr());
+      if (!value || !py::isinstance<py::array>(value)) return false;
+      const py::array& array = arrays.emplace_back(py::reinterpret_borrow<py::array>(value));
+      const bool has_type = array.dtype().is(column.dtype) || array.dtype().equal(column.dtype);
+      if (!has_type || !(array.flags() & py::array::c_style)) return false;
+    }
+    return true;
+  }
+
+  std::unique_ptr<Model> model_;
+  std::unique_ptr<WorkerPool> pool_;
+  std::vector<Column> inputs_, outputs_;
+};
+
+void raise_as(const char* name, const std::exception& error) {
+  py::set_error(py::module_::import("hotrow.plugin._native").attr(name), error.what());
+}
+
+void translate(std::exception_ptr exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const StoreError& error) {
+    raise_as("StoreError", error);
+  } catch (const DeviceError& error) {
+    raise_as("DeviceError", error);
+  } catch (const py::builtin_exception&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    raise_as("NativeError", error);
+  }
+}
+
+}  // namespace
+}  // namespace hotrow::executor
+
+PYBIND11_MODULE(_executor, module) {
+  namespace py = pybind11;
+  using namespace hotrow;
+  module.doc() = "The native executor. Private: use hotrow.load.";
+  py::module_::import("hotrow.plugin._native");
+  py::register_local_exception_translator(executor::translate);
+  py::class_<executor::Executor>(module, "Executor")
+      .def(py::init<const std::string&, std::string, std::string,
+                    const std::vector<std::pair<TableConfig, std::shared_ptr<HostTable>>>&, int,
+                    size_t>())
+      .def("run", &executor::Executor::run);
+}

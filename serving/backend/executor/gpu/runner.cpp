@@ -1,0 +1,226 @@
+// Runs compiled code on a GPU. The copy in, the lookups, the dense stages and the copy out replay
+// as one CUDA graph for each set of input shapes. Batches are padded to a few sizes, the buckets,
+// so that few graphs serve them all. Shapes that have no graph launch the same work directly.
+//
+// A graph holds the addresses of the runner's buffers and of memory in the session's private pool.
+// The invariant is that those stay valid for as long as the graph exists: whenever a buffer moves,
+// all the graphs are dropped. Graphs may share memory because they run one at a time on one stream,
+// and none leaves anything in it that a later one reads.
+#include "backend/executor/runner.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "backend/executor/gpu/copy.h"
+#include "backend/executor/gpu/lookups.h"
+#include "backend/executor/gpu/resources.h"
+#include "cuda/base/runtime.h"
+
+namespace hotrow::executor {
+namespace {
+
+// A smaller batch costs no less, unless its rows are sequences.
+constexpr int64_t kSmallestBucket = 32, kSmallestBucketOfSequences = 2;
+// Above this size, padding to a power of two would waste time, so there are buckets in between.
+constexpr int64_t kLargestCoarseBucket = 256;
+// Where axes other than the batch vary, a shape gets a graph once it recurs, while there is room.
+constexpr size_t kMostGraphs = 256, kMostShapesRemembered = 4096;
+// The count of live rows lies in front of the inputs, so that the same copy takes it to the GPU.
+constexpr size_t kHeaderBytes = kAlignment;
+
+// Freeing GPU memory can invalidate another thread's capture.
+std::mutex capture_mutex;
+
+bool has_free_axes(const Program& program) {
+  return std::any_of(program.inputs.begin(), program.inputs.end(), [&](const TensorSpec& spec) {
+    return std::count(spec.shape.begin() + program.is_batched, spec.shape.end(), kDynamic) > 0;
+  });
+}
+
+class PrivatePoolScope {
+ public:
+  explicit PrivatePoolScope(Session& session) : session_(session) {
+    session.use_private_pool(true);
+  }
+  ~PrivatePoolScope() { session_.use_private_pool(false); }
+
+ private:
+  Session& session_;
+};
+
+struct Graph {
+  std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)> executable;
+  Tensors outputs;
+};
+
+class GpuRunner final : public Runner {
+ public:
+  template <typename OpenSession>
+  GpuRunner(const Program& program, const GpuTables& gpu, OpenSession open_session)
+      : program_(program),
+        gpu_(gpu),
+        can_capture_(!gpu.has_tiers()),
+        has_free_axes_(has_free_axes(program)),
+        stream_(gpu.device),
+        host_inputs_(gpu.device),
+        host_outputs_(gpu.device),
+        session_(open_session(stream_)) {}
+
+  ~GpuRunner() override {
+    const std::lock_guard lock(capture_mutex);
+    const BackgroundScope scope(gpu_.device);
+    cudaStreamSynchronize(stream_);
+    graphs_.clear();
+    session_.reset();
+    device_inputs_.reset();
+  }
+
+  int64_t padded_rows(int64_t rows) const override {
+    if (!can_capture_) return rows;
+    int64_t bucket = has_free_axes_ ? kSmallestBucketOfSequences : kSmallestBucket;
+    while (bucket < rows) bucket *= 2;
+    if (bucket > kLargestCoarseBucket && bucket / 4 * 3 >= rows) bucket = bucket / 4 * 3;
+    return std::max(rows, std::min(bucket, program_.max_size));
+  }
+
+  void place(Tensors& inputs) override {
+    if (host_inputs_.grow_to(kHeaderBytes + packed_size(inputs)) || !device_inputs_) {
+      const BackgroundScope scope(gpu_.device);
+      graphs_.clear();
+      device_inputs_.reset();
+      device_inputs_ = std::make_unique<DeviceBuffer>(gpu_.device, host_inputs_.capacity(),
+                                                      "Send smaller requests");
+    }
+    pack_into(host_inputs_.data() + kHeaderBytes, inputs);
+  }
+
+  Tensors run(const Tensors& inputs, int64_t live_rows, TableVersions&) override {
+    const BackgroundScope scope(gpu_.device);
+    *reinterpret_cast<int32_t*>(host_inputs_.data()) = live_rows;
+    sizes_.clear();
+    for (const Tensor& input : inputs) {
+      sizes_.insert(sizes_.end(), input.shape.begin(), input.shape.end());
+    }
+    if (const auto found = graphs_.find(sizes_); found != graphs_.end()) {
+      check(cudaGraphLaunch(found->second.executable.get(), stream_), "launching a graph");
+      wait_for(stream_, gpu_);
+      return found->second.outputs;
+    }
+    if (!is_worth_capturing()) return launch_and_wait(inputs);
+    // The first run answers the batch. It also loads kernels and sets up cuBLAS for this thread,
+    // neither of which may happen during a capture.
+    const PrivatePoolScope pool(*session_);
+    Tensors outputs = launch_and_wait(inputs);
+    capture(inputs);
+    return outputs;
+  }
+
+ private:
+  bool is_worth_capturing() {
+    if (!can_capture_ || graphs_.size() >= kMostGraphs) return false;
+    if (!has_free_axes_) return true;
+    if (sightings_.size() >= kMostShapesRemembered) sightings_.clear();
+    return ++sightings_[sizes_] > 1;
+  }
+
+  Tensors launch(const Tensors& inputs) {
+    std::byte* on_gpu = device_inputs_->data();
+    copy_async({{on_gpu, host_inputs_.data(), kHeaderBytes + packed_size(inputs)}}, stream_);
+    Tensors arguments = inputs;
+    pack_into(on_gpu + kHeaderBytes, arguments);
+    GpuLookups lookups(gpu_, program_.compiled->lookups, stream_);
+    if (program_.is_batched) {
+      lookups.skip_padding(reinterpret_cast<const int32_t*>(on_gpu), inputs.front().shape[0]);
+    }
+    const Tensors results = session_->run(arguments, lookups);
+
+    Tensors outputs = results;
+    if (host_outputs_.grow_to(packed_size(outputs))) graphs_.clear();
+    pack_into(host_outputs_.data(), outputs);
+    std::vector<Copy> copies;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      copies.push_back({outputs[i].data, results[i].data, byte_count(outputs[i])});
+    }
+    copy_async(copies, stream_);
+    return outputs;
+  }
+
+  Tensors launch_and_wait(const Tensors& inputs) {
+    Tensors outputs;
+    try {
+      outputs = launch(inputs);
+    } catch (...) {
+      wait_for(stream_, gpu_);  // What was queued must not read the next batch's inputs.
+      throw;
+    }
+    wait_for(stream_, gpu_);
+    return outputs;
+  }
+
+  // Other code in the process can spoil a capture, as by synchronising the device. The shapes then
+  // stay without a graph, and the next batch that has them tries again.
+  void capture(const Tensors& inputs) {
+    const std::lock_guard lock(capture_mutex);
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "starting a capture");
+    std::optional<Tensors> outputs;
+    try {
+      outputs = launch(inputs);
+    } catch (const std::exception&) {
+    }
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess && outputs &&
+        cudaGraphInstantiate(&executable, graph, 0) == cudaSuccess) {
+      cudaGraphUpload(executable, stream_);
+      graphs_.emplace(sizes_, Graph{{executable, cudaGraphExecDestroy}, std::move(*outputs)});
+    }
+    if (graph) cudaGraphDestroy(graph);
+    cudaGetLastError();
+  }
+
+  const Program& program_;
+  const GpuTables& gpu_;
+  const bool can_capture_, has_free_axes_;
+  const WorkerStream stream_;
+  PinnedBuffer host_inputs_, host_outputs_;
+  std::unique_ptr<DeviceBuffer> device_inputs_;
+  std::unique_ptr<Session> session_;
+  // The keys of both maps are the sizes of all the inputs' axes.
+  std::vector<int64_t> sizes_;
+  std::map<std::vector<int64_t>, Graph> graphs_;
+  std::map<std::vector<int64_t>, int> sightings_;
+};
+
+class GpuModel final : public CompiledModel {
+ public:
+  GpuModel(const Program& program, const Tables& tables, int device)
+      : program_(program), gpu_(tables, device, program.compiled->interactions) {
+    const BackgroundScope scope(device);
+    const std::string& packed = program.compiled->packed_weights;
+    weights_ = std::make_unique<DeviceBuffer>(device, std::max(packed.size(), kAlignment),
+                                              "Lower the size of the caches");
+    weights_->upload(packed.data(), packed.size(), cudaStreamPerThread);
+  }
+
+  std::unique_ptr<Runner> new_runner() const override {
+    const BackgroundScope scope(gpu_.device);
+    return std::make_unique<GpuRunner>(program_, gpu_, [&](Stream stream) {
+      return open_session(program_, weights_->data(), gpu_.device, stream);
+    });
+  }
+
+ private:
+  const Program& program_;
+  const GpuTables gpu_;
+  std::unique_ptr<DeviceBuffer> weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<CompiledModel> open_on_gpu(const Program& program, const Tables& tables,
+                                           int device) {
+  return std::make_unique<GpuModel>(program, tables, device);
+}
+
+}  // namespace hotrow::executor

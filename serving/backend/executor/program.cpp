@@ -1,0 +1,95 @@
+#include "backend/executor/program.h"
+
+#include <nlohmann/json.hpp>
+
+namespace hotrow::executor {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+
+template <typename Parse>
+auto parse_each(const Json& list, Parse parse) {
+  std::vector<decltype(parse(list))> parsed;
+  for (const Json& item : list) parsed.push_back(parse(item));
+  return parsed;
+}
+
+TensorSpec parse_spec(const Json& spec) {
+  return {spec.at("name"), data_type_named(spec.at("dtype")), spec.at("shape")};
+}
+
+Tensor parse_weight(const Json& weight) {
+  return {data_type_named(weight.at("dtype")), weight.at("shape"), nullptr};
+}
+
+LookupSpec parse_lookup(const Json& lookup) {
+  return {lookup.at("table"),           static_cast<Combiner>(lookup.at("combiner").get<int>()),
+          lookup.at("negative_offset"), lookup.at("has_offsets"),
+          lookup.at("has_weights"),     lookup.at("is_by_row")};
+}
+
+LookupNodes parse_lookup_nodes(const Json& nodes) {
+  return parse_each(nodes, [](const Json& node) { return parse_each(node, parse_lookup); });
+}
+
+InteractionSpec parse_interaction(const Json& node) {
+  return {node.at("table"), node.at("keys_per_sample"), node.at("columns"), node.at("is_by_row")};
+}
+
+// An expression is a number, or a list of an operator's name and its arguments.
+Expression parse_expression(const Json& json) {
+  if (json.is_number()) return {Expression::Operator::kConstant, json, {}};
+  Expression expression{Expression::operator_named(json.at(0)), 0, {}};
+  for (size_t i = 1; i < json.size(); ++i) {
+    expression.arguments.push_back(parse_expression(json[i]));
+  }
+  return expression;
+}
+
+CompiledGraph parse_compiled(const Json& json, std::string weights) {
+  CompiledGraph graph{json.at("adapter"),
+                      json.at("library"),
+                      parse_each(json.at("guards"), parse_expression),
+                      parse_each(json.at("weights"), parse_weight),
+                      std::move(weights),
+                      parse_lookup_nodes(json.at("lookups")),
+                      parse_each(json.at("interactions"), parse_interaction),
+                      json.at("faults")};
+  if (graph.packed_weights.size() != packed_size(graph.weights)) {
+    fail("the program's weights have ", graph.packed_weights.size(), " bytes, and should have ",
+         packed_size(graph.weights));
+  }
+  return graph;
+}
+
+}  // namespace
+
+Program Program::parse(const std::string& text, std::string onnx_model, std::string weights) {
+  try {
+    const Json json = Json::parse(text);
+    if (json.at("format_version") != kFormatVersion) {
+      fail("another release of hotrow wrote this program; write the repository again");
+    }
+    Program program{parse_each(json.at("inputs"), parse_spec),
+                    parse_each(json.at("outputs"), parse_spec),
+                    json.at("is_batched"),
+                    json.at("max_size"),
+                    json.at("sample_keys"),
+                    {},
+                    {}};
+    if (const Json& onnx = json.at("onnx"); !onnx.is_null()) {
+      program.onnx = {onnx.at("library"), std::move(onnx_model),
+                      parse_lookup_nodes(onnx.at("lookups"))};
+    }
+    if (const Json& compiled = json.at("compiled"); !compiled.is_null()) {
+      program.compiled = parse_compiled(compiled, std::move(weights));
+    }
+    return program;
+  } catch (const Json::exception& error) {
+    fail("the program is damaged: ", error.what());
+  }
+}
+
+}  // namespace hotrow::executor

@@ -1,0 +1,1 @@
+"""Compiles a lowered graph ahead of time with AOTInductor, and caches the result."""

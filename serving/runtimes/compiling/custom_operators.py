@@ -1,0 +1,108 @@
+"""The operators through which compiled code calls our kernels.
+
+Here they have only shapes, which is all that tracing needs. serving/backend/torch_adapter.cpp
+implements them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from hotrow.common.errors import HotrowError
+from hotrow.serving.runtimes.lowering.graph import LoweredGraph
+from hotrow.serving.runtimes.lowering.lookups import LookupCall
+
+# Each lookup's part of the output starts at a multiple of this, so the kernel can store vectors.
+_ALIGNMENT = 8
+
+_library = torch.library.Library("hotrow", "DEF")
+_library.define(
+    "hotrow_look_up(int node, Tensor[] inputs, SymInt[] layout, SymInt size, bool is_fp16)"
+    " -> Tensor"
+)
+_library.define("hotrow_interact(int node, Tensor keys, Tensor dense, int columns) -> Tensor")
+_library.define("hotrow_linear_relu(Tensor x, Tensor weight, Tensor bias) -> Tensor")
+_operators = torch.ops.hotrow
+_C_PARAMETERS = {
+    "hotrow_look_up": "int64_t, const AtenTensorHandle*, int64_t, const int64_t*, int64_t, "
+    "int64_t, int32_t",
+    "hotrow_interact": "int64_t, AtenTensorHandle, AtenTensorHandle, int64_t",
+    "hotrow_linear_relu": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
+}
+
+
+def _look_up(_: int, inputs: list[Tensor], __: list[int], size: int, is_fp16: bool) -> Tensor:
+    return inputs[0].new_zeros(size, dtype=torch.float16 if is_fp16 else torch.float32)
+
+
+def _interact(_: int, __: Tensor, dense: Tensor, columns: int) -> Tensor:
+    return dense.new_zeros(dense.shape[0], columns)
+
+
+def _linear_relu(x: Tensor, weight: Tensor, _: Tensor) -> Tensor:
+    return x.new_zeros(x.shape[0], weight.shape[0])
+
+
+for _name, _function in zip(_C_PARAMETERS, (_look_up, _interact, _linear_relu), strict=True):
+    torch.library.register_fake(f"hotrow::{_name}", _function, lib=_library)
+
+
+def c_declarations(device_type: str) -> dict[Any, list[str]]:
+    """Tell AOTInductor to call each operator as a C function."""
+    return {
+        getattr(_operators, name).default: [
+            f"AOTITorchError aoti_torch_{device_type}_{name}({parameters}, AtenTensorHandle*)"
+        ]
+        for name, parameters in _C_PARAMETERS.items()
+    }
+
+
+class UntraceableError(HotrowError):
+    """The graph cannot be compiled, on this machine or any other."""
+
+
+def _position(node: gs.Node, nodes: Sequence[gs.Node]) -> int:
+    return next(position for position, other in enumerate(nodes) if other is node)
+
+
+class TracedKernels:
+    def __init__(self, lowered: LoweredGraph) -> None:
+        self._lowered = lowered
+
+    def look_up(self, node: gs.Node, calls: Sequence[LookupCall]) -> list[Tensor]:
+        """All the lookups of a node write into one flat tensor."""
+        layout, starts, size = [], [], 0
+        for call in calls:
+            width = call.lookup.width
+            layout += [size, call.rows, width]
+            starts.append(size)
+            size += call.rows * (width + -width % _ALIGNMENT)
+        flat = _operators.hotrow_look_up(
+            _position(node, self._lowered.lookup_nodes),
+            [tensor for call in calls for tensor in call.inputs],
+            layout,
+            size,
+            self._lowered.on_gpu and calls[0].dtype == torch.float16,
+        )
+        parts = []
+        for call, start in zip(calls, starts, strict=True):
+            width = call.lookup.width
+            parts.append(flat.as_strided((call.rows, width), (width, 1), start).to(call.dtype))
+        return parts
+
+    def interact(self, node: gs.Node, keys: Tensor, dense: Tensor) -> Tensor:
+        position = _position(node, self._lowered.interaction_nodes)
+        output: Tensor = _operators.hotrow_interact(
+            position, keys, dense, len(node.attrs["columns"])
+        )
+        return output
+
+    def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        output: Tensor = _operators.hotrow_linear_relu(x, weight, bias)
+        return output
+
+    def allow_reading_values(self, node: gs.Node) -> None:
+        raise UntraceableError(f"the shape or the course of its {node.op} depends on values")

@@ -1,0 +1,69 @@
+"""The program that runs a bundle as compiled code."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import GRAPH
+from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.passes.precision import Precision
+from hotrow.serving.runtimes.compiling.code import compiled_code
+from hotrow.serving.runtimes.lowering.graph import LoweredGraph
+from hotrow.serving.runtimes.lowering.tensors import dtype_name
+from hotrow.serving.runtimes.program import Program, describe_lookup, onnx_program
+
+# The executor's kAlignment.
+_ALIGNMENT = 256
+
+
+def lower_bundle(bundle: Bundle, precision: Precision, gpu: int | None) -> LoweredGraph:
+    path, is_batched = bundle.folder / GRAPH, bundle.manifest.is_batched
+    return LoweredGraph(path, precision, on_gpu=gpu is not None, is_batched=is_batched)
+
+
+def _packed_weights(lowered: LoweredGraph) -> bytes:
+    parts = []
+    for weight in lowered.weights.values():
+        data = weight.reshape(-1).view(torch.uint8).numpy().tobytes()
+        parts += [data, bytes(-len(data) % _ALIGNMENT)]
+    return b"".join(parts)
+
+
+def _describe_nodes(lowered: LoweredGraph) -> dict[str, Any]:
+    lookups = [
+        [describe_lookup(lookup, lowered.keys_by_row) for lookup in lookups_of(node)]
+        for node in lowered.lookup_nodes
+    ]
+    interactions = [
+        {
+            "table": node.attrs["table_id"],
+            "keys_per_sample": node.inputs[0].shape[1],
+            "columns": [int(column) for column in node.attrs["columns"]],
+            "is_by_row": node.inputs[0].name in lowered.keys_by_row,
+        }
+        for node in lowered.interaction_nodes
+    ]
+    return {"lookups": lookups, "interactions": interactions}
+
+
+def compiled_program(
+    bundle: Bundle, lowered: LoweredGraph, gpu: int | None, max_batch: int | None = None
+) -> Program:
+    """Compile whatever the cache lacks. Raises NotCompiledError if that cannot be done."""
+    code = compiled_code(lowered, gpu)
+    compiled = {
+        "adapter": str(code.adapter),
+        "library": str(code.library),
+        "guards": code.record.guards,
+        "faults": code.record.faults,
+        "weights": [
+            {"dtype": dtype_name(weight.dtype), "shape": list(weight.shape)}
+            for weight in lowered.weights.values()
+        ],
+        **_describe_nodes(lowered),
+    }
+    program = onnx_program(bundle, max_batch)
+    description = program.description | {"compiled": compiled}
+    return dataclasses.replace(program, description=description, weights=_packed_weights(lowered))

@@ -1,0 +1,148 @@
+"""Evaluates a lowered graph node by node. Real tensors run it, and fake ones trace it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
+from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP
+from hotrow.serving.runtimes.lowering.graph import LoweredGraph
+from hotrow.serving.runtimes.lowering.linear import LINEAR
+from hotrow.serving.runtimes.lowering.lookups import LookupCall
+from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
+from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
+from hotrow.serving.runtimes.lowering.tensors import Faults
+
+Value = Tensor | Static
+Values = dict[str, Value]
+
+
+class Kernels(Protocol):
+    """What differs between running a graph and tracing it."""
+
+    def look_up(self, node: gs.Node, calls: Sequence[LookupCall]) -> list[Tensor]:
+        """Return each call's rows as a matrix."""
+
+    def interact(self, node: gs.Node, keys: Tensor, dense: Tensor) -> Tensor: ...
+
+    def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor: ...
+
+    def allow_reading_values(self, node: gs.Node) -> None:
+        """Is called before a tensor's values decide a shape or a branch, which needs real ones."""
+
+
+class Evaluator:
+    """One evaluation of the graph."""
+
+    def __init__(self, lowered: LoweredGraph, kernels: Kernels, device: torch.device) -> None:
+        self._lowered, self._kernels, self._device = lowered, kernels, device
+        self.faults = Faults()
+
+    def all_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Values:
+        """Both sequences are in the lowered graph's order."""
+        graph = self._lowered.graph
+        values: Values = {**self._lowered.static_constants}
+        values.update(zip(self._lowered.weights, weights, strict=True))
+        values.update(zip((tensor.name for tensor in graph.inputs), inputs, strict=True))
+        self._evaluate_nodes(graph, values)
+        return values
+
+    def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        values = self.all_values(inputs, weights)
+        return [self.on_device(values[tensor.name]) for tensor in self._lowered.graph.outputs]
+
+    def on_device(self, value: Value) -> Tensor:
+        return value.to_tensor(self._device) if isinstance(value, Static) else value
+
+    def _evaluate_nodes(self, graph: gs.Graph, values: Values) -> None:
+        for node in graph.nodes:
+            results = self._evaluate(node, values)
+            values.update(zip((tensor.name for tensor in node.outputs), results, strict=False))
+
+    def _evaluate(self, node: gs.Node, values: Values) -> Sequence[Value]:
+        inputs = [values[tensor.name] if tensor.name else None for tensor in node.inputs]
+        if node.op in CONTROL_FLOW:
+            return self._control_flow(node, inputs, values)
+        if node.op not in (LOOKUP, INTERACTION, LINEAR):
+            return self._standard_operator(node, inputs)
+        tensors = {tensor.name: self.on_device(values[tensor.name]) for tensor in node.inputs}
+        if node.op == LOOKUP:
+            calls = [LookupCall.of(lookup, tensors) for lookup in lookups_of(node)]
+            found = zip(calls, self._kernels.look_up(node, calls), strict=True)
+            return [rows.view(*call.leading_shape, call.lookup.width) for call, rows in found]
+        arguments = [tensors[tensor.name] for tensor in node.inputs]
+        if node.op == LINEAR:
+            return [self._linear(node, *arguments)]
+        keys, dense = arguments
+        if keys.shape[0] != dense.shape[0]:
+            raise ValueError(f"{keys.shape[0]} rows of keys meet {dense.shape[0]} dense rows")
+        return [self._kernels.interact(node, keys.contiguous(), dense.contiguous())]
+
+    def _standard_operator(self, node: gs.Node, inputs: list[Any]) -> Sequence[Value]:
+        attributes = self._lowered.attributes_of(node, self.faults, self._device, inputs[0])
+        if node.op in SIZE_RULES:
+            return [SIZE_RULES[node.op](attributes, inputs[0])]
+        is_static = not any(isinstance(value, Tensor) for value in inputs)
+        if is_static and node.op in STATIC_RULES:
+            result = STATIC_RULES[node.op](attributes, *inputs)
+            if result is not None:
+                return [result]
+        arguments: list[Any] = []
+        for position, value in enumerate(inputs):
+            if value is None:
+                arguments.append(None)
+            elif position in LIST_INPUTS.get(node.op, ()):
+                arguments.append(self._as_list(node, value))
+            else:
+                arguments.append(self.on_device(value))
+        found = OPERATORS[node.op](attributes, *arguments)
+        return [found] if isinstance(found, Tensor) else found
+
+    def _as_list(self, node: gs.Node, value: Value) -> list[Any]:
+        if isinstance(value, Static):
+            return value.as_list()
+        self._kernels.allow_reading_values(node)
+        return value.reshape(-1).tolist()
+
+    def _linear(self, node: gs.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        depth, size, has_relu = (node.attrs[name] for name in ("depth", "size", "relu"))
+        if x.shape[-1] != depth:
+            raise ValueError(f"a layer of {depth} inputs is given {x.shape[-1]}")
+        rows = x.reshape(-1, depth).to(weight.dtype)
+        if depth < weight.shape[1]:
+            rows = functional.pad(rows, (0, weight.shape[1] - depth))
+        if size == 1:
+            # The compiler fuses a sum with what follows it, which it cannot do for a product.
+            sums = (rows.float() * weight.float()).sum(1, keepdim=True) + bias.float()
+            result = (sums.relu() if has_relu else sums).to(weight.dtype)
+        elif has_relu:
+            result = self._kernels.linear_relu(rows, weight, bias)
+        else:
+            result = functional.linear(rows, weight, bias)
+        return result[:, :size].reshape(*x.shape[:-1], size)
+
+    def _control_flow(self, node: gs.Node, inputs: list[Any], values: Values) -> Sequence[Value]:
+        bodies = bodies_of(node)
+
+        def evaluate_body(name: str, arguments: Sequence[Tensor]) -> list[Value]:
+            body, scope = bodies[name], dict(values)
+            for tensor, argument in zip(body.inputs, arguments, strict=True):
+                scope[tensor.name] = argument.to(self._device)
+            self._evaluate_nodes(body, scope)
+            return [scope[tensor.name] for tensor in body.outputs]
+
+        # Exporters write such an If around a squeeze, to test whether an axis has size 1.
+        if node.op == "If" and isinstance(inputs[0], Static):
+            return evaluate_body("then_branch" if inputs[0].as_list()[0] else "else_branch", [])
+
+        def run_body(name: str, arguments: Sequence[Tensor]) -> list[Tensor]:
+            return [self.on_device(value) for value in evaluate_body(name, arguments)]
+
+        self._kernels.allow_reading_values(node)
+        tensors = [None if value is None else self.on_device(value) for value in inputs]
+        return [each.to(self._device) for each in run_control_flow(node, tensors, run_body, torch)]

@@ -1,0 +1,218 @@
+"""Prepares a bundle's graph for PyTorch, and separates its weights from its structure."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.analysis.axes.facts import Content
+from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
+from hotrow.graph_surgery.analysis.axes.sizes import ONE
+from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW
+from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
+from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.ir.nodes import (
+    INTERACTION,
+    LOOKUP,
+    all_nodes,
+    constant_value,
+    constants_of,
+    reads,
+    scalar_value,
+)
+from hotrow.graph_surgery.ir.protos import import_graph, read_self_contained_model
+from hotrow.graph_surgery.passes.precision import Precision, lower_precision
+from hotrow.serving.runtimes.lowering.linear import (
+    LINEAR,
+    fuse_linear_layers,
+    narrow_linear_weights,
+)
+from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
+from hotrow.serving.runtimes.lowering.shaping import SELECT
+from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, Static
+from hotrow.serving.runtimes.lowering.tensors import Faults, to_tensor
+
+
+def _check_operators(graph: gs.Graph) -> None:
+    known = {*OPERATORS, *SIZE_RULES, *CONTROL_FLOW, LOOKUP, INTERACTION} - {SELECT}
+    if lacking := sorted({node.op for _, node in all_nodes(graph)} - known):
+        raise HotrowError(f"the torch runtime has no operator {', '.join(lacking)}")
+    for scope, node in all_nodes(graph, *OPERATORS):
+        further = node.outputs[1:] if node.op not in ("Split", "TopK") else []
+        if any(t.name and (t.outputs or t in scope.outputs) for t in further):
+            raise HotrowError(f"the torch runtime has only the first output of {node.op}")
+        if node.op == "Cast" and node.attrs["to"] == onnx.TensorProto.STRING:
+            raise HotrowError("the torch runtime has no Cast to strings")
+
+
+def _keys_grouped_by_row(graph: gs.Graph) -> set[str]:
+    """Name the tensors of keys that hold all the keys of one row before those of the next."""
+    analysis = AxisAnalysis(graph, [tensor.name for tensor in graph.inputs])
+    keys = [node.inputs[0] for node in graph.nodes if node.op == INTERACTION]
+    keys += [each.keys for node in graph.nodes if node.op == LOOKUP for each in lookups_of(node)]
+    names = set()
+    for tensor in keys:
+        facts = analysis[tensor]
+        rows = facts.rows if facts.content is Content.PER_ROW else None
+        if rows is not None and rows.index == 0 and rows.outer == ONE:
+            names.add(tensor.name)
+    return names
+
+
+def _specialise_constant_operands(graph: gs.Graph) -> None:
+    """Tell the operators what they would otherwise have to check or compute for each request."""
+    for _, node in all_nodes(graph, "Gather", "Pow", "Div", "Mod"):
+        if (operand := constant_value(node.inputs[1])) is None:
+            continue
+        if node.op == "Gather":
+            node.op, node.attrs["indices"], node.inputs = SELECT, operand, node.inputs[:1]
+        elif node.op == "Pow" and operand.ndim == 0:
+            node.attrs["exponent"] = scalar_value(node.inputs[1])
+        elif node.op != "Pow" and operand.dtype.kind in "iu":
+            node.attrs["has_positive_divisor"] = bool((operand > 0).all())
+
+
+def _sources_of_shapes(graph: gs.Graph) -> set[str]:
+    """Name the tensors whose values decide a shape, an axis or a branch."""
+    pending = []
+    for _, node in all_nodes(graph):
+        positions = (0,) if node.op == "If" else LIST_INPUTS.get(node.op, ())
+        pending += [node.inputs[i] for i in positions if i < len(node.inputs)]
+    names = set()
+    while pending:
+        tensor = pending.pop()
+        if tensor.name not in names:
+            names.add(tensor.name)
+            for node in tensor.inputs:
+                if node.op not in SIZE_RULES:
+                    pending += reads(node)
+                    pending += [output for body in node.subgraphs() for output in body.outputs]
+    return names
+
+
+class LoweredGraph:
+    """Compiled code depends on `graph` and `static_constants`, and takes `weights` as arguments."""
+
+    def __init__(self, path: Path, precision: Precision, *, on_gpu: bool, is_batched: bool) -> None:
+        self.path, self.precision = path, precision
+        self.on_gpu, self.is_batched = on_gpu, is_batched
+        self.graph = graph = import_graph(read_self_contained_model(path))
+        _check_operators(graph)
+        self.keys_by_row = _keys_grouped_by_row(graph) if on_gpu and is_batched else set()
+        fuse_linear_layers(graph, pads=on_gpu and precision != "fp32")
+        if not on_gpu:
+            expand_interactions(graph)
+        lower_precision(graph, precision, self_casting=[LINEAR])
+        narrow_linear_weights(graph)
+        _specialise_constant_operands(graph)
+        graph.cleanup()
+
+        constants = self._fold_constants()
+        static = _sources_of_shapes(graph)
+        self.static_constants = {
+            name: Static.of(value.numpy(), value.numpy().dtype)
+            for name, value in constants.items()
+            if name in static and value.dtype != torch.bfloat16
+        }
+        self.weights = {
+            name: value.contiguous()
+            for name, value in constants.items()
+            if name not in self.static_constants
+        }
+        self.lookup_nodes = [node for _, node in all_nodes(graph, LOOKUP)]
+        self.interaction_nodes = [node for _, node in all_nodes(graph, INTERACTION)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the file again, since a graph is too deep for pickle."""
+        return _reopen, (self.path, self.precision, self.on_gpu, self.is_batched)
+
+    def _fold_constants(self) -> dict[str, Tensor]:
+        """Compute once what follows from constants alone. Returns the constants that are read."""
+        values = {tensor.name: to_tensor(tensor.values) for tensor in constants_of(self.graph)}
+        remaining = []
+        for node in self.graph.nodes:
+            results = self._evaluate_constant(node, values)
+            if results is None:
+                remaining.append(node)
+                continue
+            node.inputs.clear()
+            for tensor, result in zip(node.outputs, results, strict=False):
+                values[tensor.name] = result
+        self.graph.nodes = remaining
+        read = [tensor for node in remaining for tensor in reads(node)] + self.graph.outputs
+        return {tensor.name: values[tensor.name] for tensor in read if tensor.name in values}
+
+    def _evaluate_constant(self, node: gs.Node, values: dict[str, Tensor]) -> list[Tensor] | None:
+        if node.op not in OPERATORS or not all(t.name in values for t in node.inputs if t.name):
+            return None
+        arguments: list[Any] = [values.get(tensor.name) for tensor in node.inputs]
+        for position in LIST_INPUTS.get(node.op, ()):
+            if position < len(arguments) and arguments[position] is not None:
+                arguments[position] = arguments[position].reshape(-1).tolist()
+        faults = Faults()
+        first = values.get(node.inputs[0].name)
+        context = self.attributes_of(node, faults, torch.device("cpu"), first)
+        try:
+            found = OPERATORS[node.op](context, *arguments)
+        except (RuntimeError, IndexError, ValueError):
+            return None  # The node stays in the graph, and fails each request with its cause.
+        if any(faults.flags.values()):
+            return None
+        return [found] if isinstance(found, Tensor) else list(found)
+
+    def attributes_of(
+        self, node: gs.Node, faults: Faults, device: torch.device, first_input: Any
+    ) -> dict[str, Any]:
+        """The node's attributes, with what else an operator may need to know."""
+        return {
+            **node.attrs,
+            "opset": self.graph.opset,
+            "output_count": len(node.outputs),
+            "faults": faults,
+            "device": device,
+            "input_dtype": getattr(first_input, "dtype", None),
+        }
+
+    def fingerprint(self) -> str:
+        """A digest of all that compiled code depends on. Names and weights are no part of it."""
+        digest = hashlib.sha256(repr((self.graph.opset, self.is_batched)).encode())
+        for part in self._describe(self.graph, {}):
+            digest.update(repr(part).encode())
+        return digest.hexdigest()
+
+    def _describe(self, graph: gs.Graph, numbers: dict[str, int]) -> Iterator[object]:
+        def identify(tensor: gs.Tensor) -> object:
+            number = numbers.setdefault(tensor.name, len(numbers))
+            if tensor.name in self.weights:
+                return number, self.weights[tensor.name].dtype, self.weights[tensor.name].shape
+            if value := self.static_constants.get(tensor.name):
+                return value.dtype, value.elements.tolist()
+            return number if tensor.name else None
+
+        for tensor in graph.inputs:
+            sizes = [size if isinstance(size, int) else None for size in tensor.shape or ()]
+            yield identify(tensor), str(tensor.dtype), sizes
+        for node in graph.nodes:
+            yield node.op, [identify(t) for t in node.inputs], [identify(t) for t in node.outputs]
+            for name, value in sorted(node.attrs.items()):
+                if isinstance(value, gs.Graph):
+                    yield name, list(self._describe(value, numbers))
+                elif name not in _EXECUTOR_ATTRIBUTES:
+                    array = np.asarray(value.values if isinstance(value, gs.Constant) else value)
+                    yield name, array.dtype.kind, array.itemsize, array.tolist()
+        yield [identify(tensor) for tensor in graph.outputs]
+
+
+# Only the executor reads these attributes of a lookup. The last changes whenever a table grows.
+_EXECUTOR_ATTRIBUTES = ("ps_config_file", "model_name", "bundle_id", "table_id", "negative_offset")
+
+
+def _reopen(path: Path, precision: Precision, on_gpu: bool, is_batched: bool) -> LoweredGraph:
+    return LoweredGraph(path, precision, on_gpu=on_gpu, is_batched=is_batched)

@@ -1,0 +1,56 @@
+"""The types that the lowering shares, and conversions into PyTorch's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Attributes = Mapping[str, Any]
+"""A node's attributes, with those that LoweredGraph.attributes_of adds."""
+Operator = Callable[..., Tensor | Sequence[Tensor]]
+"""Takes the node's attributes and then its inputs, with None for an omitted one."""
+
+BAD_INDEX = "an index is out of range in a table that stayed in the graph"
+BAD_DIVISOR = "an integer is divided by zero"
+
+
+class Faults:
+    """Collects the checks that fail a request.
+
+    A bad index would destroy a CUDA context, and an integer division by zero would end the process.
+    So an operator replaces such a value with a harmless one, and raises a flag that is read later.
+    """
+
+    def __init__(self) -> None:
+        self._flags: dict[str, Tensor] = {}
+
+    def add(self, message: str, is_bad: Tensor) -> None:
+        flag = is_bad.any().reshape(1)
+        self._flags[message] = self._flags[message] | flag if message in self._flags else flag
+
+    @property
+    def flags(self) -> Mapping[str, Tensor]:
+        """For each message, a tensor of one bool."""
+        return self._flags
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """From a NumPy type or ONNX's number for one."""
+    if isinstance(dtype, int):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(dtype)
+    found: torch.dtype = getattr(torch, np.dtype(dtype).name)
+    return found
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_tensor(array: NDArray[Any]) -> Tensor:
+    """A copy. PyTorch does not know NumPy's bfloat16."""
+    is_bf16 = array.dtype.name == "bfloat16"
+    return torch.tensor(array.astype(np.float32) if is_bf16 else array).to(torch_dtype(array.dtype))
