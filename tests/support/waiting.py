@@ -25,6 +25,17 @@ def freeze(process_id):
     eventually(has_stopped)
 
 
+def thaw(process_id):
+    """Returns when the busy process has used more processor time, and so has moved on."""
+
+    def ticks():
+        return Path(f"/proc/{process_id}/stat").read_text().rpartition(")")[2].split()[11:13]
+
+    before = ticks()
+    os.kill(process_id, signal.SIGCONT)
+    eventually(lambda: ticks() != before)
+
+
 @contextlib.contextmanager
 def frozen(process_id):
     freeze(process_id)

@@ -12,9 +12,9 @@ import hotrow
 from hotrow.plugin import _native
 from support.gpu import look_up, poisoned, stream
 from support.tables import assert_same_bits, make_case
+from support.waiting import eventually
 
 pytestmark = pytest.mark.gpu
-PATIENCE_SECONDS = 60
 
 
 @pytest.fixture(params=["gpu", "host"])
@@ -26,13 +26,16 @@ def cached(table):
     return set(table.cache(0).hot_keys().tolist())
 
 
-def serve_until_cached(case, table, keys):
+def serve_until_cached(case, table, keys, share=0.98):
     """A partial index can crowd out a few keys."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while len(cached(table) & set(keys.tolist())) < 0.98 * len(keys):
-        assert time.monotonic() < deadline
-        assert_same_bits(table.lookup(keys, 0), case.expected(keys))
-        time.sleep(0.002)
+    wanted = set(keys.tolist())
+
+    def are_cached():
+        for _ in range(10):
+            assert_same_bits(table.lookup(keys, 0), case.expected(keys))
+        return len(cached(table) & wanted) >= share * len(wanted)
+
+    eventually(are_cached)
 
 
 def test_the_cache_follows_a_shift_and_ignores_a_scan(tmp_path, placement):
@@ -43,8 +46,10 @@ def test_the_cache_follows_a_shift_and_ignores_a_scan(tmp_path, placement):
     serve_until_cached(case, table, second)
     before = cached(table) & set(second.tolist())
     assert_same_bits(table.lookup(rest, 0), case.expected(rest))
-    time.sleep(0.3)  # Room for a wrong eviction to happen.
-    assert before <= cached(table)
+    # Once a later key has been admitted, a round has seen the scan. Each such key takes one slot.
+    later = rest[:4]
+    serve_until_cached(case, table, np.repeat(later, 100), share=0.25)
+    assert len(before - cached(table)) <= len(later)
     counters = table.cache(0).counters()
     assert counters.evictions > 0
     assert counters.admissions - counters.evictions == len(table.cache(0).hot_keys()) <= 1000
@@ -59,7 +64,9 @@ def test_a_static_cache_changes_only_by_prefetch_and_counts_exactly(tmp_path, pl
     assert len(held) >= 1000 - slack
     keys = case.queries(30_001)
     assert_same_bits(hps.lookup(keys, "m", 0), case.expected(keys))
-    time.sleep(0.1)
+    # An adaptive cache shows how long admission would take.
+    adaptive = make_case(tmp_path / "adaptive", 1000, init_ec=False)
+    serve_until_cached(adaptive, adaptive.open(), adaptive.keys[:100])
     hits, stored = np.isin(keys, list(held)).sum(), np.isin(keys, case.keys).sum()
     expected = {"hits": hits, "misses": stored - hits, "absent": len(keys) - stored}
     assert hps.counters("m", 0) == expected | {"admissions": len(held), "evictions": 0}
@@ -97,11 +104,18 @@ def test_no_room_or_little_room_is_still_exact(tmp_path, settings):
 def test_admission_does_not_break_a_capture_on_another_thread(tmp_path):
     case = make_case(tmp_path, 5000)
     table, keys, out = case.open(), torch.tensor(case.keys).cuda(), poisoned(5000, 16)
-    look_up(table.cache(0), keys, poisoned(5000, 16))
-    graph = torch.cuda.CUDAGraph()
+    cache, graph, other_stream = table.cache(0), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    scratch = look_up(cache, keys, poisoned(5000, 16))
+    admissions = cache.counters().admissions
+
+    def has_admitted():
+        with torch.cuda.stream(other_stream):
+            look_up(cache, keys[-100:], scratch)
+        return cache.counters().admissions > admissions
+
     with torch.cuda.graph(graph, capture_error_mode="global"):
-        look_up(table.cache(0), keys, out)
-        time.sleep(0.2)
+        look_up(cache, keys, out)
+        eventually(has_admitted)
     graph.replay()
     assert_same_bits(out.cpu().numpy(), case.rows)
 

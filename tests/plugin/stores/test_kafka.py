@@ -7,8 +7,10 @@ import signal
 import socket
 import struct
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -278,18 +280,18 @@ def test_a_topic_that_does_not_go_on_from_the_log_is_reported(
     assert cause in caplog.text
 
 
-def test_sending_waits_for_a_topic_that_is_being_created(tmp_path, faulty):
+def test_sending_waits_for_a_topic_that_is_being_created(tmp_path, faulty, monkeypatch):
     config, errors = table_config(make_case(tmp_path)), kafka.KafkaError
     faulty.mock("topic_set_error", TAG.encode(), errors.TOPIC_AUTHORIZATION_FAILED)
     with pytest.raises(HotrowError, match=r"authorization failed$"):
         publish(faulty.source, config, some_delta(1), 300)
     faulty.mock("topic_set_error", TAG.encode(), errors.UNKNOWN_TOPIC_OR_PART)
-    creation = threading.Timer(0.3, faulty.mock, ["topic_set_error", TAG.encode(), 0])
-    creation.start()
-    try:
-        assert publish(faulty.source, config, some_delta(1), 30) == 8
-    finally:
-        creation.join()
+    # The topic appears only once the sender has found it missing, and pauses.
+    clock = Mock(wraps=time)
+    clock.sleep.side_effect = lambda _: faulty.mock("topic_set_error", TAG.encode(), 0)
+    monkeypatch.setattr("hotrow.plugin.stores.kafka_producer.time", clock)
+    assert publish(faulty.source, config, some_delta(1), 30) == 8
+    clock.sleep.assert_called()
 
 
 def test_no_batch_is_longer_than_hps_sends_and_a_refusal_is_reported(tmp_path, faulty):

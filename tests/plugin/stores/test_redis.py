@@ -1,5 +1,6 @@
 """Tables in real Redis servers."""
 
+import itertools
 import shutil
 import subprocess
 import time
@@ -88,23 +89,23 @@ def test_a_cluster_loses_a_node_in_the_middle_of_a_run(tmp_path):
     durable = ("--appendonly", "yes", "--appendfsync", "always")
     with running_redis(tmp_path, 3, *durable, "--requirepass", "pw", password="pw") as nodes:
         case = redis_case(tmp_path, nodes, password="pw", top={"store_timeout_ms": 1000})
-        table, outcomes = case.open(), ""
+        table, seeds = case.open(), itertools.count()
         assert all(node.client.keys("hps_et*") for node in nodes)
-        while not outcomes.endswith("x..."):
-            if len(outcomes) == 3:
-                nodes[1].kill()
-            if len(outcomes) == 6:
-                nodes[1].start()
-            assert len(outcomes) < 300
-            keys = case.queries(2000, len(outcomes))
+
+        def answers():
+            keys = case.queries(2000, next(seeds))
             try:
                 assert_same_bits(table.lookup(keys), case.expected(keys))
-                outcomes += "."
             except HotrowError as error:
                 assert "Redis at" in str(error) or "store_timeout_ms" in str(error)
-                outcomes += "x"
-                time.sleep(0.1)
-        assert outcomes.startswith("...xxx")
+                return False
+            return True
+
+        assert all(answers() for _ in range(3))
+        nodes[1].kill()
+        assert not any(answers() for _ in range(3))
+        nodes[1].start()
+        eventually(lambda: all(answers() for _ in range(3)))
         move_a_hash(nodes)
         mirror = Mirror(case)
         mirror.check(table)

@@ -57,10 +57,9 @@ def test_a_table_larger_than_host_memory_is_exact(tmp_path, device, storage):
     table = case.open()
     assert table.config.is_tiered
     assert table.host.row_count == 100
-    for seed in range(20):  # While rows come and go.
+    for seed in range(60):  # While rows come and go.
         keys = np.concatenate([case.keys[:150], case.queries(500, seed)])
         assert_same_bits(table.lookup(keys, device), case.expected(keys))
-        time.sleep(0.005)
     padding = int(keys[3])
     bags = Bags.of(keys.reshape(65, 10), "mean", None, None, padding)
     expected = case.pooled(keys, range(0, 651, 10), "mean", None, padding)

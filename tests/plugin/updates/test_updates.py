@@ -1,8 +1,6 @@
 """What running lookups see of updates, on the host and on a GPU."""
 
-import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +14,7 @@ from hotrow.plugin.lookup.bags import Bags
 from hotrow.plugin.lookup.table import one_version
 from support.tables import DEFAULT, STORAGES, assert_same_bits, make_case
 from support.updates import Mirror, live_table, other_processes
-from support.waiting import eventually, freeze
+from support.waiting import eventually, freeze, thaw
 
 
 def opened(case, device):
@@ -190,8 +188,7 @@ def test_every_process_sees_an_update_and_any_may_die(tmp_path):
                 live_table(case.config, timeout=0.3).wait_until_served(version)
             except HotrowError:
                 break
-            second.send_signal(signal.SIGCONT)
-            time.sleep(0.05)
+            thaw(second.pid)
         first.kill()
         second.kill()
         mirror.update(case.keys[500:1500], force=True)
