@@ -22,7 +22,7 @@ GUIDES = [
     for page in sorted(DOCS.glob("*.md"), key=lambda page: (page.name == "serving.md", page))
     if page.name != "tutorial.md" and any(example.is_run for example in examples(page))
 ]
-OUTPUT_IS_OPTIONAL = {"serving.md", "updates.md"}
+OUTPUT_IS_OPTIONAL = {"serving.md"}
 
 
 def write_inputs(folder):
