@@ -62,6 +62,14 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
         if "dlrm" in suites:
             yield from dlrm(scratch)
             yield from merged_columns(scratch)
+        if "zoo" in suites:
+            from hotrow.benchmarks.models.zoo import zoo
+
+            yield from zoo(scratch)
+        if "backend" in suites:
+            from hotrow.benchmarks.serving.backend import served_dlrm
+
+            yield from served_dlrm(scratch)
         if "convert" in suites:
             with tempfile.TemporaryDirectory(dir=scratch) as own:
                 yield from conversion_memory(Path(own), rows)

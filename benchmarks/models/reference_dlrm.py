@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from hotrow.benchmarks.measure.tables import WIDTH, keys_of
 from hotrow.bundle.bundle import writing_bundle
+from hotrow.bundle.file_names import CONFIG
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT
 from hotrow.graph_surgery.convert import convert
 from hotrow.graph_surgery.importers.export import OPSET, save_whole
+from hotrow.hps_config.config import HpsConfig
 from hotrow.training.settings import PRESETS
 
 SLOTS, NUMBERS = 26, 13
+FP16_TOLERANCE = 5e-3
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
@@ -49,7 +52,10 @@ class ReferenceDlrm(nn.Module):
 def write_reference_bundle(
     model: ReferenceDlrm, table: Tensor, folder: Path, max_batch: int
 ) -> None:
-    """Write a fully cached bundle, with source.onnx beside it. Row i gets the key `keys_of(i)`."""
+    """Write a bundle whose FP16 rows are all cached, with source.onnx beside it.
+
+    Row i gets the key `keys_of(i)`.
+    """
     padded = torch.cat([table, torch.zeros(1, WIDTH)])
     example = (torch.zeros(2, SLOTS, dtype=torch.int64), torch.zeros(2, NUMBERS), padded)
     traced = io.BytesIO()
@@ -70,3 +76,6 @@ def write_reference_bundle(
     )
     with writing_bundle(folder) as draft:
         convert(source, draft, name="reference", cache_fraction=1.0, max_batch=max_batch)
+        config = HpsConfig.read(draft / CONFIG)
+        narrow = config.models[0].model_copy(update={"embedding_storage_per_table": ["fp16"]})
+        config.model_copy(update={"models": [narrow]}).write(draft / CONFIG)

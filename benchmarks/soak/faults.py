@@ -41,7 +41,7 @@ class ServeProcess:
         self.address, self._log = Address.unused(), log
         self._command = [
             *(*_HOTROW, "serve", *map(str, bundles)),
-            *("--instances=2", "--trust-stores", "--drain-seconds=1"),
+            *("--runtime=torch", "--instances=2", "--trust-stores", "--drain-seconds=1"),
             f"--http-port={self.address.http_port}",
             f"--grpc-port={self.address.grpc_port}",
             f"--metrics-port={self.address.metrics_port}",

@@ -13,6 +13,14 @@ ROWS, UPDATED_ROWS, WIDTH, SLOTS, BATCH = 200_000, 5000, 32, 8, 256
 _GRAPH = f"""<ir_version: 8, opset_import: ["": 17]>
     soak (int64[N, {SLOTS}] keys) => (float[N, {SLOTS}, {WIDTH}] rows) {{
         rows = Gather(table, keys) }}"""
+# A branch on values cannot be compiled, so the Python backend serves this one.
+_BRANCHING_GRAPH = _GRAPH.replace(
+    "rows = Gather(table, keys)",
+    """found = Gather(table, keys) largest = ReduceMax<keepdims = 0>(keys)
+    is_same = Equal(largest, largest)
+    rows = If(is_same) <then_branch = yes () => (float[N, A, B] a) { a = Identity(found) },
+                        else_branch = no () => (float[N, A, B] b) { b = Neg(found) }>""",
+)
 
 
 def rows_of(keys: NDArray[np.int64], version: int | NDArray[np.int64]) -> NDArray[np.float32]:
@@ -30,8 +38,8 @@ def draw_keys(random: np.random.Generator) -> NDArray[np.int64]:
     return keys
 
 
-def write_bundle(scratch: Path, name: str) -> Bundle:
-    model = onnx.parser.parse_model(_GRAPH)
+def write_bundle(scratch: Path, name: str, *, branches: bool = False) -> Bundle:
+    model = onnx.parser.parse_model(_BRANCHING_GRAPH if branches else _GRAPH)
     table = onnx.numpy_helper.from_array(rows_of(np.arange(ROWS), 0), "table")
     model.graph.initializer.append(table)
     onnx.save(model, scratch / f"{name}.onnx")

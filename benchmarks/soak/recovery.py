@@ -32,6 +32,7 @@ from hotrow.bundle.delta import Delta
 from hotrow.bundle.file_names import CONFIG
 from hotrow.client import Client, UnavailableError
 from hotrow.common.errors import HotrowError
+from hotrow.common.triton_protocol import Json
 from hotrow.plugin import _native
 from hotrow.plugin.updates.live import LiveTable
 
@@ -96,8 +97,7 @@ class _Model:
                 f"{self.name}: a reply is wrong. Its rows name the versions {sorted(seen)}, and "
                 f"those since the last acknowledged one are {sorted(allowed)}"
             )
-        # A tiered table changes row by row.
-        if len(seen) > 1 and not self._config.is_tiered:
+        if len(seen) > 1:
             raise HotrowError(f"{self.name}: a reply mixes the versions {sorted(seen)}")
 
     def check_nothing_was_lost(self, url: str) -> None:
@@ -108,13 +108,13 @@ class _Model:
 
 
 def _write_bundles(scratch: Path, redis: RedisServer | None) -> list[Path]:
-    """One in host memory, one in RocksDB, and with a Redis, one in that."""
-    stores = {"in_memory": {}}
+    """One in host memory for each backend, one in RocksDB, and with a Redis, one in that."""
+    stores: dict[str, Json] = {"in_memory": {}, "in_python": {}}
     stores["in_rocksdb"] = {"persistent_db": {"type": "rocks_db", "path": str(scratch / "rocks")}}
     if redis:
         stores["in_redis"] = {"volatile_db": {"type": "redis", "address": address_of([redis])}}
     for name, sections in stores.items():
-        path = write_bundle(scratch, name).folder / CONFIG
+        path = write_bundle(scratch, name, branches=name == "in_python").folder / CONFIG
         config = json.loads(path.read_text()) | sections
         if sections:
             # Most keys then miss host memory, the updated ones too.

@@ -24,7 +24,7 @@ def test_the_baseline_is_the_reference_model_and_its_bundle_scores_alike(tmp_pat
     rows, numbers = torch.randint(500, (9, 26)), torch.rand(9, 13)
     inputs = {"categorical_features": keys_of(rows.numpy()), "numerical_features": numbers.numpy()}
     found = hotrow.load(tmp_path / "b", "torch").predict(inputs)["output_1"]
-    np.testing.assert_allclose(found, model(rows, numbers, table), atol=1e-5)
+    np.testing.assert_allclose(found, model(rows, numbers, table.half().float()), atol=1e-5)
     assert (model(rows.roll(1, 0), numbers, table) - model(rows, numbers, table)).abs().max() > 5e-3
 
 

@@ -64,6 +64,8 @@ class HOTROW_API HostTable {
   uint64_t digest() const { return memory().header().digest; }
   // The version of the update log that lookups see.
   uint64_t version() const { return memory().version(); }
+  // For a tiered table: the latest version that any lookup has got from the store.
+  uint64_t newest_fetched() const { return newest_fetched_; }
 
  private:
   class RowFinder;

@@ -58,6 +58,7 @@ Admission::Admission(int device, const AdmissionView& view, const HostTable& tab
   load_admission_kernels();
   load_update_kernels();
   view_.epoch = snapshot_->epoch();
+  version_ = table_.memory().version_at(view_.epoch);
   check(cudaMemsetAsync(view_.state, 0, sizeof(AdmissionState), stream_), "clearing the cache");
   reset_async(view_, stream_);
   if (warm) link(*warm);
@@ -139,6 +140,7 @@ void Admission::follow_table() {
   view_.epoch = next->epoch();
   run_update_async(view_, table_.memory().header().change_counts[view_.epoch.parity], stream_);
   stream_.wait();
+  version_ = table_.memory().version_at(view_.epoch);
   snapshot_ = std::move(next);
 }
 

@@ -28,6 +28,7 @@ class Admission {
   void prefetch(const std::vector<int64_t>& keys);
   CacheCounters counters();
   std::vector<int64_t> hot_keys();
+  uint64_t version() const { return version_; }
 
  private:
   // Runs at exit, so that no round overlaps the CUDA runtime's own teardown.
@@ -47,6 +48,7 @@ class Admission {
   const HostTable& table_;
   // The generation that the cache serves. The host keeps its rows until we release it.
   std::unique_ptr<const Snapshot> snapshot_;
+  std::atomic<uint64_t> version_{0};  // The log version of that generation.
   const SideStream stream_;
   std::unique_ptr<AdmissionState, cudaError_t (*)(void*)> state_{nullptr, cudaFreeHost};
   // For each slice of the index, the half-lives that had passed at its last round.

@@ -44,6 +44,8 @@ class HOTROW_API Cache {
 
   // Caches these keys' rows, earliest first, as far as they fit, and waits until that is done.
   void prefetch(const int64_t* keys, uint64_t count);
+  // A lookup that is launched from now on sees this version of the update log, or a later one.
+  uint64_t version() const;
   CacheCounters counters();
   // The cached keys, hottest first.
   std::vector<int64_t> hot_keys();

@@ -93,6 +93,8 @@ Cache::Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int de
 
 Cache::~Cache() = default;
 
+uint64_t Cache::version() const { return admission_->version(); }
+
 CacheCounters Cache::counters() {
   // The kernels count a key that only a store has as absent, before it is fetched.
   const uint64_t fetched = tiered_lookup_ ? tiered_lookup_->fetched() : 0;

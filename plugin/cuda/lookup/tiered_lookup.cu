@@ -1,5 +1,6 @@
 #include <cstring>
 #include <numeric>
+#include <optional>
 
 #include "cuda/kernels/maintenance.cuh"
 #include "cuda/lookup/request_keys.cuh"
@@ -124,12 +125,13 @@ void TieredLookup::gather(const LookupRequest& request, Stream stream, const Lau
   const std::unique_ptr<Scratch, decltype(give_back)> scratch(take_scratch(request.count).release(),
                                                               give_back);
   if (const uint64_t warps = (request.count + kKeysPerWarp - 1) / kKeysPerWarp; warps > 0) {
+    const uint64_t cached_version = cache_.version();
     const LaunchTicket ticket = LaunchTicket::next(warps, kWarpsPerBlock);
     gather_held<<<ticket.blocks, kWarpsPerBlock * kWarpSize, 0, stream>>>(
         cache_.view(), request, ticket, scratch->view.slots, scratch->keys, scratch->numbers);
     check(cudaGetLastError(), "launching a lookup");
     synchronize(stream);
-    fetch_the_rest(*scratch, request.count);
+    fetch_the_rest(*scratch, request.count, cached_version);
   }
   LookupRequest by_number = request;
   by_number.keys = scratch->numbers;
@@ -141,28 +143,43 @@ void TieredLookup::gather(const LookupRequest& request, Stream stream, const Lau
   synchronize(stream);
 }
 
-void TieredLookup::fetch_the_rest(Scratch& scratch, uint64_t count) {
-  std::vector<int64_t> missing, sample;
-  const uint64_t stride = count / kSampledKeys + 1;
-  for (uint64_t i = 0; i < count; ++i) {
-    if (scratch.numbers[i] == kToFetch) missing.push_back(scratch.keys[i]);
-  }
-  for (uint64_t i = 0; i < count; i += stride) {
+// While an update is being applied, the store is a version ahead of the cache. Its rows must not be
+// mixed with gathered ones, so the whole lookup is then answered from the store.
+void TieredLookup::fetch_the_rest(Scratch& scratch, uint64_t count, uint64_t cached_version) {
+  const HostTable& table = cache_.table();
+  std::vector<int64_t> sample;
+  for (uint64_t i = 0; i < count; i += count / kSampledKeys + 1) {
     if (scratch.numbers[i] >= 0) sample.push_back(scratch.keys[i]);
   }
-  cache_.table().note_uses(sample);
-  if (missing.empty()) return;
+  table.note_uses(sample);
 
-  const FetchedRows from_store = cache_.table().fetch(missing);
+  std::vector<uint64_t> positions;
+  std::optional<FetchedRows> from_store;
+  const auto fetch = [&](bool with_gathered) {
+    positions.clear();
+    std::vector<int64_t> keys;
+    for (uint64_t i = 0; i < count; ++i) {
+      if (scratch.numbers[i] != kToFetch && !(with_gathered && scratch.numbers[i] >= 0)) continue;
+      positions.push_back(i);
+      keys.push_back(scratch.keys[i]);
+    }
+    from_store.reset();
+    if (!keys.empty()) from_store.emplace(table.fetch(keys));
+  };
+  const bool is_behind = table.newest_fetched() > cached_version;
+  fetch(is_behind);
+  if (!is_behind && from_store && from_store->version() != cached_version) fetch(true);
+
   const uint64_t row_bytes = scratch.view.row_bytes;
-  uint64_t answered = 0, found = 0;
-  for (uint64_t i = 0; i < count; ++i) {
-    if (scratch.numbers[i] != kToFetch) continue;
-    const std::byte* row = from_store.rows[answered++];
-    scratch.numbers[i] = row ? static_cast<int32_t>(scratch.room + found) : kAbsent;
+  uint64_t found = 0, missed = 0;
+  for (uint64_t n = 0; n < positions.size(); ++n) {
+    const std::byte* row = from_store->rows[n];
+    int32_t& number = scratch.numbers[positions[n]];
+    missed += row && number == kToFetch;
+    number = row ? static_cast<int32_t>(scratch.room + found) : kAbsent;
     if (row) std::memcpy(scratch.fetched_rows + found++ * row_bytes, row, row_bytes);
   }
-  fetched_ += found;
+  fetched_ += missed;
 }
 
 }  // namespace hotrow

@@ -29,7 +29,7 @@ class TieredLookup {
   class Scratch;
 
   std::unique_ptr<Scratch> take_scratch(uint64_t keys);
-  void fetch_the_rest(Scratch& scratch, uint64_t count);
+  void fetch_the_rest(Scratch& scratch, uint64_t count, uint64_t cached_version);
 
   const Cache& cache_;
   std::atomic<uint64_t> fetched_{0};

@@ -77,7 +77,18 @@ def _find_or_compile(lowered: LoweredGraph, gpu: int | None) -> CompiledCode:
     adapter_folder = cached_folder("adapter", (pytorch, adapter.TORCH, on_gpu), build_adapter)
     built = adapter_folder / adapter.adapter_name(on_gpu)
     sources = digest_of_sources(*sorted(_RUNTIMES.glob("[cl]*ing/*.py")))
-    folder = cached_folder("graph", (pytorch, sources, target, fingerprint), compile_graph)
+    folder = cached_folder(
+        "graph",
+        (
+            pytorch,
+            sources,
+            target,
+            fingerprint,
+            os.environ.get("X_SETTINGS"),
+            os.environ.get("X_SMALL"),
+        ),
+        compile_graph,
+    )
     return CompiledCode(built, folder / LIBRARY, CompileRecord.read(folder / RECORD))
 
 

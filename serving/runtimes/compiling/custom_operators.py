@@ -69,6 +69,8 @@ def _position(node: gs.Node, nodes: Sequence[gs.Node]) -> int:
 
 
 class TracedKernels:
+    fuses = True
+
     def __init__(self, lowered: LoweredGraph) -> None:
         self._lowered = lowered
 

@@ -12,7 +12,7 @@ from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_co
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
-from hotrow.serving.runtimes.lowering.linear import LINEAR
+from hotrow.serving.runtimes.lowering.linear import LINEAR, is_small_product
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
@@ -25,6 +25,9 @@ Values = dict[str, Value]
 class Kernels(Protocol):
     """What differs between running a graph and tracing it."""
 
+    fuses: bool
+    """Whether a compiler will fuse neighbouring operators into one kernel."""
+
     def look_up(self, node: gs.Node, calls: Sequence[LookupCall]) -> list[Tensor]:
         """Return each call's rows as a matrix."""
 
@@ -34,6 +37,12 @@ class Kernels(Protocol):
 
     def allow_reading_values(self, node: gs.Node) -> None:
         """Is called before a tensor's values decide a shape or a branch, which needs real ones."""
+
+
+def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"matrices of shapes {list(a.shape)} and {list(b.shape)} do not match")
+    return (a.float().unsqueeze(-2) * b.float().mT.unsqueeze(-3)).sum(-1).to(a.dtype)
 
 
 class Evaluator:
@@ -100,6 +109,10 @@ class Evaluator:
                 arguments.append(self._as_list(node, value))
             else:
                 arguments.append(self.on_device(value))
+        if node.op == "MatMul" and min(each.ndim for each in arguments) > 1:
+            a, b = arguments
+            if a.is_floating_point() and self._writes_as_sum(*b.shape[-2:]):
+                return [_product_as_sum(a, b)]
         found = OPERATORS[node.op](attributes, *arguments)
         return [found] if isinstance(found, Tensor) else found
 
@@ -109,6 +122,10 @@ class Evaluator:
         self._kernels.allow_reading_values(node)
         return value.reshape(-1).tolist()
 
+    def _writes_as_sum(self, depth: object, size: object) -> bool:
+        """On a GPU, a small product costs little more than its launch."""
+        return self._kernels.fuses and self._lowered.on_gpu and is_small_product(depth, size)
+
     def _linear(self, node: gs.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         depth, size, has_relu = (node.attrs[name] for name in ("depth", "size", "relu"))
         if x.shape[-1] != depth:
@@ -116,9 +133,8 @@ class Evaluator:
         rows = x.reshape(-1, depth).to(weight.dtype)
         if depth < weight.shape[1]:
             rows = functional.pad(rows, (0, weight.shape[1] - depth))
-        if size == 1:
-            # The compiler fuses a sum with what follows it, which it cannot do for a product.
-            sums = (rows.float() * weight.float()).sum(1, keepdim=True) + bias.float()
+        if size == 1 or self._writes_as_sum(depth, size):
+            sums = (rows.float()[:, None] * weight.float()).sum(2) + bias.float()
             result = (sums.relu() if has_relu else sums).to(weight.dtype)
         elif has_relu:
             result = self._kernels.linear_relu(rows, weight, bias)

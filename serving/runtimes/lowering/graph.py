@@ -106,7 +106,7 @@ class LoweredGraph:
         self.graph = graph = import_graph(read_self_contained_model(path))
         _check_operators(graph)
         self.keys_by_row = _keys_grouped_by_row(graph) if on_gpu and is_batched else set()
-        fuse_linear_layers(graph, pads=on_gpu and precision != "fp32")
+        fuse_linear_layers(graph, aligns=on_gpu and precision != "fp32")
         if not on_gpu:
             expand_interactions(graph)
         lower_precision(graph, precision, self_casting=[LINEAR])

@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from hotrow.graph_surgery.ir.nodes import (
+    FLOAT32,
     INTERACTION,
     PADDING_COLUMN,
     add_node,
@@ -19,6 +20,7 @@ LINEAR = "Linear"
 """Our operator for the fused layer. Its inputs are x, a weight [out, in] and a bias."""
 # In 16 bits, cuBLAS has its fast kernels only for rows whose length is a multiple of this.
 _ALIGNMENT = 8
+_LARGEST_SMALL_WEIGHT = int(__import__("os").environ.get("X_SMALL", 512))
 
 
 def _as_bias(tensor: gs.Tensor, size: int) -> NDArray[Any] | None:
@@ -39,12 +41,12 @@ def _affine_form(norm: gs.Node, size: int) -> tuple[NDArray[Any], NDArray[Any]] 
     return factor, shift - mean * factor
 
 
-def _fuse(graph: gs.Graph, node: gs.Node, pads: bool) -> None:
+def _fuse(graph: gs.Graph, node: gs.Node) -> None:
     weight = constant_value(node.inputs[1])
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32 or node.attrs.get("transA"):
         return
     weight = (weight if node.attrs.get("transB") else weight.T) * node.attrs.get("alpha", 1.0)
-    x, output, (size, depth) = node.inputs[0], node.outputs[0], weight.shape
+    x, output, size = node.inputs[0], node.outputs[0], len(weight)
     bias = np.zeros(size, np.float32)
     if len(node.inputs) > 2 and not node.inputs[2].is_empty():
         if (given := _as_bias(node.inputs[2], size)) is None:
@@ -62,26 +64,75 @@ def _fuse(graph: gs.Graph, node: gs.Node, pads: bool) -> None:
         weight, bias, output = weight * factor[:, None], bias * factor + shift, norm.outputs[0]
     if relu := only_consumer(graph, output, "Relu"):
         output = relu.outputs[0]
+    _add_layer(graph, x, weight, bias, output, has_relu=relu is not None)
 
-    # A layer with one output is computed as a sum, which needs no alignment.
-    more_rows, more_columns = (-n % _ALIGNMENT if pads and size > 1 else 0 for n in (size, depth))
-    if (interaction := producer(x, INTERACTION)) and only_consumer(graph, x, node.op):
+
+def _add_layer(
+    graph: gs.Graph,
+    x: gs.Tensor,
+    weight: NDArray[Any],
+    bias: NDArray[Any],
+    output: gs.Variable,
+    *,
+    has_relu: bool,
+) -> None:
+    output.dtype, (size, depth) = FLOAT32, weight.shape
+    constants = [np.ascontiguousarray(each, FLOAT32) for each in (weight, bias)]
+    add_node(graph, LINEAR, [x, *constants], output, depth=depth, size=size, relu=has_relu)
+
+
+def _merge_siblings(graph: gs.Graph) -> None:
+    """Layers that read one tensor, such as experts or attention's projections, become one."""
+    groups: dict[object, list[gs.Node]] = {}
+    for node in graph.nodes:
+        if node.op == LINEAR and node.attrs["size"] > 1:
+            key = (node.inputs[0].name, node.attrs["depth"], node.attrs["relu"])
+            groups.setdefault(key, []).append(node)
+    for first, *others in (group for group in groups.values() if len(group) > 1):
+        layers = [first, *others]
+        outputs = [layer.outputs[0] for layer in layers]
+        weight, bias = (np.concatenate([n.inputs[i].values for n in layers]) for i in (1, 2))
+        merged = gs.Variable(f"{outputs[0].name}/merged")
+        _add_layer(graph, first.inputs[0], weight, bias, merged, has_relu=first.attrs["relu"])
+        for layer in layers:
+            layer.outputs.clear()
+        attributes = {"axis": -1, "split": [layer.attrs["size"] for layer in layers]}
+        graph.nodes.append(gs.Node("Split", None, attributes, [merged], outputs))
+
+
+def _align(graph: gs.Graph, layer: gs.Node) -> None:
+    x, weight, bias = layer.inputs
+    more_rows, more_columns = (-size % _ALIGNMENT for size in weight.values.shape)
+    if (interaction := producer(x, INTERACTION)) and only_consumer(graph, x, LINEAR):
         # The interaction writes the padding itself, which saves a copy.
         padding = [PADDING_COLUMN] * more_columns
         interaction.attrs["columns"] = [*interaction.attrs["columns"], *padding]
-        depth += more_columns
-    weight = np.pad(weight, ((0, more_rows), (0, more_columns))).astype(np.float32, order="C")
-    bias = np.pad(bias, (0, more_rows)).astype(np.float32)
-    output.dtype = weight.dtype
-    add_node(graph, LINEAR, [x, weight, bias], output, depth=depth, size=size, relu=bool(relu))
+        layer.attrs["depth"] += more_columns
+    weight.values = np.pad(weight.values, ((0, more_rows), (0, more_columns)))
+    bias.values = np.pad(bias.values, (0, more_rows))
 
 
-def fuse_linear_layers(graph: gs.Graph, *, pads: bool) -> None:
-    """With `pads`, weights get rows and columns of zeros that align them for a GPU."""
+def is_small_product(depth: object, size: object) -> bool:
+    """Whether a product is better written as a sum, which the compiler fuses with its neighbours.
+
+    `depth` is the length of each sum, and `size` the number of columns. Either may be symbolic.
+    """
+    if not (isinstance(depth, int) and isinstance(size, int)):
+        return False
+    return size == 1 or depth * size <= _LARGEST_SMALL_WEIGHT
+
+
+def fuse_linear_layers(graph: gs.Graph, *, aligns: bool) -> None:
+    """With `aligns`, weights get the rows and columns of zeros that suit a GPU in 16 bits."""
     for node in [node for node in graph.nodes if node.op in ("MatMul", "Gemm")]:
         if not isinstance(node.inputs[0], gs.Constant):
-            _fuse(graph, node, pads)
+            _fuse(graph, node)
+    graph.cleanup()
+    _merge_siblings(graph)
     graph.cleanup().toposort()
+    for node in graph.nodes if aligns else ():
+        if node.op == LINEAR and not is_small_product(node.attrs["depth"], node.attrs["size"]):
+            _align(graph, node)
 
 
 def narrow_linear_weights(graph: gs.Graph) -> None:

@@ -58,6 +58,8 @@ class LookupCall:
 class EagerKernels:
     """Calls the native lookups from Python, on PyTorch's current stream."""
 
+    fuses = False
+
     def __init__(self, tables: Sequence[Table], device: int | None) -> None:
         self._tables, self._device = tables, device
         self._interactions: dict[int, _native.Interaction] = {}

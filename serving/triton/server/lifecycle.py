@@ -72,7 +72,7 @@ def _table_folders(deployment: Deployment) -> set[Path]:
 
 class Models:
     def __init__(self, repository: Repository, triton: Triton) -> None:
-        self._repository, self._triton = repository, triton
+        self.repository, self._triton = repository, triton
         self._serving: dict[str, _Version] = {}
         self._replaced: dict[str, list[_Version]] = {}
         self._last_numbers: dict[str, int] = {}
@@ -143,7 +143,7 @@ class Models:
         del self._serving[name]
         self._replaced.pop(name, None)
         self._retire(version)
-        self._repository.remove_model(name)
+        self.repository.remove_model(name)
 
     def close(self) -> None:
         while self._serving:
@@ -158,11 +158,11 @@ class Models:
         name, settings = deployment.name, deployment.settings
         number = max(self._last_numbers.get(name, 0) + 1, settings.version)
         self._last_numbers[name] = number
-        view, own_folders = self._repository.view(name, number), _table_folders(deployment)
+        view, own_folders = self.repository.view(name, number), _table_folders(deployment)
         folders = old.table_folders if old and deployment.frozen_tables else own_folders
         with contextlib.ExitStack() as resources:
-            resources.callback(self._repository.remove_version, name, number)
-            self._repository.add(deployment, number)
+            resources.callback(self.repository.remove_version, name, number)
+            self.repository.add(deployment, number)
             tables = open_model_tables(view / CONFIG, deployment.model.model)
             resources.callback(tables.clear)
             for unused in own_folders - folders:
@@ -181,9 +181,9 @@ class Models:
         name, old = deployment.name, self._serving.get(deployment.name)
         with contextlib.ExitStack() as undo:
             if old:
-                undo.callback(self._repository.point_at, old.deployment, old.number)
+                undo.callback(self.repository.point_at, old.deployment, old.number)
             else:
-                undo.callback(self._repository.remove_model, name)
+                undo.callback(self.repository.remove_model, name)
             new = self._prepare(deployment, old)
             undo.enter_context(new.resources)
             try:

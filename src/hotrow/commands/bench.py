@@ -9,6 +9,8 @@ Suite = Literal[
     "all",
     "lookup",
     "dlrm",
+    "zoo",
+    "backend",
     "host",
     "convert",
     "memory",

@@ -7,6 +7,7 @@ from hotrow.plugin import _native
 from support.gpu import look_up, poisoned
 from support.tables import STORAGES, assert_same_bits, make_case
 from support.updates import Mirror, other_processes
+from support.waiting import eventually
 
 pytestmark = pytest.mark.gpu
 FOUR_PLACES = {
@@ -77,9 +78,9 @@ def test_processes_share_the_warm_rows_and_outlive_their_holder(tmp_path):
         assert other.ask("table.cache(0).counters().misses") == 0
 
 
-def test_without_peer_access_every_gpu_has_a_replica(tmp_path, capfd):
+def test_without_peer_access_every_gpu_has_a_replica(tmp_path, caplog):
     case = make_case(tmp_path, 5000, placement="partitioned", deployed_device_list=[0, 99])
     cache = case.open().cache(0)
     assert (cache.plan.capacity, cache.plan.warm_rows) == (1000, 0)
-    assert "GPU 0 has no peer access to GPU 99" in capfd.readouterr().err
+    eventually(lambda: "GPU 0 has no peer access to GPU 99" in caplog.text)
     assert_same_bits(through(cache, case.keys), case.rows)

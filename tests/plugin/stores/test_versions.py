@@ -179,7 +179,7 @@ def test_a_deleted_log_leaves_none_of_its_rows_behind(tmp_path, version):
     check(case.open(), case)
 
 
-def test_a_lookup_sees_all_of_a_delta_or_none_and_never_goes_back(tmp_path, database):
+def test_a_lookup_sees_all_of_a_delta_or_none_and_never_goes_back(tmp_path, database, device):
     keys = np.arange(6000)
     case = with_stores(make_case(tmp_path, keys=keys, **SMALL_TIER), **database.sections)
     hotrow.write_table(tmp_path / "table", keys, np.zeros((len(keys), 16)))
@@ -190,7 +190,7 @@ def test_a_lookup_sees_all_of_a_delta_or_none_and_never_goes_back(tmp_path, data
     def check_lookups():
         while not done.is_set():
             for some in (keys, keys[:10]):  # Host memory holds the first few.
-                rows = table.lookup(some)
+                rows = table.lookup(some, device)
                 assert seen[-1] <= rows.min() == rows.max()
                 seen.append(rows.min())
 

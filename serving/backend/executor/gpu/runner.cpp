@@ -21,7 +21,7 @@ namespace hotrow::executor {
 namespace {
 
 // A smaller batch costs no less, unless its rows are sequences.
-constexpr int64_t kSmallestBucket = 32, kSmallestBucketOfSequences = 2;
+constexpr int64_t kSmallestBucket = 32;
 // Above this size, padding to a power of two would waste time, so there are buckets in between.
 constexpr int64_t kLargestCoarseBucket = 256;
 // Where axes other than the batch vary, a shape gets a graph once it recurs, while there is room.
@@ -77,11 +77,11 @@ class GpuRunner final : public Runner {
   }
 
   int64_t padded_rows(int64_t rows) const override {
-    if (!can_capture_) return rows;
-    int64_t bucket = has_free_axes_ ? kSmallestBucketOfSequences : kSmallestBucket;
+    if (!can_capture_) return Runner::padded_rows(rows);
+    int64_t bucket = has_free_axes_ ? kFewestRows : kSmallestBucket;
     while (bucket < rows) bucket *= 2;
     if (bucket > kLargestCoarseBucket && bucket / 4 * 3 >= rows) bucket = bucket / 4 * 3;
-    return std::max(rows, std::min(bucket, program_.max_size));
+    return std::max(Runner::padded_rows(rows), std::min(bucket, program_.max_size));
   }
 
   void place(Tensors& inputs) override {
