@@ -31,16 +31,17 @@ def own_state(tmp_path_factory):
     """The notes of which engines were built here stay out of the user's home."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-        patch.setenv("HOTROW_COMPILE", "0")  # The `compiling` fixture turns it on.
+        # Compiling takes long, so only tests with the `compiling` fixture do it, unless the caller
+        # asks for more. What has been compiled is kept for the next run.
+        patch.setenv("HOTROW_COMPILE", os.environ.get("HOTROW_COMPILE", "0"))
+        patch.setenv("XDG_CACHE_HOME", str(TESTS.parent / "build" / "cache"))
         patch.delenv("HOTROW_TRUST", raising=False)
         yield
 
 
 @pytest.fixture
 def compiling(monkeypatch):
-    """Compile for the torch runtime. That takes long, so the result is kept in build/."""
     monkeypatch.setenv("HOTROW_COMPILE", "1")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(TESTS.parent / "build" / "cache"))
 
 
 def pytest_runtest_setup(item):

@@ -57,19 +57,30 @@ class Counter {
   Series* series_;
 };
 
-// A constant that is on the port for as long as this exists.
+// A gauge is on the port for as long as it exists. If Triton's metrics are off, it does nothing.
 class Gauge {
  public:
-  Gauge(const std::string& name, const char* description, const Labels& labels, double value)
-      : series_(new_series(MetricKind::kGauge, name, description, labels)) {
-    call_checked("TRITONSERVER_MetricSet", series_, value);
+  Gauge(const std::string& name, const char* description, const Labels& labels, double value) {
+    try {
+      series_ = new_series(MetricKind::kGauge, name, description, labels);
+    } catch (const Error&) {
+      return;
+    }
+    set(value);
   }
-  ~Gauge() { call<Failure*>("TRITONSERVER_MetricDelete", series_); }
+  ~Gauge() {
+    if (series_) call<Failure*>("TRITONSERVER_MetricDelete", series_);
+  }
   Gauge(const Gauge&) = delete;
   Gauge& operator=(const Gauge&) = delete;
 
+  void set(double value) const {
+    static const auto assign = find_function<Failure*, Series*, double>("TRITONSERVER_MetricSet");
+    if (series_) assign(series_, value);
+  }
+
  private:
-  Series* series_;
+  Series* series_ = nullptr;
 };
 
 // Counts a request that an overloaded model has refused.

@@ -13,7 +13,7 @@
 #include <exception>
 #include <stdexcept>
 
-#include "executor/session.h"
+#include "backend/executor/session.h"
 
 #ifdef HOTROW_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>

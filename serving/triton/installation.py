@@ -22,6 +22,7 @@ PRIVATE_SITES = Path(sys.prefix, "share", "hotrow")
 _PRIVATE_SITE = PRIVATE_SITES / "triton"
 _IN_WHEEL = Path("pytriton", "tritonserver")
 _STUB = "triton_python_backend_stub"
+_OUR_BACKEND = Path(backend.__file__).parent
 IMAGE_BACKENDS = [Path("/opt/tritonserver/backends", name) for name in ("python", "tensorrt")]
 """The other backends that we use, where NVIDIA's images have them."""
 
@@ -29,7 +30,7 @@ IMAGE_BACKENDS = [Path("/opt/tritonserver/backends", name) for name in ("python"
 def link_backends(folder: Path, others: list[Path]) -> None:
     """Whole folders are linked, since Triton refuses a library that lies outside its backend's."""
     folder.mkdir()
-    links = {other.name: other for other in others} | {"hotrow": Path(backend.__file__).parent}
+    links = {other.name: other for other in others} | {"hotrow": _OUR_BACKEND}
     for name, target in links.items():
         (folder / name).symlink_to(target)
 

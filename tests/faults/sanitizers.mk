@@ -1,6 +1,6 @@
 # A sanitised copy of plugin/core is preloaded into pytest, where its symbols take the place of the
-# installed library's. test_sanitizers.py checks that they do. A copy of plugin/triton is preloaded
-# into a real Triton.
+# installed library's. test_sanitizers.py checks that they do. Copies of plugin/triton and of the
+# backend run in a real Triton.
 
 SANITIZERS := address thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -25,18 +25,19 @@ TESTS_address := $(THREADED_TESTS) tests/faults/test_fuzzing.py tests/faults/tes
 
 CORE := $(wildcard plugin/core/*/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
-IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) plugin/core/base/log.cpp \
+IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
+BACKEND := $(wildcard serving/backend/executor/*.cpp serving/backend/triton/*.cpp)
 JSON_HEADERS = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")/nlohmann_json/include
 
 .PHONY: sanitize sanitized-builds $(SANITIZERS:%=sanitize-%)
 sanitize: $(SANITIZERS:%=sanitize-%)
 
 define SANITIZED_BUILD
-build/$1/%.o: %.cpp $$(filter plugin/%.h,$$(NATIVE)) | build/cmake/build.ninja
+build/$1/%.o: %.cpp $$(filter %.h,$$(NATIVE)) | build/cmake/build.ninja
 	@mkdir -p $$(@D)
 	@$$(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -D_GLIBCXX_ASSERTIONS \
-		$$(SANITIZE_$1) -Iplugin -Ibuild/cmake/generated -isystem $$(JSON_HEADERS) -c $$< -o $$@
+		$$(SANITIZE_$1) -Iplugin -Iserving -Ibuild/cmake/generated -isystem $$(JSON_HEADERS) -c $$< -o $$@
 
 build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) -Wl,--version-script=plugin/exports.map $$^ -o $$@
@@ -44,16 +45,21 @@ build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 build/$1/libtriton_parts.so: $$(IN_TRITON:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) $$^ -o $$@
 
+build/$1/libtriton_hotrow.so: $$(BACKEND:%.cpp=build/$1/%.o)
+	@$$(CXX) -shared $$(SANITIZE_$1) -Wl,-z,nodelete $$^ -o $$@
+
 # Starts the sanitizer first. Started from p11-kit's constructor, it breaks glibc's locale lock, and
 # Triton may then hang at exit.
 build/$1/libfirst.so: | build/$1/libcore.so
 	@$$(CXX) -shared -fPIC $$(SANITIZE_$1) -Wl,-z,initfirst -x c++ /dev/null -o $$@
 
-sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so
+sanitized-builds sanitize-$1: build/$1/libcore.so build/$1/libfirst.so build/$1/libtriton_parts.so \
+		build/$1/libtriton_hotrow.so
 sanitize-$1: | dev-setup
 	@$$(SANITIZED) HOTROW_TEST_SANITIZER=$1 LD_PRELOAD="$$(RUNTIME_$1) $$(CURDIR)/$$<" \
 		$$(QUIET_PYTEST) --capture=sys $$(TESTS_$1)
-	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) $$(abspath $$(wordlist 2,3,$$^))" \
+	@$$(SANITIZED) HOTROW_TEST_IN_TRITON="$$(RUNTIME_$1) \
+		$$(abspath $$(addprefix build/$1/,libfirst.so libcore.so libtriton_parts.so))" \
 		$$(QUIET_PYTEST) tests/faults/test_sanitized_triton.py
 endef
 $(foreach sanitizer,$(SANITIZERS),$(eval $(call SANITIZED_BUILD,$(sanitizer))))

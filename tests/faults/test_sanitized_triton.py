@@ -1,4 +1,4 @@
-"""Under `make sanitize`: the gate and the counters, sanitised, inside a real Triton under load."""
+"""Under `make sanitize`: the backend, the gate and the counters, in a real Triton under load."""
 
 import os
 from pathlib import Path
@@ -23,6 +23,7 @@ def library(monkeypatch):
     if not (paths := list(map(Path, os.environ.get("HOTROW_TEST_IN_TRITON", "").split()))):
         pytest.skip("runs under `make sanitize`")
     monkeypatch.setattr("hotrow.serving.triton.server.launch.preloaded_libraries", lambda: paths)
+    monkeypatch.setattr("hotrow.serving.triton.installation._OUR_BACKEND", paths[-1].parent)
     # Triton is not instrumented, so its own atomics would pass for races.
     monkeypatch.setenv(
         "TSAN_OPTIONS", f"{os.environ['TSAN_OPTIONS']}:ignore_noninstrumented_modules=1"
@@ -30,7 +31,8 @@ def library(monkeypatch):
     return paths[-1]
 
 
-def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path):
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path, runtime, compiling):
     def call(client):
         try:
             np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], TABLE[KEYS])
@@ -42,10 +44,12 @@ def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path):
         return sum(sample.value for sample in scrape(server.address) if sample.name == name)
 
     bundle = Bundle.open(lookup_bundle(tmp_path, TABLE))
-    overrides = ServeOverrides("onnxruntime").with_settings(max_queue=2)
+    overrides = ServeOverrides(runtime).with_settings(max_queue=4, instances=2, queue_delay_us=2000)
     options = ServeOptions(Address.unused(), overrides, verbose=True, drain_seconds=10)
     with serving([bundle], options) as server:
-        assert str(library) in Path(f"/proc/{server.triton.process.pid}/maps").read_text()
+        mapped = Path(f"/proc/{server.triton.process.pid}/maps").read_text()
+        assert str(library) in mapped
+        assert str(library.with_name("libtriton_hotrow.so")) in mapped
         http, grpc = (
             hotrow.Client(url, retries=0, join_calls=False)
             for url in (server.address.url, server.address.grpc_url)

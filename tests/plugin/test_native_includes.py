@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-PLUGIN = Path(__file__).parents[2] / "plugin"
+ROOT = Path(__file__).parents[2]
 # From the lowest layer to the highest.
 LAYERS = [
     "core/base",
@@ -20,12 +20,25 @@ LAYERS = [
     "triton/gate",
     "tensorrt",
     "bindings",
+    "backend/executor",
+    "backend/triton",
+    "backend",
 ]
-SOURCES = [path for path in PLUGIN.rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu")]
+SOURCES = [
+    path
+    for folder in ("plugin", "serving")
+    for path in (ROOT / folder).rglob("*")
+    if path.suffix in (".h", ".cpp", ".cuh", ".cu")
+]
 
 
 def folder_of(source):
-    return source.parent.relative_to(PLUGIN).as_posix()
+    return layer_of("/".join(source.parent.relative_to(ROOT).parts[1:]))
+
+
+def layer_of(folder):
+    """The executor's GPU files are a part of it that is left out of a build without CUDA."""
+    return {"backend/executor/gpu": "backend/executor"}.get(folder, folder)
 
 
 def test_every_folder_has_a_layer():
@@ -34,13 +47,13 @@ def test_every_folder_has_a_layer():
 
 def test_no_include_leads_to_a_higher_layer():
     includes = [
-        (source, folder)
+        (source, layer_of(folder))
         for source in SOURCES
         for folder in re.findall(r'^#include "(.+)/[^/]+"', source.read_text(), re.M)
     ]
     assert includes
     upward = [
-        f"{source.relative_to(PLUGIN)} includes from {folder}"
+        f"{source.relative_to(ROOT)} includes from {folder}"
         for source, folder in includes
         if LAYERS.index(folder) > LAYERS.index(folder_of(source))
     ]

@@ -13,7 +13,7 @@ from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
-from hotrow.serving.runtimes.torch import open_torch_runtime
+from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.logs import criteo_test_rows
 
@@ -22,9 +22,15 @@ def first(inputs, rows):
     return {name: np.resize(array, (rows, *array.shape[1:])) for name, array in inputs.items()}
 
 
-def test_torch_matches_onnxruntime_at_any_batch_size_from_any_thread(bundle, device):
+@pytest.mark.parametrize("compiles", ["0", "1"], ids=["eager", "compiled"])
+def test_torch_matches_onnxruntime_at_any_batch_size_from_any_thread(
+    bundle, device, compiles, monkeypatch
+):
+    monkeypatch.setenv("HOTROW_COMPILE", compiles)
     opened = Bundle.open(bundle)
-    runtime, reference = open_torch_runtime(opened, device, "fp32"), hotrow.load(bundle, "onnxruntime")
+    runtime = open_torch_runtime(opened, device, "fp32")
+    assert isinstance(runtime, CompiledRuntime) == (compiles == "1")
+    reference = hotrow.load(bundle, "onnxruntime")
     batches = [first(draw_inputs(opened), rows) for rows in (0, 1, 32, 33, 1024, 2500, 5)]
     with ThreadPoolExecutor(4) as pool:
         for inputs, found in zip(batches, pool.map(runtime.predict, batches), strict=True):
@@ -53,17 +59,18 @@ def test_what_was_asked_for_never_falls_back(bundle, choice, no_gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", ["2", "L"], ids=["captured", "eager"])
-def test_a_converted_models_counters_leave_out_the_padding(tmp_path, length):
+@pytest.mark.parametrize("length", ["2", "L"], ids=["fixed", "free"])
+def test_a_converted_models_counters_leave_out_the_padding(tmp_path, length, compiling):
     text = f"""(int64[N, {length}] k) => (float[N, {length}, 8] y) {{
         a = Gather(t, k) b = Gather(u, k) y = Add(a, b) }}"""
     t, u, keys = weights(50, 8), weights(60, 8), np.arange(-5, 5).reshape(5, 2)
     bundle, _ = to_bundle(save_model(tmp_path, text, t=t, u=u))
     runtime = hotrow.load(bundle, "torch", device=0)
-    assert_close(runtime.predict({"k": keys}), {"y": t[keys] + u[keys]})
+    for _ in range(3):  # Launched directly, captured, and replayed.
+        assert_close(runtime.predict({"k": keys}), {"y": t[keys] + u[keys]})
     for table in open_tables(Bundle.open(bundle)):
         counters = table.cache(0).counters()
-        assert (counters.hits + counters.misses, counters.absent) == (10, 0)
+        assert (counters.hits + counters.misses, counters.absent) == (30, 0)
 
 
 @pytest.mark.gpu

@@ -18,6 +18,10 @@ from support.cli import COMMAND
 from support.graphs import save_model, to_bundle, weights
 
 SMALL_TABLE = weights(5, 4)
+IN_ROCKSDB = {
+    "volatile_db": {"num_partitions": 1, "overflow_margin": 10},
+    "persistent_db": {"type": "rocks_db", "path": "../rocksdb"},
+}
 
 
 def lookup_bundle(folder, table, scale=1, name="m"):

@@ -93,7 +93,8 @@ class ServedModel {
  public:
   explicit ServedModel(const Settings& settings)
       : model_(executor::Model::open(settings.program(), settings.tables(), settings.devices())),
-        scheduler_(settings.name, *model_, start_workers(*model_, settings), settings.policy()) {
+        scheduler_(settings.name, settings.version, *model_, start_workers(*model_, settings),
+                   settings.policy()) {
     for (const executor::Table& table : model_->tables()) publish_table(settings, table);
   }
 

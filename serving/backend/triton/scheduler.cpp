@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/executor/nvtx.h"
-#include "triton/series.h"
 
 namespace hotrow::triton {
 namespace {
@@ -20,12 +19,14 @@ int64_t milliseconds(Clock::duration duration) {
 
 }  // namespace
 
-Scheduler::Scheduler(std::string name, const executor::Model& model,
+Scheduler::Scheduler(std::string name, uint64_t version, const executor::Model& model,
                      std::vector<PlacedWorker> workers, QueuePolicy policy)
     : name_(std::move(name)),
       model_(model),
       workers_(std::move(workers)),
-      policy_(std::move(policy)) {
+      policy_(std::move(policy)),
+      waiting_gauge_("hotrow_requests_waiting", "Requests in the queue",
+                     {{"model", name_}, {"version", std::to_string(version)}}, 0) {
   for (const PlacedWorker& placed : workers_) idle_.push_back(&placed);
   expiry_thread_ = std::thread([this] { keep_expiring(); });
 }
@@ -204,6 +205,7 @@ void Scheduler::run(const PlacedWorker& placed, Call* const* calls, size_t count
 void Scheduler::keep_expiring() {
   std::unique_lock lock(mutex_);
   while (!stopping_.wait_for(lock, kExpiryInterval, [&] { return is_stopping_; })) {
+    waiting_gauge_.set(waiting_.size());
     const Clock::time_point now = Clock::now();
     Calls late;
     for (auto next = waiting_.begin(); next != waiting_.end();) {

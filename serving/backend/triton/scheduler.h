@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "backend/triton/call.h"
+#include "triton/series.h"
 
 namespace hotrow::triton {
 
@@ -38,8 +39,8 @@ struct PlacedWorker {
 
 class Scheduler {
  public:
-  Scheduler(std::string name, const executor::Model& model, std::vector<PlacedWorker> workers,
-            QueuePolicy policy);
+  Scheduler(std::string name, uint64_t version, const executor::Model& model,
+            std::vector<PlacedWorker> workers, QueuePolicy policy);
   ~Scheduler();
 
   // Queues the request, or refuses it at once.
@@ -68,6 +69,8 @@ class Scheduler {
   const executor::Model& model_;
   const std::vector<PlacedWorker> workers_;
   const QueuePolicy policy_;
+  // Triton's own count of pending requests leaves out those that a backend has taken.
+  const Gauge waiting_gauge_;
 
   std::mutex mutex_;
   std::condition_variable arrived_, stopping_;

@@ -30,7 +30,8 @@ def build_adapter(folder: Path, on_gpu: bool) -> None:
     compiler, name = os.environ.get("CXX", "g++"), adapter_name(on_gpu)
     command = [
         *(compiler, "-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden"),
-        *(f"-isystem{TORCH}/include", str(SOURCES[0]), "-o", str(folder / name)),
+        *(f"-isystem{TORCH}/include", f"-I{_BACKEND.parent}"),
+        *(str(SOURCES[0]), "-o", str(folder / name)),
         # Compiled code names the adapter, and finds it because it is already loaded.
         f"-Wl,-soname,{name}",
         # Loading the adapter loads all of PyTorch that compiled code needs.

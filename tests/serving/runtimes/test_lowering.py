@@ -1,4 +1,4 @@
-"""Each operator of the torch runtime against ONNX Runtime; on a GPU, through a captured graph."""
+"""Each operator of the torch runtime against ONNX Runtime, without compiling."""
 
 import re
 
@@ -11,133 +11,15 @@ from hotrow.serving.runtimes.lowering.operators import OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT
 from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
-
-CONSTANTS = {
-    "t": weights(20, 6),
-    "w": weights(6, 5),
-    "b": weights(5),
-    "square": weights(18, 18),
-    "three": np.abs(weights(3)),
-    "low": np.float32(-0.5),
-    "high": np.float32(0.7),
-    "seven": np.int64(7),
-    "zero": [0],
-    "one": [1],
-    "last": [-1],
-    "far": [-(2**63)],
-    "back": [-2],
-    "sizes": [2, 4],
-    "rest": [0, -1],
-    "step": np.float32(0.01),
-    "zeros": np.int8([0, 3, -100]),
-    "two": [2],
-    "axis": np.int64(1),
-    "twenty": np.int64(20),
-    "levels": np.float32([-1, 3]),
-    "repeats": [1, 2, 3],
-    "six": weights(6),
-    "kernel": weights(4, 3, 2),
-    "pads": [0, 1, 2, 0, 0, 1],
-    "picks": [[-1, 0], [2, 2]],
-}
-# Each has x [N, 3, 6] and k [N, 3] to work on.
-CASES = [
-    *(
-        (f"y = {op}(x)", 3)
-        for op in [
-            *("Abs", "Erf", "Exp", "Neg", "Relu", "Sigmoid", "Tanh", "Identity", "Dropout"),
-            *("Ceil", "Floor", "Round", "Sign", "Sin", "Cos", "Elu", "Selu", "Softplus"),
-            *("HardSigmoid", "LogSoftmax", "LpNormalization", "Trilu"),
-            *("GlobalAveragePool", "GlobalMaxPool"),
-        ]
-    ),
-    *((f"a = Exp(x) y = {op}(a)", 3) for op in ["Log", "Sqrt", "Reciprocal"]),
-    *(
-        (f"a = Exp(x) y = {op}(a, x)", 3)
-        for op in ["Add", "Sub", "Mul", "Pow", "Min", "Max", "Sum", "Mean"]
-    ),
-    *(
-        (f"c = {op}(k, seven) y = Cast<to = 1>(c)", 2)
-        for op in ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
-    ),
-    (
-        "a = Less(x, high) c = Not(a) d = Less(x, low) "
-        "e = Or(c, d) f = And(e, a) y = Where(f, x, low)",
-        3,
-    ),
-    ("n = Neg(k) q = Div(n, seven) f = Cast<to = 1>(q) y = Div(f, high)", 2),
-    ("y = LeakyRelu<alpha = 0.2>(x)", 3),
-    ("y = Clip(x, low, high)", 3),
-    ("y = Clip(x, , high)", 3),
-    ("y = Softmax<axis = 1>(x)", 3),
-    ("y = BatchNormalization(x, three, three, three, three)", 3),
-    ("y = ReduceSum<keepdims = 0>(x, one)", 2),
-    ("y = ReduceMean<axes = [1, 2]>(x)", 3),
-    ("y = ReduceMax<axes = [-1], keepdims = 0>(x)", 2),
-    ("y = Reshape(x, rest)", 2),
-    ("y = Transpose<perm = [0, 2, 1]>(x)", 3),
-    ("u = Unsqueeze(x, last) y = Squeeze(u, last)", 3),
-    ("p, q = Split<axis = 2>(x, sizes) y = Concat<axis = 2>(q, p)", 3),
-    ("p, q, r = Split<axis = 1>(x) y = Sub(p, r)", 3),
-    ("y = Slice(x, one, last, last)", 3),
-    ("y = Slice(x, last, far, last, back)", 3),
-    ("y = Gather<axis = 1>(x, picks)", 4),
-    ("s = Shape(x) c = ConstantOfShape<value = float[1] {2}>(s) y = Mul(x, c)", 3),
-    ("s = Shape(x) m = ReduceSum(x, one) y = Expand(m, s)", 3),
-    ("s = Shape(x) n = Gather(s, zero) c = Concat<axis = 0>(n, last) y = Reshape(x, c)", 2),
-    ("m = MatMul(x, w) a = Add(b, m) y = Relu(a)", 3),
-    ("m = MatMul(x, w) r = Relu(m) y = Add(m, r)", 3),
-    ("u = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, u)", 3),
-    ("f = Flatten(x) y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(f, square, low)", 2),
-    ("f = Flatten(x) y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(f, square, f)", 2),
-    *(
-        (f"y = {op}<axes = [1, -1], keepdims = 0>(x)", 1)
-        for op in ["ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMin", "ReduceSumSquare"]
-    ),
-    ("y = ReduceProd<axes = [1], keepdims = 0>(x)", 2),
-    ("a = ArgMax<axis = 2>(x) y = GatherElements<axis = 2>(x, a)", 3),
-    ("r = Relu(x) a = ArgMin<axis = 1, select_last_index = 1>(r) y = CastLike(a, x)", 3),
-    ("r = Relu(x) v, i = TopK<largest = 0>(r, two) f = Cast<to = 1>(i) y = Add(v, f)", 3),
-    ("a = ArgMax<axis = 1, keepdims = 1>(k) y = GatherND<batch_dims = 1>(x, a)", 2),
-    ("a = Log(x) n = IsNaN(a) d = Less(x, high) c = Xor(n, d) y = Cast<to = 1>(c)", 3),
-    ("n = Neg(k) m = Mod(n, seven) f = Cast<to = 1>(m) y = Mod<fmod = 1>(f, high)", 2),
-    ("y = CumSum<exclusive = 1, reverse = 1>(x, axis)", 3),
-    ("y = OneHot<axis = 1>(k, twenty, levels)", 3),
-    ("q = QuantizeLinear(x, step) y = DequantizeLinear(q, step)", 3),
-    ("q = QuantizeLinear(x, three, zeros) y = DequantizeLinear(q, three, zeros)", 3),
-    ("u = Transpose(w) m = MatMul(x, w) y = MatMul(m, u)", 3),
-    ("y = Tile(x, repeats)", 3),
-    ("y = PRelu(x, six)", 3),
-    ('y = Gelu<approximate = "tanh">(x)', 3),
-    ("y = LayerNormalization(x, six, six)", 3),
-    ('y = Einsum<equation = "bld,bmd->blm">(x, x)', 3),
-    ("y = Conv<pads = [2, 0], strides = [2]>(x, kernel)", 3),
-    ('y = Conv<auto_pad = "SAME_LOWER">(x, kernel)', 3),
-    ("y = MaxPool<kernel_shape = [3], pads = [1, 0], strides = [2]>(x)", 3),
-    ("y = Pad(x, pads, high)", 3),
-    *((f'y = Pad<mode = "{mode}">(x, pads)', 3) for mode in ["edge", "reflect"]),
-    ("y = Gather<axis = 2>(x, axis)", 2),
-    # The next two depend on the batch's size or its values, so they are never padded or captured.
-    ("n = Size(k) r = Range(axis, n, axis) s = Cast<to = 1>(r) m = ReduceSum(s) y = Mul(x, m)", 3),
-    ("n = ReduceMax<keepdims = 0>(k) r = Range(axis, n, axis) y = Cast<to = 1>(r)", 1),
-]
+from support.operator_cases import CASES, CONSTANTS, UNBATCHED_CASES, save_case
 
 
 def build(folder, body, rank):
-    shape = ", ".join(["N", *"ABC"[: rank - 1]])
-    outputs = f"float[{shape}] y, float[N, 3, 6] x"
-    text = f"(int64[N, 3] k) => ({outputs}) {{ x = Gather(t, k) {body} }}"
-    used = set(re.findall(r"\w+", text))
-    source = save_model(
-        folder,
-        text,
-        20 if "Gelu" in body else 17,
-        **{n: c for n, c in CONSTANTS.items() if n in used},
-    )
+    source = save_case(folder, body, rank)
     return source, Bundle.open(to_bundle(source)[0])
 
 
-@pytest.mark.parametrize(("body", "rank"), CASES)
+@pytest.mark.parametrize(("body", "rank"), CASES + UNBATCHED_CASES)
 def test_operator(tmp_path, device, body, rank):
     source, bundle = build(tmp_path, body, rank)
     runtime = open_torch_runtime(bundle, device, "fp32")
@@ -147,7 +29,7 @@ def test_operator(tmp_path, device, body, rank):
 
 
 def test_every_operator_has_a_case():
-    tested = {op for body, _ in CASES for op in re.findall(r"= (\w+)[(<]", body)}
+    tested = {op for body, _ in CASES + UNBATCHED_CASES for op in re.findall(r"= (\w+)[(<]", body)}
     assert set(OPERATORS) - tested == {SELECT}
 
 
@@ -186,6 +68,5 @@ def test_an_index_out_of_range_fails_its_own_request_only(tmp_path, device, gath
     model = hotrow.load(to_bundle(source, min_rows=20)[0], "torch", device=device)
     with pytest.raises(hotrow.HotrowError, match=r"out of (range|bounds)"):
         model.predict({"k": [0, 1, index]})
-    # On a GPU, the bad index is still in the padding of these shorter requests.
     for keys in ([4, -5], [-1]):
         np.testing.assert_array_equal(model.predict({"k": keys})["y"], small[keys])

@@ -129,3 +129,14 @@ def test_a_request_for_too_many_rows_is_refused(address):
     with pytest.raises(InferenceServerException, match="a reply may have at most 67108864"):
         infer(address, np.zeros(most + 1), [0, most + 1])
     np.testing.assert_array_equal(infer(address, [-5], [0, 1]), ROWS[1][0])
+
+
+def test_a_reply_has_hps_parameters(address):
+    keys, counts = np.zeros((1, 15), np.int64), np.array([[6, 9]], np.int32)
+    inputs = [
+        triton.InferInput("KEYS", keys.shape, "INT64").set_data_from_numpy(keys),
+        triton.InferInput("NUMKEYS", counts.shape, "INT32").set_data_from_numpy(counts),
+    ]
+    with triton.InferenceServerClient(address.url) as client:
+        parameters = client.infer("wdl", inputs).get_response()["parameters"]
+    assert parameters == {"NumSample": 3, "DeviceID": 0}

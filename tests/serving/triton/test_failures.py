@@ -39,6 +39,17 @@ def running(folder, tmp_path_factory):
         yield started
 
 
+@pytest.fixture(scope="module")
+def in_python(folder, tmp_path_factory):
+    """A server whose model is in the Python backend, since it may not be compiled."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv("HOTROW_COMPILE", "0")
+        scratch = tmp_path_factory.mktemp("scratch")
+        started = stack.enter_context(serve_command(scratch, folder, "--runtime=torch"))
+        patch.undo()
+        yield started
+
+
 def stubs_of(triton):
     return [int(member.name) for member in group_of(triton) if int(member.name) != triton]
 
@@ -79,8 +90,8 @@ def wait_for_right_answers(outcomes):
     eventually(lambda: outcomes[since:][-5:] == ["right"] * 5)
 
 
-def test_a_stalled_stub_never_answers_again_and_is_replaced(running):
-    process, address = running
+def test_a_stalled_stub_never_answers_again_and_is_replaced(in_python):
+    process, address = in_python
     triton = triton_of(process)
     (stub,) = stubs_of(triton)
     with checked_traffic(address) as outcomes:
@@ -93,8 +104,8 @@ def test_a_stalled_stub_never_answers_again_and_is_replaced(running):
     assert "no earlier version" in hotrow_error("models", "rollback", "--url", address.url)
 
 
-def test_an_idle_server_is_unready_from_the_death_of_a_stub_until_it_is_replaced(running):
-    process, address = running
+def test_an_idle_server_is_unready_from_the_death_of_a_stub_until_it_is_replaced(in_python):
+    process, address = in_python
     eventually(lambda: len(stubs_of(triton_of(process))) == 1)
     (stub,) = stubs_of(triton_of(process))
     freeze(process.pid)
@@ -109,8 +120,8 @@ def test_an_idle_server_is_unready_from_the_death_of_a_stub_until_it_is_replaced
         wait_for_right_answers(outcomes)
 
 
-def test_a_crashed_triton_is_replaced_and_leaves_no_shared_memory(running):
-    process, address = running
+def test_a_crashed_triton_is_replaced_and_leaves_no_shared_memory(in_python):
+    process, address = in_python
     triton = triton_of(process)
     maps = Path(f"/proc/{triton}/maps").read_text().splitlines()
     regions = [line for line in maps if "/dev/shm/" in line]
@@ -173,7 +184,11 @@ def test_a_server_that_runs_out_of_spare_rows_makes_room(folder, tmp_path, is_fr
 
 
 @pytest.mark.gpu
-def test_a_cuda_failure_is_no_fault_of_the_request_and_is_repaired(folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("compiles", ["0", "1"], ids=["Python backend", "native backend"])
+def test_a_cuda_failure_is_no_fault_of_the_request_and_is_repaired(
+    folder, tmp_path, monkeypatch, compiles
+):
+    monkeypatch.setenv("HOTROW_COMPILE", compiles)
     library = tmp_path / "trap.so"
     source = Path(__file__).parents[1] / "native" / "trap_on_request.cu"
     subprocess.run(["nvcc", "-shared", "-Xcompiler=-fPIC", source, "-o", library], check=True)
@@ -183,9 +198,9 @@ def test_a_cuda_failure_is_no_fault_of_the_request_and_is_repaired(folder, tmp_p
         serve_command(tmp_path, folder, "--gpus=0", "--runtime=torch") as (process, address),
         checked_traffic(address) as outcomes,
     ):
-        (stub,) = stubs_of(triton_of(process))
-        (tmp_path / str(stub)).touch()
+        (victim,) = stubs_of(triton_of(process)) or [triton_of(process)]
+        (tmp_path / str(victim)).touch()
         eventually(lambda: "unavailable" in outcomes)
-        eventually(lambda: is_gone(stub))
+        eventually(lambda: is_gone(victim))
         wait_for_right_answers(outcomes)
         assert probes(address) == [True, True]

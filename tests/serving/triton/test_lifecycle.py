@@ -80,7 +80,7 @@ def test_replace_and_roll_back_without_a_failed_request(running, url, bundles, s
     assert "version 1" not in status
     assert f"m: version 3 serves {bundles[0]}" in cli("models", "rollback", url)
     assert now_serving(seen) == 0
-    assert "found no earlier version" in hotrow_error("models", "rollback", "m", url)
+    assert "no earlier version" in hotrow_error("models", "rollback", "m", url)
     after = len(segments(process.pid)), len(group_of(triton_of(process)))
     assert after == before
 

@@ -1,4 +1,4 @@
-"""Updates and tiers under a real Triton, whose instances are processes of their own."""
+"""Updates and tiers under a real Triton."""
 
 import os
 import shutil
@@ -10,14 +10,10 @@ import hotrow
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import weights
-from support.serving import lookup_bundle, serve_command
+from support.serving import IN_ROCKSDB, lookup_bundle, serve_command
 from support.tables import merge_json
 
 KEYS = np.arange(50).reshape(25, 2)
-IN_ROCKSDB = {
-    "volatile_db": {"num_partitions": 1, "overflow_margin": 10},
-    "persistent_db": {"type": "rocks_db", "path": "../rocksdb"},
-}
 
 
 @pytest.mark.parametrize("stores", [{}, IN_ROCKSDB], ids=["in-memory", "tiered"])

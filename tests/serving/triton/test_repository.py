@@ -25,8 +25,8 @@ from hotrow.serving.triton.server.process import Address, stop_group
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, save_model, to_bundle, weights
-from support.serving import answers, group_of, port_flags, serve_command
-from support.tables import segments
+from support.serving import IN_ROCKSDB, answers, port_flags, serve_command
+from support.tables import merge_json, segments
 from support.waiting import eventually
 
 
@@ -133,10 +133,20 @@ def test_a_path_that_triton_cannot_use_is_refused(bundle, tmp_path):
     assert "expected a path that a shell takes without quotes" in message
 
 
-def test_the_printed_line_serves_instances_from_one_host_copy(bundle, tmp_path):
+@pytest.mark.parametrize("is_tiered", [False, True], ids=["in memory", "tiered"])
+def test_the_printed_line_serves_instances_from_one_host_copy(bundle, tmp_path, is_tiered):
     ensure_triton()
+    expected = hotrow.load(bundle, "onnxruntime").predict(draw_inputs(Bundle.open(bundle)))
+    if is_tiered:
+        merge_json(bundle / "hps.json", **IN_ROCKSDB)
     address, inputs = Address.unused(), draw_inputs(Bundle.open(bundle))
-    flags = ("--instances=2", "--runtime=onnxruntime", "--repository", tmp_path / "r")
+    flags = (
+        "--instances=2",
+        "--runtime=onnxruntime",
+        "--trust-stores",
+        "--repository",
+        tmp_path / "r",
+    )
     printed = cli("serve", bundle, "--write-only", *flags, *port_flags(address))
     assert printed.startswith("LD_PRELOAD=")
     line = printed.splitlines()[0]
@@ -144,12 +154,11 @@ def test_the_printed_line_serves_instances_from_one_host_copy(bundle, tmp_path):
     try:
         eventually(lambda: answers(f"http://{address.url}/v2/health/ready"))
         with hotrow.Client(address.url) as client:
-            assert_close(client.predict(inputs), hotrow.load(bundle, "onnxruntime").predict(inputs))
-        stubs = [member.name for member in group_of(process.pid) if segments(member.name)]
-        assert len(stubs) == 2
-        assert segments(stubs[0]) == segments(stubs[1])
+            assert_close(client.predict(inputs), expected)
+        assert len(segments(process.pid)) == len(Bundle.open(bundle).manifest.tables)
     finally:
         stop_group(process, 10)
+    assert process.returncode == 0
 
 
 def with_a_plan(tmp_path, text, **constants):

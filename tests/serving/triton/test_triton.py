@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import socket
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -159,7 +158,10 @@ def test_tables_appear_on_the_metrics_port(server, fixtures):
     assert rows == {t.name: t.rows for t in Bundle.open(fixtures / "bundle_v1").manifest.tables}
 
 
-def test_overload_is_refused_at_once_and_a_retry_gets_through(tmp_path):
+def test_the_python_backends_overload_is_refused_at_once_and_a_retry_gets_through(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOTROW_COMPILE", "0")
     # A tensor with only a batch axis keeps its rank, so nothing is batched; the bound still holds.
     text = "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }"
     bundle, _ = to_bundle(save_model(tmp_path, text, t=SMALL_TABLE))
@@ -171,7 +173,7 @@ def test_overload_is_refused_at_once_and_a_retry_gets_through(tmp_path):
         except UnavailableError as error:
             return str(error)
 
-    with serve_command(tmp_path, bundle, "--max-queue=2") as (process, address):
+    with serve_command(tmp_path, bundle, "--max-queue=2", "--runtime=torch") as (process, address):
         leader = triton_of(process)
         (stub,) = (int(p.name) for p in group_of(leader) if int(p.name) != leader)
         impatient = hotrow.Client(address.url, retries=0)
@@ -200,12 +202,10 @@ def test_a_stop_answers_the_waiting_requests_and_leaves_no_process(bundle, tmp_p
     options = ("--runtime=onnxruntime", "--queue-delay-us=1500000", "--drain-seconds=10")
 
     def waiting():
-        samples = scrape(address)
-        return sum(s.value for s in samples if s.name == "nv_inference_pending_request_count")
+        return sum(s.value for s in scrape(address) if s.name == "hotrow_requests_waiting")
 
     with serve_command(tmp_path, bundle, *options) as (process, address):
         leader = triton_of(process)
-        assert len(group_of(leader)) >= 2
         clients = [hotrow.Client(url, retries=0) for url in (address.url, address.grpc_url)]
         with clients[0], clients[1], ThreadPoolExecutor() as pool:
             calls = [pool.submit(client.predict, inputs) for client in clients]
@@ -235,7 +235,7 @@ def test_a_model_that_cannot_load_gives_its_cause(bundle):
 
 
 @pytest.mark.gpu
-def test_instances_on_the_gpu_agree_with_the_cpu_and_count_every_key(bundle, tmp_path):
+def test_instances_on_the_gpu_agree_with_the_cpu_and_count_every_key(bundle, tmp_path, compiling):
     opened = Bundle.open(bundle)
     inputs = draw_inputs(opened)
     expected = hotrow.load(bundle, "onnxruntime").predict(inputs)
@@ -247,17 +247,15 @@ def test_instances_on_the_gpu_agree_with_the_cpu_and_count_every_key(bundle, tmp
 
     options = ("--gpus=0", "--instances=2", "--runtime=torch", "--save-hot-keys")
     with serve_command(tmp_path, bundle, *options, "--drain-seconds=10") as (_, address):
-        time.sleep(2)  # Until the warm-up has been counted.
-        before = looked_up()
         with hotrow.Client(address.url) as client, ThreadPoolExecutor(4) as pool:
             for found in pool.map(client.predict, [inputs] * 20):
                 assert_close(found, expected, 1e-4)
-        eventually(lambda: looked_up() == before + 20 * inputs["categorical_features"].size, 10)
+        eventually(lambda: looked_up() == 20 * inputs["categorical_features"].size, 10)
     assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) > 0
 
 
 @pytest.mark.gpu
-def test_one_instance_saves_a_hot_key_for_each_cached_row(bundle, tmp_path):
+def test_one_instance_saves_a_hot_key_for_each_cached_row(bundle, tmp_path, compiling):
     opened = Bundle.open(bundle)
     options = ("--gpus=0", "--runtime=torch", "--cache-fraction=0.2", "--save-hot-keys")
     with (
