@@ -19,6 +19,7 @@ from hotrow.serving.triton.repository.settings import ServingSettings
 _IMAGE_FILES = ["Dockerfile", "entrypoint.sh", DASHBOARD]
 _TEXT_NEEDS = " tokenizers \\\n    && python3 -m hotrow.serving.triton.strings_environment"
 _SOURCE = "hotrow"
+_CACHE = "/var/cache/models"
 _PACKAGE = Path("src", "hotrow")
 # The memory that Triton, the CUDA runtime and an engine's build need, apart from the tables.
 _SPARE_GIBIBYTES = 8
@@ -82,6 +83,7 @@ def _write(container: Container, out: Path, names: list[str], values: dict[str, 
         "trust": "links,engine,stores" if container.bundle.stores else "links,engine",
         "password_variable": PASSWORD_VARIABLE,
         "name": container.name,
+        "cache": _CACHE,
         "triton_image": container.triton_image,
         "text_needs": _TEXT_NEEDS if (container.bundle.folder / TEXT).exists() else "",
         "engine_flags": " ".join(engine_flags),

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,11 +9,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hotrow.common.errors import HotrowError
-from hotrow.plugin import library_path
+from hotrow.plugin import _native
+from hotrow.serving.backend import _executor
 from hotrow.serving.triton.activation import SITE_PACKAGES
 
 BACKEND_NEEDS = ("numpy", "onnx", "onnx-graphsurgeon", "onnxruntime", "pydantic", "rich")
 """A server reads no click logs, so the archive needs none of the libraries that do."""
+# The torch runtime builds its adapter from C++ sources, on the machine that serves.
+_SOURCE_SUFFIXES = (".py", ".cpp", ".h")
 
 
 def _with_dependencies(names: Iterable[str]) -> list[importlib.metadata.Distribution]:
@@ -41,14 +43,15 @@ def package_files(names: Iterable[str]) -> Iterator[tuple[Path, Path]]:
     """Yield the path and the archive path of each file of hotrow and of these packages."""
     package = Path(__file__).parents[2]
     for folder, _, files in os.walk(package, followlinks=True):
-        for path in (Path(folder, name) for name in files if name.endswith(".py")):
+        for path in (Path(folder, name) for name in files if name.endswith(_SOURCE_SUFFIXES)):
             yield path, SITE_PACKAGES / "hotrow" / path.relative_to(package)
     # The libraries are those that this process would load. An editable install may keep them apart
     # from the sources, and a checkout may hold the extension modules of other Python versions.
-    libraries = Path(library_path()).parent
-    for pattern in ("lib*.so", f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
-        for path in libraries.glob(pattern):
-            yield path, SITE_PACKAGES / "hotrow" / "plugin" / path.name
+    for module in (_native, _executor):
+        place = SITE_PACKAGES.joinpath(*module.__name__.split(".")).parent
+        library = Path(str(module.__file__))
+        for path in (library, *library.parent.glob("lib*.so")):
+            yield path, place / path.name
     for distribution in _with_dependencies(names):
         for entry in distribution.files or []:
             path = Path(str(distribution.locate_file(entry)))

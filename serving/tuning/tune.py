@@ -33,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 _WARM_UP_ROWS = 8192
 # A request counts as queued until just after its reply, so a tight bound would refuse some callers.
-_UNBOUNDED_QUEUE = {"max_queue": 1 << 20}
+# A trial far over the budget must be measured too, so no request is refused for its wait either.
+_UNBOUNDED_QUEUE = {"max_queue": 1 << 20, "max_wait_ms": 1 << 30}
 
 
 @dataclass(frozen=True)

@@ -61,9 +61,9 @@ def test_old_callers_see_the_same_model_and_the_old_server_can_be_compared(case,
             for name in ("ranker", "flat")
         )
         assert (ranker["max_batch_size"], flat["max_batch_size"]) == (128, 0)
-        assert ranker["dynamic_batching"]["preferred_batch_size"] == [32, 64]
-        assert ranker["dynamic_batching"]["max_queue_delay_microseconds"] == 150
-        assert ranker["instance_group"][0]["count"] == 2
+        settings = {name: value["string_value"] for name, value in ranker["parameters"].items()}
+        kept = ("dynamic_batching", "preferred_batch_sizes", "queue_delay_us", "workers")
+        assert [settings[name] for name in kept] == ["1", "[32, 64]", "150", "2"]
 
         compare = ("verify", new / "ranker", "--url", address.url)
         assert f"of ranker at {address.url}" in hotrow(*compare)

@@ -63,7 +63,7 @@ def test_the_graph_reads_no_other_file(bundle, tmp_path, monkeypatch, runtime):
     onnx.external_data_helper.set_external_data(tensor, "private")
     tensor.ClearField("raw_data")
     (bundle / "model.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(HotrowError, match="found external data, expected none"):
+    with pytest.raises(HotrowError, match="found external data, which a bundle may not have"):
         hotrow.load(bundle, runtime)
 
 

@@ -57,9 +57,20 @@ def test_the_dockerfile_parses_and_its_context_holds_the_whole_source(docker):
     assert expanded.endswith(" tensorrt-cu13==10.13.3.9.*\n")
     package = docker / "hotrow" / "src" / "hotrow"
     assert (package / "plugin").is_symlink()
-    for source in (ROOT / "plugin").rglob("*.c[pu]*"):
+    for source in (*(ROOT / "plugin").rglob("*.c[pu]*"), *(ROOT / "serving").rglob("*.c[pu]*")):
         assert source.suffix in (".so", ".pyc") or (package / source.relative_to(ROOT)).is_file()
     assert not list(docker.rglob("*.so"))
+
+
+def test_the_image_can_compile_and_compose_keeps_what_it_compiled(docker):
+    steps = dockerfile.parse_file(str(docker / "Dockerfile"))
+    (packages,) = (step.value[0] for step in steps if "apt-get install" in step.original)
+    assert "g++" in packages.split()
+    (cache,) = (step.value[1] for step in steps if step.value[0] == "XDG_CACHE_HOME")
+    assert [step.value for step in steps if step.cmd == "VOLUME"] == [(cache,)]
+    compose = yaml.safe_load((docker / "compose.yaml").read_text())
+    mounts = {mount["target"]: mount for mount in compose["services"]["hotrow"]["volumes"]}
+    assert mounts[cache]["source"] in compose["volumes"]
 
 
 def test_compose_has_the_gpus_memory_and_ports(docker):
@@ -72,7 +83,7 @@ def test_compose_has_the_gpus_memory_and_ports(docker):
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
 def test_compose_itself_accepts_the_file(docker, mounted):
     resolved = subprocess.check_output(["docker-compose", "config"], cwd=docker)
-    (volume,) = yaml.safe_load(resolved)["services"]["hotrow"]["volumes"]
+    volume, _ = yaml.safe_load(resolved)["services"]["hotrow"]["volumes"]
     assert volume["source"].replace("$$", "$") == str(mounted)
 
 
@@ -105,7 +116,7 @@ def test_the_entrypoint_builds_an_engine_and_serves_without_touching_the_bundle(
 
 def published(server):
     """The names on a real server's port, and those that only a GPU or an overload adds."""
-    sources = ("serving/triton/stub/metrics.py", "plugin/triton/gate/queue.cpp")
+    sources = ("serving/triton/stub/metrics.py", "plugin/triton/series.h")
     text = "".join((ROOT / source).read_text() for source in sources)
     counted = {f"hotrow_cache_{name}_total" for name in re.findall(r'"(\w+)": "', text)}
     live = {sample.name.removesuffix("_total") for sample in scrape(server.address)}
@@ -120,7 +131,8 @@ def check_query(query, server):
 def test_the_dashboard_asks_valid_questions_of_metrics_that_exist(docker, server):
     panels = json.loads((docker / "grafana-dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    assert any("hotrow_cache_hits_total" in query for query in queries)
+    for name in ("hotrow_cache_hits_total", "hotrow_requests_waiting"):
+        assert any(name in query for query in queries)
     for query in queries:
         check_query(query.replace("$__rate_interval", "1m"), server)
 
@@ -134,6 +146,9 @@ def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tm
     pod = deployment["spec"]["template"]
     (container,) = pod["spec"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert list(mounts) == [volume["name"] for volume in pod["spec"]["volumes"]]
+    assert f"XDG_CACHE_HOME={mounts['cache']}\n" in (tmp_path / "Dockerfile").read_text()
     probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
     urls = [f"http://{server.address.url}{probe['httpGet']['path']}" for probe in probes]
     assert list(map(answers, urls)) == [True, True, True]

@@ -49,7 +49,7 @@ def test_it_keeps_what_pays_and_drops_what_does_not_or_fails(fixtures):
             raise HotrowError("out of memory")
         gains = [
             3 if settings.dynamic_batching else 1,
-            min(settings.instances, 4),
+            min(settings.instances or 1, 4),
             1.5 if settings.queue_delay_us == 200 else 1,
             2 if settings.max_batch == 128 else 1,
             1.01 if settings.precision == "fp16" else 1,
@@ -65,9 +65,16 @@ def test_it_keeps_what_pays_and_drops_what_does_not_or_fails(fixtures):
     assert (trials[-1].label, trials[-1].failure) == ("cache_fraction 0.8", "out of memory")
 
 
+def test_the_native_backend_is_tried_with_more_and_fewer_instances_than_its_default(fixtures):
+    bundle, overrides = Bundle.open(fixtures / "bundle_v1"), ServeOverrides("onnxruntime")
+    first = deploy_bundle(bundle, overrides, Capabilities(is_this_machine=True))
+    tried = [values for key, values in candidates(first, 1, Budget(10, 1)) if key == "instances"]
+    assert (first.instances, tried) == (4, [[8, 12, 16], [2, 1]])
+
+
 @given(st.floats(0.5, 50), st.integers(1000, 200_000))
 def test_the_winner_is_within_the_budget_and_no_slower(fixtures, p99_ms, most):
-    baseline, winner, _ = search(fixtures, lambda s: min(most, 4000 * s.instances), p99_ms)
+    baseline, winner, _ = search(fixtures, lambda s: min(most, 4000 * (s.instances or 1)), p99_ms)
     assert (winner.best is None) == (p99_ms < 1)
     assert winner.best is None or winner.best.p99_ms <= p99_ms
     assert winner.rate >= baseline.rate
@@ -90,9 +97,8 @@ def test_the_cost_of_a_million_rows():
 
 
 def test_tune_saves_settings_a_report_and_data_for_perf_analyzer(bundle, fixtures, tmp_path):
-    ServingSettings(
-        format_version=1, name="kept", max_batch=32, max_queue=8, dynamic_batching=False
-    ).write(bundle / "serving.json")
+    own = {"name": "kept", "max_batch": 32, "max_queue": 8, "max_wait_ms": 1}
+    ServingSettings(format_version=1, dynamic_batching=False, **own).write(bundle / "serving.json")
     options = ("--p99-ms=500", "--seconds=0.1", "--hourly-price=3", "--runtime=onnxruntime")
     printed = cli("tune", bundle, "--data", fixtures / "rows.tsv", *options, "--out", tmp_path)
     assert re.search(
@@ -101,6 +107,8 @@ def test_tune_saves_settings_a_report_and_data_for_perf_analyzer(bundle, fixture
     assert "defaults: " in printed
     saved = ServingSettings.of(Bundle.open(bundle))
     assert (saved.name, saved.max_queue, saved.dynamic_batching) == ("kept", 8, True)
+    assert saved.max_wait_ms == 1
+    assert "overloaded" not in printed
     report = (tmp_path / "report.html").read_text()
     assert all(part in report for part in ("<svg", "cost per million", "perf_analyzer -m kept"))
     steps = json.loads((tmp_path / "perf_analyzer.json").read_text())["data"]
