@@ -16,7 +16,7 @@ from hotrow.serving.runtimes.lowering.linear import LINEAR, is_small_product
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
-from hotrow.serving.runtimes.lowering.tensors import Faults
+from hotrow.serving.runtimes.lowering.tensors import Faults, in_row_order
 
 Value = Tensor | Static
 Values = dict[str, Value]
@@ -130,7 +130,7 @@ class Evaluator:
         depth, size, has_relu = (node.attrs[name] for name in ("depth", "size", "relu"))
         if x.shape[-1] != depth:
             raise ValueError(f"a layer of {depth} inputs is given {x.shape[-1]}")
-        rows = x.reshape(-1, depth).to(weight.dtype)
+        rows = (x if x.ndim == 2 else in_row_order(x).reshape(-1, depth)).to(weight.dtype)
         if depth < weight.shape[1]:
             rows = functional.pad(rows, (0, weight.shape[1] - depth))
         if size == 1 or self._writes_as_sum(depth, size):
@@ -140,7 +140,7 @@ class Evaluator:
             result = self._kernels.linear_relu(rows, weight, bias)
         else:
             result = functional.linear(rows, weight, bias)
-        return result[:, :size].reshape(*x.shape[:-1], size)
+        return result.view(*x.shape[:-1], result.shape[1])[..., :size]
 
     def _control_flow(self, node: gs.Node, inputs: list[Any], values: Values) -> Sequence[Value]:
         bodies = bodies_of(node)

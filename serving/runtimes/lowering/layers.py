@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order
 
 
 def _gemm(attributes: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
@@ -47,6 +47,16 @@ def _conv(attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None
         weight.unflatten(0, (groups, -1)),
     ).flatten(1, 2)
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+def _matmul(_: Attributes, a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch reshapes the operands, unless both are matrices or both are stacks of matrices."""
+    if a.ndim == b.ndim <= 3:
+        return a @ b
+    if a.is_cpu and min(a.ndim, b.ndim) > 2 and not isinstance(a.shape[-2], int):
+        # The compiler assumes that such a product has several rows, but a decoding step has one.
+        return (functional.pad(a, (0, 0, 0, 1)) @ in_row_order(b))[..., :-1, :]
+    return in_row_order(a) @ in_row_order(b)
 
 
 def _max_pool(attributes: Attributes, x: Tensor) -> Tensor:
@@ -122,7 +132,7 @@ LAYERS: dict[str, Operator] = {
     "LpNormalization": lambda a, x: functional.normalize(
         x, a.get("p", 2), a.get("axis", -1), 1e-38
     ),
-    "MatMul": lambda _, a, b: a @ b,
+    "MatMul": _matmul,
     "MaxPool": _max_pool,
     "PRelu": lambda _, x, slope: torch.where(x < 0, x * slope, x),
     "QuantizeLinear": _quantise,

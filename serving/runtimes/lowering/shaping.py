@@ -12,6 +12,7 @@ from hotrow.serving.runtimes.lowering.tensors import (
     BAD_INDEX,
     Attributes,
     Operator,
+    in_row_order,
     to_tensor,
     torch_dtype,
 )
@@ -30,7 +31,7 @@ def _is(size: Any, number: int) -> bool:
 def _reshape(attributes: Attributes, x: Tensor, shape: list[int]) -> Tensor:
     if not attributes.get("allowzero"):
         shape = [x.shape[axis] if _is(size, 0) else size for axis, size in enumerate(shape)]
-    return x.reshape(shape)
+    return in_row_order(x).reshape(shape)
 
 
 def _expand(_: Attributes, x: Tensor, shape: list[int]) -> Tensor:
@@ -41,18 +42,18 @@ def _expand(_: Attributes, x: Tensor, shape: list[int]) -> Tensor:
 
 def _flatten(attributes: Attributes, x: Tensor) -> Tensor:
     axis = attributes.get("axis", 1)
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return in_row_order(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def _squeeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
     axes = axes or attributes.get("axes") or [i for i, size in enumerate(x.shape) if size == 1]
     if any(x.shape[axis] != 1 for axis in axes):
         raise ValueError(f"the axes {axes} of a tensor of shape {list(x.shape)} cannot be squeezed")
-    return x.squeeze(tuple(axes))
+    return in_row_order(x).squeeze(tuple(axes))
 
 
 def _unsqueeze(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
-    axes = axes or attributes.get("axes", [])
+    axes, x = axes or attributes.get("axes", []), in_row_order(x)
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
@@ -107,6 +108,10 @@ def _take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
+def _at(x: Tensor, axis: int, index: int) -> Tensor:
+    return in_row_order(x.narrow(axis, index, 1)).squeeze(axis)
+
+
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0) % x.ndim
     return _take(x, axis, _from_the_start(attributes, indices, x.shape[axis]))
@@ -118,7 +123,7 @@ def _select(attributes: Attributes, x: Tensor) -> Tensor:
     if indices.size and not (-size <= int(indices.min()) and int(indices.max()) < size):
         raise IndexError(f"an index is out of range for an axis of size {size}")
     if indices.ndim == 0:
-        return x.select(axis, int(indices))
+        return _at(x, axis, int(indices))
     if isinstance(size, int):
         return _take(
             x, axis, to_tensor(np.where(indices < 0, indices + size, indices)).to(x.device)
@@ -138,8 +143,8 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
         for axis, size in enumerate(x.shape[:shared])
     ]
     picks = [
-        _from_the_start(attributes, pick, size)
-        for pick, size in zip(indices.unbind(-1), x.shape[shared:], strict=False)
+        _from_the_start(attributes, _at(indices, -1, column), x.shape[shared + column])
+        for column in range(indices.shape[-1])
     ]
     return x[(*along_batch, *picks)]
 

@@ -38,6 +38,17 @@ class Faults:
         return self._flags
 
 
+def in_row_order(x: Tensor) -> Tensor:
+    """Prepare a tensor to be reshaped, or to gain or lose an axis.
+
+    Whether a strided tensor can be reshaped without a copy depends on which of its sizes are 1. So
+    tracing would assume that none is, and the code would refuse a single row or token. The
+    compiler removes the copy wherever it is needless.
+    """
+    is_symbolic = not all(isinstance(size, int) for size in x.shape)
+    return x.clone(memory_format=torch.contiguous_format) if is_symbolic else x
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
     """From a NumPy type or ONNX's number for one."""
     if isinstance(dtype, int):
