@@ -25,6 +25,10 @@ settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
 
+# Tests run side by side. PyTorch's idle threads would spin on cores that others need.
+# PyTorch reads this as it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_state(tmp_path_factory):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from hotrow.graph_surgery.ir.nodes import onnx_type
 from hotrow.graph_surgery.ir.protos import graphs_in
 
 _SERVING_SIGNATURE = "serving_default"
+_KERAS_OPTIMISERS = "keras.src.optimizers"
 
 
 def is_tensorflow_model(path: Path) -> bool:
@@ -26,6 +28,19 @@ def import_tensorflow() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     return require("tensorflow", "train")
+
+
+def import_tensorflow_without_keras() -> None:
+    """This takes half as long. Keras still loads when it is first used.
+
+    TensorFlow imports Keras only to register its optimisers for SavedModels, and goes on if that
+    import fails.
+    """
+    sys.modules[_KERAS_OPTIMISERS] = None  # type: ignore[assignment]
+    try:
+        import_tensorflow()
+    finally:
+        del sys.modules[_KERAS_OPTIMISERS]
 
 
 def _trace_keras(path: Path) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """The `hotrow` command. Each subcommand imports its heavy dependencies only when it runs."""
 
+import gc
 import importlib
 import logging
 import pkgutil
@@ -55,3 +56,6 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: out of host memory")
+    finally:
+        # Otherwise the interpreter's last collections walk every object of every library.
+        gc.freeze()

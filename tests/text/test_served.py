@@ -41,9 +41,18 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def bundles(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("text")
-    return {name: export(model, folder / name, max_new_tokens=8) for name, model in MODELS.items()}
+def generator(tmp_path_factory):
+    """Exporting takes seconds for each layer, and two are enough to show a mix-up between them."""
+    folder, name = tmp_path_factory.mktemp("generator"), MODELS["gpt2"]
+    transformers.AutoModelForCausalLM.from_pretrained(name, n_layer=2).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def bundles(generator, tmp_path_factory):
+    folder, models = tmp_path_factory.mktemp("text"), MODELS | {"gpt2": generator}
+    return {name: export(model, folder / name, max_new_tokens=8) for name, model in models.items()}
 
 
 @pytest.fixture(scope="module")
@@ -131,11 +140,14 @@ def curl(server, model, texts):
         return json.load(reply)["outputs"][0]["data"]
 
 
-def test_generation_answers_json_as_transformers_does_and_a_bad_prompt_fails_alone(server):
+def test_generation_answers_json_as_transformers_does_and_a_bad_prompt_fails_alone(
+    server, generator
+):
     prompts = ["The quickest way to learn a language is", "", "東京", "Hello"]
-    generate = transformers.pipeline("text-generation", MODELS["gpt2"], device="cpu")
+    generate = transformers.pipeline("text-generation", generator, device="cpu")
     options = {"do_sample": False, "max_new_tokens": 8, "return_full_text": False}
     expected = [generate(prompt, **options)[0]["generated_text"] for prompt in prompts]
+    assert len(set(expected)) == len(prompts)
     assert curl(server, "gpt2", prompts) == expected
     with ThreadPoolExecutor(5) as pool:
         *good, bad = [pool.submit(curl, server, "gpt2", [p]) for p in (*prompts, "long " * 2000)]
@@ -159,12 +171,13 @@ def test_an_item_that_nobody_clicked_gets_a_vector_on_a_live_server(
 ):
     pytest.importorskip("tensorflow")
     movielens, text = real_data / "movielens", ("--id", "item_id", "--text", "movie_title")
-    lines = (movielens / "ml-100k.inter").read_text().splitlines(keepends=True)
-    (tmp_path / "clicks.tsv").write_text("".join(lines[:3001]))
+    for name, rows, copy in ("inter", 3000, "clicks.tsv"), ("item", 300, "movies.tsv"):
+        lines = (movielens / f"ml-100k.{name}").read_bytes().splitlines(keepends=True)
+        (tmp_path / copy).write_bytes(b"".join(lines[: rows + 1]))
     cli(
         "text",
         "embed",
-        movielens / "ml-100k.item",
+        tmp_path / "movies.tsv",
         *text,
         "--bundle",
         bundles["minilm"],

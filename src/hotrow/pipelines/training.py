@@ -25,7 +25,7 @@ from hotrow.features.encoding.schema import KeyType
 from hotrow.features.readers.bad_rows import saving_bad_rows
 from hotrow.features.readers.log import Log
 from hotrow.graph_surgery.convert import convert, model_name_for
-from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
+from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow_without_keras
 from hotrow.serving.verify.checks import check_parity, run_source_model
 from hotrow.training.dataset import OUTPUT, Dataset, check_learnable, encode_log, model_inputs
 from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder
@@ -122,7 +122,7 @@ def _run_job(job: Job) -> list[str]:
     """This runs in a child process, and returns the lines of the summary."""
     report_stage("training (the same command resumes it)")
     # This configures TensorFlow, so it must come before the modules that import it.
-    import_tensorflow()
+    import_tensorflow_without_keras()
     from hotrow.training.session import train
 
     return train(job)
