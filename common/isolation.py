@@ -22,7 +22,7 @@ from hotrow.common.logs import log_to_console
 
 logger = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
 _QUOTED_CHARACTERS = 400
 _Result = TypeVar("_Result")
 _stage_descriptor: int | None = None
@@ -48,7 +48,11 @@ def _describe_crash(status: int, activity: str, stderr: bytes) -> str:
 
 def _memory_file() -> BinaryIO:
     """The child replies through memory, because its error may be that the disk is full."""
-    return os.fdopen(os.memfd_create("hotrow"), "rb")
+    # Some builds of Python, such as conda's, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"hotrow", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "cannot create a file in memory")
+    return os.fdopen(descriptor, "rb")
 
 
 def run_isolated(

@@ -5,6 +5,7 @@ The public API is the names in `__all__`, and in the `__all__` of `hotrow.infere
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from hotrow import plugin
@@ -54,6 +55,8 @@ __all__ = [
 ]
 
 log_to_console_by_default()
+# Recent releases of ONNX Runtime report to their maker unless this is set before they start.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that a client never loads CUDA and the CLI starts quickly.
 _LAZY_MODULES = {

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -151,3 +153,12 @@ def test_a_bundle_that_holds_something_of_the_users_is_not_replaced(bundle, tmp_
     with pytest.raises(HotrowError, match="will not replace"), writing_bundle(bundle):
         pass
     assert sorted(bundle.rglob("*")) == before
+
+
+def test_onnxruntime_keeps_no_telemetry(fixtures, tmp_path, monkeypatch):
+    """It would queue its reports in the user's cache folder."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    script = "import hotrow, sys; hotrow.load(sys.argv[1], 'onnxruntime')"
+    subprocess.run([sys.executable, "-c", script, fixtures / "bundle_v1"], check=True)
+    assert not (tmp_path / "Microsoft").exists()

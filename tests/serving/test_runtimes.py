@@ -38,9 +38,9 @@ def test_torch_matches_onnxruntime_at_any_batch_size_from_any_thread(
             assert_close(found, reference.predict(inputs))
 
 
-def test_auto_says_what_it_took_and_why(bundle, capfd, no_gpu):
+def test_auto_says_what_it_took_and_why(bundle, caplog, no_gpu):
     assert hotrow.load(bundle).name == "onnxruntime"
-    said = capfd.readouterr().err
+    said = caplog.text
     assert all(part in said for part in ("runtime: onnxruntime", "not tensorrt: ", "not torch: "))
 
 

@@ -62,7 +62,8 @@ class GraphModel final : public Model {
       if (request[i].shape[0] == rows_of(request)) continue;
       fail("inputs: found rows ", rows_of(request), " in ", program().inputs[0].name, ", ",
            request[i].shape[0], " in ", program().inputs[i].name,
-           ", expected the same number in each");
+           ", expected the same number in each; if the model broadcasts one input over the "
+           "others, convert it with --no-independent-rows");
     }
     return rows_of(request);
   }

@@ -1,6 +1,7 @@
 #include "backend/executor/onnxruntime.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <exception>
 
 #include "backend/executor/library.h"
@@ -137,11 +138,12 @@ struct Runtime {
   const ort::CustomOperator lookup = lookup_operator();
 
   explicit Runtime(const std::string& library) {
+    // Recent releases report to their maker unless this is set. A plain Triton does not set it.
+    setenv("ORT_DISABLE_TELEMETRY", "1", /*overwrite=*/0);
     const auto base = function_in<const ort::ApiBase*()>(library, "OrtGetApiBase")();
     functions = base->get_api(ort::kApiVersion);
     if (!functions) fail(library, " is too old");
     call_checked(ort::CreateEnv, ort::kLogFatalOnly, "hotrow", &environment);
-    call_checked(ort::DisableTelemetryEvents, environment);
     call_checked(ort::CreateCpuMemoryInfo, ort::kDeviceAllocator, ort::kDefaultMemory,
                  &host_memory);
     call_checked(ort::CreateCustomOpDomain, "hotrow", &domain);

@@ -60,7 +60,6 @@ struct Slot {
 constexpr Slot<Status*(int, const char*)> CreateStatus{0};
 constexpr Slot<const char*(const Status*)> GetErrorMessage{2};
 constexpr Slot<Status*(int, const char*, Environment**)> CreateEnv{3};
-constexpr Slot<Status*(const Environment*)> DisableTelemetryEvents{6};
 constexpr Slot<Status*(const Environment*, const void*, size_t, const Options*, Session**)>
     CreateSessionFromArray{8};
 constexpr Slot<Status*(Session*, const void*, const char* const*, Value* const*, size_t,

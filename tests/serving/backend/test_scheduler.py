@@ -206,7 +206,7 @@ def test_compiled_code_is_served_and_swapped_with_no_python_process(tmp_path, co
     bundles = [Bundle.open(lookup_bundle(tmp_path / str(n), TABLE * n, scale=n)) for n in (1, 2)]
     overrides, keys = ServeOverrides("torch"), np.arange(66).reshape(33, 2)
     with (
-        serving(bundles[:1], ServeOptions(Address.unused(), overrides, drain_seconds=0)) as server,
+        serving(bundles[:1], ServeOptions(Address.unused(), overrides)) as server,
         hotrow.Client(server.address.url) as client,
     ):
         np.testing.assert_array_equal(client.predict({"k": keys})["y"], TABLE[keys])
