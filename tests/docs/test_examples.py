@@ -22,7 +22,6 @@ GUIDES = [
     for page in sorted(DOCS.glob("*.md"), key=lambda page: (page.name == "serving.md", page))
     if page.name != "tutorial.md" and any(example.is_run for example in examples(page))
 ]
-OUTPUT_IS_OPTIONAL = {"serving.md"}
 
 
 def write_inputs(folder):
@@ -78,7 +77,4 @@ def test_a_guide_prints_what_it_shows(reader, page):
     for example in examples(page):
         if not example.is_run:
             continue
-        if example.output or page.name not in OUTPUT_IS_OPTIONAL:
-            reader.follow(example)
-        else:
-            reader.run(example)
+        reader.follow(example)

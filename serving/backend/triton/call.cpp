@@ -126,19 +126,21 @@ bool Call::is_cancelled() const noexcept {
 
 void Call::write_outputs(Response* response, const executor::Program& program,
                          const executor::Tensors& outputs, int device) const {
-  uint32_t wanted = 0;
-  check(TRITONBACKEND_RequestOutputCount(request_, &wanted));
-  for (uint32_t i = 0; i < wanted; ++i) {
-    const char* name = nullptr;
-    check(TRITONBACKEND_RequestOutputName(request_, i, &name));
-    const auto spec = std::find_if(program.outputs.begin(), program.outputs.end(),
-                                   [&](const auto& each) { return each.name == name; });
-    if (spec == program.outputs.end()) fail("the model has no output ", name);
-    const executor::Tensor& result = outputs[spec - program.outputs.begin()];
+  uint32_t count = 0;
+  check(TRITONBACKEND_RequestOutputCount(request_, &count));
+  std::vector<const char*> wanted(count);
+  for (uint32_t i = 0; i < count; ++i) {
+    check(TRITONBACKEND_RequestOutputName(request_, i, &wanted[i]));
+  }
+  // The outputs keep the model's order, for callers that read them by position.
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::string& name = program.outputs[i].name;
+    if (std::find(wanted.begin(), wanted.end(), name) == wanted.end()) continue;
+    const executor::Tensor& result = outputs[i];
     const executor::Shape scalar{1};
     const executor::Shape& shape = result.shape.empty() ? scalar : result.shape;
     ResponseOutput* output = nullptr;
-    check(TRITONBACKEND_ResponseOutput(response, &output, name, triton_type(result.type),
+    check(TRITONBACKEND_ResponseOutput(response, &output, name.c_str(), triton_type(result.type),
                                        shape.data(), shape.size()));
     const uint64_t bytes = executor::byte_count(result);
     void* data = nullptr;
