@@ -34,20 +34,19 @@ _C_PARAMETERS = {
 }
 
 
+@torch.library.register_fake("hotrow::hotrow_look_up", lib=_library)
 def _look_up(_: int, inputs: list[Tensor], __: list[int], size: int, is_fp16: bool) -> Tensor:
     return inputs[0].new_zeros(size, dtype=torch.float16 if is_fp16 else torch.float32)
 
 
+@torch.library.register_fake("hotrow::hotrow_interact", lib=_library)
 def _interact(_: int, __: Tensor, dense: Tensor, columns: int) -> Tensor:
     return dense.new_zeros(dense.shape[0], columns)
 
 
+@torch.library.register_fake("hotrow::hotrow_linear_relu", lib=_library)
 def _linear_relu(x: Tensor, weight: Tensor, _: Tensor) -> Tensor:
     return x.new_zeros(x.shape[0], weight.shape[0])
-
-
-for _name, _function in zip(_C_PARAMETERS, (_look_up, _interact, _linear_relu), strict=True):
-    torch.library.register_fake(f"hotrow::{_name}", _function, lib=_library)
 
 
 def c_declarations(device_type: str) -> dict[Any, list[str]]:

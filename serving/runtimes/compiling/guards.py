@@ -9,7 +9,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
 from torch.utils._sympy import functions
 
 from hotrow.serving.runtimes.compiling.custom_operators import UntraceableError
@@ -61,7 +60,7 @@ def _translate(expression: Any, sizes: Mapping[Any, Expression]) -> Expression:
     raise UntraceableError(f"it holds only for sizes with {expression}, which cannot be checked")
 
 
-def guards_of(traced_inputs: Sequence[Tensor]) -> list[Expression]:
+def guards_of(traced_inputs: Sequence[Any]) -> list[Expression]:
     """`traced_inputs` are the fake tensors that stood for the request's inputs."""
     symbolic = {
         ("size", position, axis): size.node

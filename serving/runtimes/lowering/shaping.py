@@ -72,7 +72,7 @@ def slices_of(attributes: Attributes, *lists: list[int] | None) -> Iterator[tupl
     yield from zip(axes, starts, ends, steps, strict=True)
 
 
-def _clamped_position(position: int, size: int, lowest: int, highest: int) -> int:
+def _clamped_position(position: int, size: int, lowest: int, highest: int) -> Any:
     """Count a negative position from the end. Any of the numbers may be symbolic."""
     if isinstance(position, int) and abs(position) >= _OPEN_END:
         return highest if position > 0 else lowest
