@@ -40,6 +40,9 @@ ARCHIVE, SCRIPT, REQUEST = "model.tar.gz", "endpoint.py", "request.json"
 _UNPACKED_AT = Path("/opt/ml/model")
 _VIEW, _ENVIRONMENT = Path("bundle"), Path("environment")
 _IMAGES_PYTHON = "3.12"
+# The stub takes the environment's python3 for its own interpreter, and compiling runs that in a
+# child process. So it must lead to the image's Python, which gets the packages from PYTHONPATH.
+_LAUNCHER = f'#!/bin/sh\nexec python{sysconfig.get_python_version()} "$@"\n'
 
 
 def _why_no_gpu() -> str:
@@ -80,6 +83,7 @@ def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Pat
         needs += BACKEND_NEEDS
     if deployment.executor == "torch":
         needs.append("torch")
+        (scratch / own / _ENVIRONMENT / "bin" / "python3").write_text(_LAUNCHER)
     write_models(deployment, version, scratch, beside / _VIEW, parameters)
     text = model_config(deployment, version, beside / _VIEW, parameters)
     (scratch / own / MODEL_CONFIG).write_text(text, encoding="utf-8")

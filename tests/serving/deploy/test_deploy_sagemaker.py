@@ -50,7 +50,8 @@ def unpacked(written, scratch):
         name: text.replace("/opt/ml/model", str(model)) for name, text in variables.items()
     }
     environment["LD_PRELOAD"] += f":{compile_preload('loopback_only', scratch)}"
-    environment["PATH"] = "/usr/bin:/bin"
+    environment["PATH"] = f"/usr/bin:/bin:{sys.base_prefix}/bin"
+    environment["XDG_CACHE_HOME"] = str(scratch / "cache")
     environment["LD_LIBRARY_PATH"] = ":".join(map(str, triton.library_folders))
     command = [
         triton.program,
@@ -72,7 +73,10 @@ def unpacked(written, scratch):
     ]
     process = subprocess.Popen(command, env=environment, start_new_session=True)
     try:
-        eventually(lambda: process.poll() is not None or answers(f"http://127.0.0.1:{port}/ping"))
+        eventually(
+            lambda: process.poll() is not None or answers(f"http://127.0.0.1:{port}/ping"),
+            seconds=500,
+        )
         assert process.poll() is None
         yield f"http://127.0.0.1:{port}", model, process
     finally:
@@ -108,6 +112,22 @@ def test_the_unpacked_archive_answers_from_its_own_environment(endpoint, written
     ]
     assert libraries
     assert [path for path in libraries if not path.startswith(str(model))] == []
+
+
+@pytest.mark.skipif("HOTROW_TEST_ZOO" not in os.environ, reason="is slow; run `make test-long`")
+def test_the_torch_runtime_compiles_from_the_archive(fixtures, tmp_path, no_gpu):
+    out = tmp_path / "out"
+    cli("deploy", "sagemaker", fixtures / "bundle_v1", "--runtime=torch", "--out", out)
+    with unpacked(out, tmp_path) as (url, _, process):
+        check_reply(invoke(url, (out / "request.json").read_bytes()), out, fixtures)
+        mapped = "".join((member / "maps").read_text() for member in group_of(process.pid))
+    assert re.search(f"{re.escape(str(tmp_path))}/cache/.*/model.so", mapped)
+
+
+def test_the_sources_of_the_torch_adapter_are_packed(endpoint):
+    (backend,) = endpoint[1].glob("fixture/environment/lib/*/site-packages/hotrow/serving/backend")
+    command = ["g++", "-MM", "-MG", f"-I{backend.parent}", backend / "torch_adapter.cpp"]
+    assert str(backend / "executor" / "session.h") in subprocess.check_output(command, text=True)
 
 
 def test_no_password_is_packed(endpoint):
