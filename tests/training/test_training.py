@@ -122,7 +122,8 @@ def test_one_seed_gives_one_model_despite_a_kill_another_spelling_and_other_test
         killed.kill()
     assert not out.exists()
     assert checkpoint.parent.stat().st_mode & 0o077 == 0
-    assert "resuming from the checkpoint at step" in cli(*arguments)
+    # Forked commands share a hash seed, which would hide a dependence on the order of a set.
+    assert "resuming from the checkpoint at step" in cli(*arguments, fresh=True)
     assert read_json(out / "manifest.json") == read_json(shop / "shop" / "manifest.json")
 
 
