@@ -34,19 +34,21 @@ _C_PARAMETERS = {
 }
 
 
-@torch.library.register_fake("hotrow::hotrow_look_up", lib=_library)
 def _look_up(_: int, inputs: list[Tensor], __: list[int], size: int, is_fp16: bool) -> Tensor:
     return inputs[0].new_zeros(size, dtype=torch.float16 if is_fp16 else torch.float32)
 
 
-@torch.library.register_fake("hotrow::hotrow_interact", lib=_library)
 def _interact(_: int, __: Tensor, dense: Tensor, columns: int) -> Tensor:
     return dense.new_zeros(dense.shape[0], columns)
 
 
-@torch.library.register_fake("hotrow::hotrow_linear_relu", lib=_library)
 def _linear_relu(x: Tensor, weight: Tensor, _: Tensor) -> Tensor:
     return x.new_zeros(x.shape[0], weight.shape[0])
+
+
+torch.library.register_fake("hotrow::hotrow_look_up", _look_up, lib=_library)
+torch.library.register_fake("hotrow::hotrow_interact", _interact, lib=_library)
+torch.library.register_fake("hotrow::hotrow_linear_relu", _linear_relu, lib=_library)
 
 
 def c_declarations(device_type: str) -> dict[Any, list[str]]:
