@@ -48,7 +48,8 @@ test: dev-setup
 test-long: dev-setup
 	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 HOTROW_TEST_ZOO=1 \
 		$(BIN)/pytest tests/faults tests/graph_surgery/analysis \
-		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py
+		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py \
+		tests/text/test_compiled_text.py tests/serving/deploy/test_deploy_sagemaker.py
 
 test-tensorrt: dev-setup
 	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt

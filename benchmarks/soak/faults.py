@@ -56,6 +56,9 @@ class ServeProcess:
         self.process.terminate()
         self.process.wait(_STOP_SECONDS)
 
+    def last_lines(self) -> str:
+        return "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
+
     def find(self, word: str) -> int | None:
         """A process below the server that has this word at the start of its command line."""
         return next((p for p in _descendants(self.process.pid) if word in _command_line(p)), None)

@@ -146,9 +146,11 @@ def _await_recovery(
         replies = [model.right_replies for model in models]
         if not _is_ready(server) or not server.find("bin/tritonserver"):
             counted_from = replies
-        elif np.subtract(replies, counted_from).min() >= _REPLIES_TO_RECOVER:
+        elif (np.subtract(replies, counted_from) >= _REPLIES_TO_RECOVER).all():
             return
-    raise HotrowError(f"the server did not recover within {_RECOVERY_SECONDS} s")
+    raise HotrowError(
+        f"the server did not recover within {_RECOVERY_SECONDS} s:\n{server.last_lines()}"
+    )
 
 
 def recovery(scratch: Path, seconds: float) -> Iterator[Result]:
@@ -160,6 +162,7 @@ def recovery(scratch: Path, seconds: float) -> Iterator[Result]:
         bundles = _write_bundles(scratch, redis)
         server = ServeProcess(bundles, scratch / "serve.log")
         stack.callback(server.stop)
+        _await_recovery(server, [], [])
         models, stopping = [_Model(folder) for folder in bundles], threading.Event()
         pool = stack.enter_context(ThreadPoolExecutor(len(models) * (_CLIENTS_FOR_EACH_MODEL + 1)))
         stack.callback(stopping.set)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -115,6 +116,12 @@ void Segment::populate() const {
       fail_to_allocate(bytes_, std::strerror(errno));
     }
   });
+}
+
+uint32_t Segment::id() const {
+  struct stat status{};
+  fstat(descriptor_, &status);
+  return status.st_ino;
 }
 
 void Segment::publish() const {

@@ -34,6 +34,8 @@ class HOTROW_API Segment {
 
   std::byte* data() const { return data_; }
   uint64_t bytes() const { return bytes_; }
+  // The same in every process that has the segment, and different for every other segment.
+  uint32_t id() const;
 
   // Declares the contents complete, so that other processes may attach.
   void publish() const;

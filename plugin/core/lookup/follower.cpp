@@ -39,16 +39,19 @@ const char* explain(Obstacle obstacle) {
   return "";
 }
 
-Follower::Follower(const TableConfig& config, uint64_t source, TableMemory memory, Epochs& epochs,
-                   StoreClient* store)
+Follower::Follower(const TableConfig& config, uint64_t source, const Segment& segment,
+                   Epochs& epochs, StoreClient* store)
     : config_(config),
       source_(source),
-      memory_(memory),
+      copy_(segment.id()),
+      memory_(segment),
       epochs_(epochs),
       store_(store),
-      status_(config.folder) {
+      status_(config.folder),
+      role_(config.folder) {
   // A table that has just been loaded must have posted its status by the time the load returns.
   if (epochs_.generation() == 0) try_to_become_writer();
+  if (!writer_) stand_by();
   thread_ = std::thread([this] {
     try {
       run();
@@ -93,10 +96,19 @@ void Follower::try_to_become_writer() {
     writer_.emplace(config_, memory_, epochs_, stopping_);
     if (store_) tier_.emplace(config_, memory_, epochs_, *writer_, *store_);
     report(memory_.header().obstacle);
-  } else if (epochs_.has_other_sources()) {
+    role_.post_role(copy_, true);
+  } else {
+    stand_by();
+  }
+}
+
+void Follower::stand_by() {
+  if (epochs_.has_other_sources()) {
     // The writer may be following another folder, so ours needs a status of its own.
     status_.post({0, kMaxChanges, Obstacle::kShared});
+    role_.withdraw();
   } else {
+    role_.post_role(copy_, false);
     status_.withdraw();
   }
 }

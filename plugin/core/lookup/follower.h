@@ -20,13 +20,14 @@ const char* explain(Obstacle obstacle);
 class Follower {
  public:
   // `store` is null unless the table is tiered.
-  Follower(const TableConfig& config, uint64_t source, TableMemory memory, Epochs& epochs,
+  Follower(const TableConfig& config, uint64_t source, const Segment& segment, Epochs& epochs,
            StoreClient* store);
   ~Follower();
 
  private:
   void run();
   void try_to_become_writer();
+  void stand_by();
   // Applies at most one record, and returns whether it did.
   bool step();
   Obstacle read_log();
@@ -38,6 +39,7 @@ class Follower {
 
   const TableConfig& config_;
   const uint64_t source_;
+  const uint32_t copy_;
   const TableMemory memory_;
   Epochs& epochs_;
   StoreClient* const store_;
@@ -46,7 +48,8 @@ class Follower {
   std::optional<HostTier> tier_;
   std::unique_ptr<UpdateLog> log_;
   std::deque<LogRecord> pending_;
-  StatusLock status_;
+  // The role goes first at the end, so that a writer is never seen without its status.
+  StatusLock status_, role_;
   bool last_step_failed_ = false;
 
   std::mutex mutex_;

@@ -116,7 +116,7 @@ HostTable::HostTable(const TableConfig& config, const std::string& folder_as_wri
   } else {
     attach_or_load(folder_as_written, progress);
   }
-  follower_ = std::make_unique<Follower>(config_, source_, memory(), *epochs_, store_.get());
+  follower_ = std::make_unique<Follower>(config_, source_, *segment_, *epochs_, store_.get());
 }
 
 HostTable::~HostTable() {

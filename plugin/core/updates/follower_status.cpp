@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/base/file.h"
+#include "core/table/index.h"
 
 namespace hotrow {
 namespace {
@@ -14,6 +15,9 @@ namespace {
 // zero keeps a server's old and new locks from being adjacent, which would make Linux merge them.
 constexpr int kVersionShift = 29, kRoomShift = 4, kObstacleShift = 1;
 constexpr int64_t kRefusalOffset = 1;  // It is odd, so it is no status.
+// So is a role's offset, which holds one more than the copy's id, whether it is a standby, and a 1.
+constexpr int kCopyShift = 2;
+constexpr int64_t kStandbyBit = 2;
 
 int64_t encode(const FollowerStatus& status) {
   return (status.version << kVersionShift) | (status.room << kRoomShift) |
@@ -72,6 +76,10 @@ void StatusLock::post(const FollowerStatus& status) { lock_at(encode(status)); }
 
 void StatusLock::post_refusal() { lock_at(kRefusalOffset); }
 
+void StatusLock::post_role(uint32_t copy, bool is_writer) {
+  lock_at(((int64_t{copy} + 1) << kCopyShift) | (is_writer ? 0 : kStandbyBit) | 1);
+}
+
 void StatusLock::withdraw() {
   set_lock(descriptor_, F_UNLCK, offset_);
   offset_ = -1;
@@ -93,8 +101,14 @@ void StatusLock::lock_at(int64_t offset) {
 
 std::vector<FollowerStatus> read_statuses(const std::string& folder) {
   std::vector<FollowerStatus> statuses;
-  for (const int64_t offset : locked_offsets(folder)) {
-    if (offset != kRefusalOffset) statuses.push_back(decode(offset));
+  const std::vector<int64_t> offsets = locked_offsets(folder);
+  for (const int64_t offset : offsets) {
+    if (offset % 2 == 0) {
+      statuses.push_back(decode(offset));
+    } else if ((offset & kStandbyBit) &&
+               !std::binary_search(offsets.begin(), offsets.end(), offset - kStandbyBit)) {
+      statuses.push_back({0, kMaxChanges, Obstacle::kNone});
+    }
   }
   return statuses;
 }

@@ -4,6 +4,10 @@
 // Status files or a socket would be plainer, but would lose what the manual promises. A server
 // needs only read access to its tables, and an update from another container or user finds it
 // through the one thing that they share: the folder. A lock also ends with its process.
+//
+// Only the writer of a copy of the table posts a status, and it may die while other processes go on
+// serving that copy. So each process also posts its role. A copy that has standbys but no writer is
+// reported as being at version 0, and an update waits until one of them has taken over.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +37,8 @@ class HOTROW_API StatusLock {
   void post(const FollowerStatus& status);
   // Says instead that updates to this folder would not reach the server that uses it.
   void post_refusal();
+  // Says instead what this process does for the copy of the table with this id.
+  void post_role(uint32_t copy, bool is_writer);
   void withdraw();
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
+#include <mutex>
 
 #include "backend/executor/library.h"
 #include "backend/executor/onnxruntime_api.h"
@@ -212,6 +213,9 @@ class OnnxModel::OnnxSession final : public Session {
 OnnxModel::OnnxModel(const Program& program) {
   const OnnxGraph& graph = *program.onnx;
   const Runtime& runtime = runtime_in(graph.library);
+  // Two sessions that start at once would both register our domain, and one would fail.
+  static std::mutex starting;
+  const std::lock_guard lock(starting);
   ort::Session* session = nullptr;
   call_checked(ort::CreateSessionFromArray, runtime.environment, graph.model.data(),
                graph.model.size(), runtime.options, &session);

@@ -9,8 +9,8 @@ import pytest
 from hotrow import HotrowError, write_table
 from hotrow.bundle.delta import Delta
 from support.tables import assert_same_bits, make_case
-from support.updates import Mirror, live_table
-from support.waiting import eventually
+from support.updates import Mirror, live_table, other_processes
+from support.waiting import eventually, frozen
 
 
 def row(value):
@@ -144,3 +144,16 @@ def test_an_update_to_files_that_replaced_the_loaded_ones_is_not_called_served(t
     with pytest.raises(HotrowError, match="a running server is at version 0"):
         live.wait_until_served(version)
     assert_same_bits(table.lookup(case.keys), case.rows)
+
+
+def test_an_update_is_not_served_while_a_standby_has_yet_to_take_over(tmp_path):
+    case = make_case(tmp_path, 100)
+    writer, impatient = case.open(), live_table(case.config, timeout=0)
+    with other_processes(case.config) as (standby,):
+        with frozen(standby.pid):
+            del writer
+            version = impatient.update(row(7), "test", force=True)
+            with pytest.raises(HotrowError, match="did not catch up in time"):
+                impatient.wait_until_served(version)
+        assert live_table(case.config).wait_until_served(version)
+        assert standby.ask("float(table.lookup(np.array([1]))[0, 0])") == 7

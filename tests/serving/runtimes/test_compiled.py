@@ -52,12 +52,13 @@ def sequences(rows, length, seed=0):
     }
 
 
-def test_every_operator_compiles(tmp_path, device):
+def test_every_operator_compiles(tmp_path, device, caplog):
     source = save_all_cases(tmp_path)
     runtime = open_compiled(to_bundle(source)[0], device)
     for rows in (4, 40, 1, 40):
         inputs = {"k": np.random.default_rng(rows).integers(20, size=(rows, 3))}
         assert_close(runtime.predict(inputs), run_original(source, inputs))
+    assert "ONNX Runtime" not in caplog.text
 
 
 def test_any_size_runs_compiled_code(tmp_path, device, caplog):
