@@ -34,10 +34,19 @@ JSON_HEADERS = $(shell $(BIN)/python -c "import site; print(site.getsitepackages
 sanitize: $(SANITIZERS:%=sanitize-%)
 
 define SANITIZED_BUILD
-build/$1/%.o: %.cpp $$(filter %.h,$$(NATIVE)) | build/cmake/build.ninja
+COMPILE_$1 = $$(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -ffp-contract=off \
+	-D_GLIBCXX_ASSERTIONS $$(SANITIZE_$1) -Iplugin -Iserving -Ibuild/cmake/generated \
+	-isystem $$(JSON_HEADERS)
+
+# Parsing the standard library for each file would take most of the time.
+build/$1/standard.h.gch: | build/cmake/build.ninja
 	@mkdir -p $$(@D)
-	@$$(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -D_GLIBCXX_ASSERTIONS \
-		$$(SANITIZE_$1) -Iplugin -Iserving -Ibuild/cmake/generated -isystem $$(JSON_HEADERS) -c $$< -o $$@
+	@echo '#include <bits/stdc++.h>' >$$(basename $$@)
+	@$$(COMPILE_$1) $$(basename $$@) -o $$@
+
+build/$1/%.o: %.cpp $$(filter %.h,$$(NATIVE)) build/$1/standard.h.gch
+	@mkdir -p $$(@D)
+	@$$(COMPILE_$1) -include build/$1/standard.h -c $$< -o $$@
 
 build/$1/libcore.so: $$(CORE:%.cpp=build/$1/%.o)
 	@$$(CXX) -shared $$(SANITIZE_$1) -Wl,--version-script=plugin/exports.map $$^ -o $$@

@@ -21,7 +21,8 @@ from hotrow.serving.runtimes.compiling.cache import (
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.system.environment import COMPILE_VARIABLE
 
-_RUNTIMES = Path(__file__).parents[1]
+_HERE = Path(__file__).parent
+_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.with_name("lowering").glob("*.py")])
 
 
 class NotCompiledError(HotrowError):
@@ -76,19 +77,8 @@ def _find_or_compile(lowered: LoweredGraph, gpu: int | None) -> CompiledCode:
     pytorch = (torch.__version__, torch.version.git_version, digest_of_sources(*adapter.SOURCES))
     adapter_folder = cached_folder("adapter", (pytorch, adapter.TORCH, on_gpu), build_adapter)
     built = adapter_folder / adapter.adapter_name(on_gpu)
-    sources = digest_of_sources(*sorted(_RUNTIMES.glob("[cl]*ing/*.py")))
-    folder = cached_folder(
-        "graph",
-        (
-            pytorch,
-            sources,
-            target,
-            fingerprint,
-            os.environ.get("X_SETTINGS"),
-            os.environ.get("X_SMALL"),
-        ),
-        compile_graph,
-    )
+    sources = digest_of_sources(*_SOURCES)
+    folder = cached_folder("graph", (pytorch, sources, target, fingerprint), compile_graph)
     return CompiledCode(built, folder / LIBRARY, CompileRecord.read(folder / RECORD))
 
 

@@ -41,7 +41,6 @@ def _compile(
         # Precompiling pays only for a cache that is kept, and this one is in a temporary folder.
         "aot_inductor.precompile_headers": False,
     }
-    settings |= __import__("json").loads(os.environ.get("X_SETTINGS", "{}"))
     with tempfile.TemporaryDirectory() as scratch:
         package = Path(scratch, "model.pt2")
         torch._inductor.aoti_compile_and_package(

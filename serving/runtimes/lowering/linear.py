@@ -20,7 +20,7 @@ LINEAR = "Linear"
 """Our operator for the fused layer. Its inputs are x, a weight [out, in] and a bias."""
 # In 16 bits, cuBLAS has its fast kernels only for rows whose length is a multiple of this.
 _ALIGNMENT = 8
-_LARGEST_SMALL_WEIGHT = int(__import__("os").environ.get("X_SMALL", 512))
+_LARGEST_SMALL_WEIGHT = 512
 
 
 def _as_bias(tensor: gs.Tensor, size: int) -> NDArray[Any] | None:
