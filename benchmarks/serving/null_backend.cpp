@@ -6,7 +6,7 @@
 
 namespace hotrow::triton {
 
-extern "C" HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance*, Request** requests,
+extern "C" HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance* instance, Request** requests,
                                                                   uint32_t count) {
   for (Request** request = requests; request < requests + count; ++request) {
     RequestInput* input = nullptr;
@@ -26,6 +26,8 @@ extern "C" HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance*, Req
     TRITONBACKEND_OutputBuffer(output, &data, bytes, &memory, &device);
     std::memset(data, 0, bytes);
     TRITONBACKEND_ResponseSend(response, kFinalResponse, nullptr);
+    // perf_analyzer refuses a model that has no statistics.
+    TRITONBACKEND_ModelInstanceReportStatistics(instance, *request, true, 0, 0, 0, 0);
     TRITONBACKEND_RequestRelease(*request, kReleaseAll);
   }
   return nullptr;
