@@ -61,12 +61,20 @@ class Inductor:
 def time_checked(
     predict: Predict, calls: Sequence[Arrays], expected: Sequence[NDArray[np.float32]], bound: float
 ) -> Timing:
-    """Go round the calls, and then check every answer."""
-    answers: list[NDArray[np.float32]] = []
-    timing = time_calls(lambda i: answers.append(predict(calls[i % len(calls)])), _CALLS)
-    for number, answer in enumerate(answers):
-        if not (error := np.abs(answer - expected[number % len(calls)]).max()) <= bound:
-            raise HotrowError(f"a benchmark's scores are off by {error:.2g}")
+    """Go round the calls, and check each answer before the next call is timed."""
+    unchecked: dict[int, NDArray[np.float32]] = {}
+
+    def call(number: int) -> None:
+        unchecked[number % len(calls)] = predict(calls[number % len(calls)])
+
+    def check(_: int) -> None:
+        while unchecked:
+            number, answer = unchecked.popitem()
+            if not (error := np.abs(answer - expected[number]).max()) <= bound:
+                raise HotrowError(f"a benchmark's scores are off by {error:.2g}")
+
+    timing = time_calls(call, _CALLS, prepare=check)
+    check(_CALLS)
     return timing
 
 

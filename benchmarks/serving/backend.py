@@ -41,7 +41,7 @@ from hotrow.serving.tuning.workload import export_for_perf_analyzer
 _MODEL, _MAX_BATCH = "reference", 4096
 # perf_analyzer prepares a whole batch from each row that it is given, so it gets few rows.
 _ANALYZER_ROWS, _ANALYZER_WINDOW_SECONDS = 257, 0.5
-_DISTINCT_CALLS, _CLIENT_PROCESSES = 8, 8
+_DISTINCT_CALLS, _CLIENT_PROCESSES = 8, 16
 # The null backend is measured with each of these numbers of instances, and the best counts.
 _NULL_INSTANCES = (1, 4)
 

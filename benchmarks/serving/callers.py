@@ -13,7 +13,7 @@ from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.common.isolation import run_isolated
 
-_START_SECONDS, _SETTLE_SECONDS, _SECONDS = 2.5, 0.3, 1.0
+_START_SECONDS, _SETTLE_SECONDS, _SECONDS = 3.0, 0.3, 1.0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@
 
 namespace hotrow::triton {
 
-extern "C" HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance* instance, Request** requests,
+extern "C" HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance* instance,
+                                                                  Request** requests,
                                                                   uint32_t count) {
   for (Request** request = requests; request < requests + count; ++request) {
     RequestInput* input = nullptr;

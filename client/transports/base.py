@@ -56,6 +56,11 @@ class RejectedError(HotrowError):
     """The server refused the request, so sending it again would not help."""
 
 
+def is_model_down(message: str) -> bool:
+    """Triton answers "not found" for a model that it has, while that is loading or unloading."""
+    return "has no available versions" in message
+
+
 @dataclass(frozen=True)
 class Certificates:
     """PEM files for TLS. Without an `authority`, the system's authorities are trusted."""

@@ -23,6 +23,7 @@ from hotrow.client.transports.base import (
     SharedInputs,
     UnavailableError,
     deserialize,
+    is_model_down,
     serialize,
 )
 from hotrow.common.triton_protocol import TRITON_TYPES, Json
@@ -149,5 +150,6 @@ class GrpcConnection(Connection):
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise self._timeout_error() from None
-            kind = UnavailableError if error.code() in _RETRYABLE else RejectedError
+            may_pass = error.code() in _RETRYABLE or is_model_down(error.details() or "")
+            kind = UnavailableError if may_pass else RejectedError
             raise kind(f"{self.endpoint.url}: {error.details()} ({error.code().name})") from None

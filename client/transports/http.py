@@ -24,6 +24,7 @@ from hotrow.client.transports.base import (
     SharedInputs,
     UnavailableError,
     deserialize,
+    is_model_down,
     serialize,
 )
 from hotrow.common.errors import HotrowError
@@ -233,6 +234,8 @@ class HttpConnection(Connection):
             if not reusable:  # A late response must not be taken for the next request's.
                 self.close()
         if status != 200:
-            kind = UnavailableError if status in _RETRYABLE else RejectedError
-            raise kind(f"{url}: {response.error_message()} (HTTP {status})")
+            cause = response.error_message()
+            may_pass = status in _RETRYABLE or is_model_down(cause)
+            kind = UnavailableError if may_pass else RejectedError
+            raise kind(f"{url}: {cause} (HTTP {status})")
         return response

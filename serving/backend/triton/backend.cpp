@@ -176,7 +176,6 @@ HOTROW_API Failure* TRITONBACKEND_ModelInstanceExecute(Instance* instance, Reque
   // From here on the requests are ours, and returning a failure would release them a second time.
   try {
     for (uint32_t i = 0; i < count; ++i) scheduler->submit(instance, requests[i]);
-    scheduler->work();
   } catch (const std::exception& error) {
     log_error(concat("cannot schedule a request: ", error.what()));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/executor/nvtx.h"
+#include "core/base/log.h"
 
 namespace hotrow::triton {
 namespace {
@@ -10,6 +11,9 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr std::chrono::milliseconds kExpiryInterval{20};
+constexpr std::chrono::milliseconds kQuickBatch{1};
+// A request that arrives sooner than this after a batch was already on its way, so others may be.
+constexpr std::chrono::microseconds kShortestRoundTrip{25};
 // The weight of the newest batch in the moving averages.
 constexpr double kSmoothing = 0.2;
 
@@ -25,10 +29,13 @@ Scheduler::Scheduler(std::string name, uint64_t version, const executor::Model& 
       model_(model),
       workers_(std::move(workers)),
       policy_(std::move(policy)),
+      has_tiers_(std::any_of(model.tables().begin(), model.tables().end(),
+                             [](const auto& table) { return table.config.is_tiered(); })),
       waiting_gauge_("hotrow_requests_waiting", "Requests in the queue",
                      {{"model", name_}, {"version", std::to_string(version)}}, 0) {
   for (const PlacedWorker& placed : workers_) idle_.push_back(&placed);
-  expiry_thread_ = std::thread([this] { keep_expiring(); });
+  for (size_t i = 0; i < workers_.size(); ++i) threads_.emplace_back([this] { keep_working(); });
+  threads_.emplace_back([this] { keep_expiring(); });
 }
 
 Scheduler::~Scheduler() {
@@ -37,7 +44,8 @@ Scheduler::~Scheduler() {
     is_stopping_ = true;
   }
   stopping_.notify_one();
-  expiry_thread_.join();
+  has_work_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
 }
 
 void Scheduler::submit(Instance* instance, Request* request) {
@@ -53,10 +61,22 @@ void Scheduler::submit(Instance* instance, Request* request) {
     return refuse_for_overload(*call, why);
   }
   const int64_t size = call->size();
+  const bool runs_here = runs_on_arrival(*call);
   waiting_.push_back(std::move(call));
   waiting_size_ += size;
   ++held_;
-  arrived_.notify_all();
+  if (runs_here) run_next_batch(lock);
+  const bool wakes = !waiting_.empty() && !idle_.empty();
+  lock.unlock();
+  if (wakes) has_work_.notify_one();
+}
+
+// While Triton's thread runs a batch, nothing bounds the requests behind it. So the batch must be
+// like the last one, which was quick, and must not wait for a store or for other requests.
+bool Scheduler::runs_on_arrival(const Call& call) const {
+  return held_ == 0 && !idle_.empty() && !has_tiers_ && policy_.delay == Clock::duration::zero() &&
+         last_batch_time_ < kQuickBatch && call.size() <= 2 * last_batch_size_ &&
+         call.arrival() - last_batch_end_ > kShortestRoundTrip;
 }
 
 std::string Scheduler::why_full() const {
@@ -69,34 +89,52 @@ std::string Scheduler::why_full() const {
   return concat("a request would wait for more than ", milliseconds(policy_.max_wait), " ms");
 }
 
-void Scheduler::work() {
+void Scheduler::keep_working() {
   std::unique_lock lock(mutex_);
-  if (idle_.empty() || waiting_.empty()) return;
+  while (!is_stopping_) {
+    if (waiting_.empty() || idle_.empty()) {
+      has_work_.wait(lock);
+    } else if (!is_batch_ready()) {
+      const Clock::time_point until = waiting_.front()->arrival() + policy_.delay;
+      has_work_.wait_until(lock, until);
+    } else {
+      try {
+        run_next_batch(lock);
+      } catch (const std::exception& error) {
+        log_error(concat("cannot schedule a batch: ", error.what()));
+        if (!lock.owns_lock()) lock.lock();
+      }
+    }
+  }
+}
+
+void Scheduler::run_next_batch(std::unique_lock<std::mutex>& lock) {
+  Calls calls = take_batch();
+  std::vector<Call*> live;
+  live.reserve(calls.size());
   const PlacedWorker* placed = idle_.front();
   idle_.pop_front();
-  while (!waiting_.empty()) {
-    if (!is_batch_ready()) {
-      const Clock::time_point until = waiting_.front()->arrival() + policy_.delay;
-      arrived_.wait_until(lock, until);
-      continue;
-    }
-    Calls calls = take_batch();
-    lock.unlock();
-    const Clock::time_point start = Clock::now();
-    std::vector<Call*> live;
-    for (const auto& call : calls) {
-      if (!refuse_if_late(*call, start)) live.push_back(call.get());
-    }
-    if (!live.empty()) run(*placed, live.data(), live.size());
-    lock.lock();
-    held_ -= calls.size();
-    if (live.size() == calls.size()) record_pace(calls, Clock::now() - start);
-    lock.unlock();
-    calls.clear();
-    lock.lock();
+  const bool leaves_work = !waiting_.empty() && !idle_.empty();
+  lock.unlock();
+  if (leaves_work) has_work_.notify_one();
+
+  const Clock::time_point start = Clock::now();
+  int64_t size = 0;
+  for (const auto& call : calls) {
+    if (refuse_if_late(*call, start)) continue;
+    live.push_back(call.get());
+    size += call->size();
   }
+  if (!live.empty()) run(*placed, live.data(), live.size());
+  const Clock::duration elapsed = Clock::now() - start;
+  const size_t count = calls.size();
+  calls.clear();
+
+  lock.lock();
+  held_ -= count;
   // The worker that ran last runs next, since its memory is still in the caches.
   idle_.push_front(placed);
+  if (live.size() == count) record_pace(size, elapsed);
 }
 
 bool Scheduler::is_batch_ready() const {
@@ -134,11 +172,12 @@ std::unique_ptr<Call> Scheduler::remove(std::deque<std::unique_ptr<Call>>::itera
   return call;
 }
 
-// Only under a backlog are batches as full as those that a new request would wait for.
-void Scheduler::record_pace(const Calls& calls, Clock::duration elapsed) {
+void Scheduler::record_pace(int64_t size, Clock::duration elapsed) {
+  last_batch_time_ = elapsed;
+  last_batch_size_ = size;
+  last_batch_end_ = Clock::now();
+  // Only under a backlog are batches as full as those that a new request would wait for.
   if (waiting_.empty()) return;
-  double size = 0;
-  for (const auto& call : calls) size += call->size();
   const double weight = size_per_batch_ == 0 ? 1 : kSmoothing;
   seconds_per_batch_ += weight * (Seconds(elapsed).count() - seconds_per_batch_);
   size_per_batch_ += weight * (size - size_per_batch_);
@@ -217,7 +256,6 @@ void Scheduler::keep_expiring() {
     }
     if (late.empty()) continue;
     held_ -= late.size();
-    arrived_.notify_all();
     lock.unlock();
     for (const auto& call : late) refuse_if_late(*call, now);
     late.clear();

@@ -1,14 +1,15 @@
 // A model's queue, and the dynamic batching of its requests.
 //
-// The scheduler follows the leader/followers pattern. It has no threads for running batches: the
-// Triton thread that delivers a request runs it too if a worker is idle, which spares a lone
-// request the wake-up of another thread. A thread that holds a worker goes on taking batches until
-// the queue is empty. Triton is given one thread more than there are workers, so one is always free
-// to queue or refuse new requests.
+// Triton's thread queues each request and returns. A pool of threads, one for each worker, takes
+// batches from the queue for as long as there are any. A batch is whatever has arrived while the
+// workers were busy, so it grows with the load and a lone request never waits for company.
 //
-// The invariant is that if a request waits, every worker is held by a thread that will look at the
-// queue again. It holds because a thread gives its worker back only under the lock, having seen the
-// queue empty, and because every thread that queues a request then looks for an idle worker.
+// Waking a thread costs a lone request as much time as the GPU does. So if the model is idle and
+// quick, Triton's thread runs the request itself, and any that arrive meanwhile wait inside Triton.
+//
+// The invariant is that while a request waits and a worker is idle, some thread is about to take
+// it. It holds because a thread of the pool sleeps only after seeing, under the lock, that one of
+// the two is missing, and because whoever supplies either then wakes a thread or works itself.
 #pragma once
 
 #include <condition_variable>
@@ -43,46 +44,52 @@ class Scheduler {
             std::vector<PlacedWorker> workers, QueuePolicy policy);
   ~Scheduler();
 
-  // Queues the request, or refuses it at once.
+  // Queues the request, runs it, or refuses it at once.
   void submit(Instance* instance, Request* request);
-  // Runs batches until the queue is empty, or returns at once if every worker is busy.
-  void work();
 
  private:
   using Calls = std::vector<std::unique_ptr<Call>>;
 
   // These are called with the lock held.
   std::string why_full() const;
+  bool runs_on_arrival(const Call& call) const;
   bool is_batch_ready() const;
+  // Releases the lock while the batch runs.
+  void run_next_batch(std::unique_lock<std::mutex>& lock);
   Calls take_batch();
   std::unique_ptr<Call> remove(std::deque<std::unique_ptr<Call>>::iterator& position);
-  void record_pace(const Calls& calls, Clock::duration elapsed);
+  void record_pace(int64_t size, Clock::duration elapsed);
 
   // Returns whether the call was refused because its time is up or its caller has gone.
   bool refuse_if_late(Call& call, Clock::time_point now);
   bool is_late(const Call& call, Clock::time_point now) const;
   void refuse_for_overload(Call& call, const std::string& why);
   void run(const PlacedWorker& placed, Call* const* calls, size_t count);
+  void keep_working();
   void keep_expiring();
 
   const std::string name_;
   const executor::Model& model_;
   const std::vector<PlacedWorker> workers_;
   const QueuePolicy policy_;
+  const bool has_tiers_;
   // Triton's own count of pending requests leaves out those that a backend has taken.
   const Gauge waiting_gauge_;
 
   std::mutex mutex_;
-  std::condition_variable arrived_, stopping_;
+  std::condition_variable has_work_, stopping_;
   std::deque<std::unique_ptr<Call>> waiting_;
   std::deque<const PlacedWorker*> idle_;
   size_t held_ = 0;
   int64_t waiting_size_ = 0;
   // Moving averages over the batches that left other requests waiting.
   double seconds_per_batch_ = 0, size_per_batch_ = 0;
+  Clock::duration last_batch_time_ = Clock::duration::max();
+  int64_t last_batch_size_ = 0;
+  Clock::time_point last_batch_end_;
   bool is_stopping_ = false;
-  // Refuses late requests while every worker is busy.
-  std::thread expiry_thread_;
+  // One for each worker, and one that refuses late requests while every worker is busy.
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace hotrow::triton

@@ -41,6 +41,8 @@ def _compile(
         # Precompiling pays only for a cache that is kept, and this one is in a temporary folder.
         "aot_inductor.precompile_headers": False,
     }
+    if device.type == "cuda":
+        settings["cpp.vec_isa_ok"] = False  # This skips slow probes that only CPU kernels need.
     with tempfile.TemporaryDirectory() as scratch:
         package = Path(scratch, "model.pt2")
         torch._inductor.aoti_compile_and_package(

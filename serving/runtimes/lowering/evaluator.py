@@ -1,5 +1,6 @@
 """Evaluates a lowered graph node by node. Real tensors run it, and fake ones trace it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_co
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
-from hotrow.serving.runtimes.lowering.linear import LINEAR, is_small_product
+from hotrow.serving.runtimes.lowering.linear import LINEAR
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
@@ -20,6 +21,9 @@ from hotrow.serving.runtimes.lowering.tensors import Faults, in_row_order
 
 Value = Tensor | Static
 Values = dict[str, Value]
+
+# On a GPU, a product of up to this many multiplications costs little more than its launch.
+_LARGEST_PRODUCT_AS_SUM = 2_500_000
 
 
 class Kernels(Protocol):
@@ -37,6 +41,11 @@ class Kernels(Protocol):
 
     def allow_reading_values(self, node: gs.Node) -> None:
         """Is called before a tensor's values decide a shape or a branch, which needs real ones."""
+
+
+def _example_size(size: Any) -> int:
+    """The size in the trace. Reading it adds no guard, so it may decide only how fast code is."""
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -111,7 +120,8 @@ class Evaluator:
                 arguments.append(self.on_device(value))
         if node.op == "MatMul" and min(each.ndim for each in arguments) > 1:
             a, b = arguments
-            if a.is_floating_point() and self._writes_as_sum(*b.shape[-2:]):
+            larger, columns = (a, b.shape[-1]) if a.ndim >= b.ndim else (b.mT, a.shape[-2])
+            if self._writes_as_sum(larger, columns):
                 return [_product_as_sum(a, b)]
         found = OPERATORS[node.op](attributes, *arguments)
         return [found] if isinstance(found, Tensor) else found
@@ -122,9 +132,13 @@ class Evaluator:
         self._kernels.allow_reading_values(node)
         return value.reshape(-1).tolist()
 
-    def _writes_as_sum(self, depth: object, size: object) -> bool:
-        """On a GPU, a small product costs little more than its launch."""
-        return self._kernels.fuses and self._lowered.on_gpu and is_small_product(depth, size)
+    def _writes_as_sum(self, a: Tensor, columns: int) -> bool:
+        """Whether to write a product as a sum, which the compiler fuses with its neighbours."""
+        if not (self._kernels.fuses and self._lowered.on_gpu and a.dtype == torch.float32):
+            return False
+        if not (isinstance(a.shape[-1], int) and isinstance(columns, int)):
+            return False
+        return math.prod(map(_example_size, a.shape)) * columns <= _LARGEST_PRODUCT_AS_SUM
 
     def _linear(self, node: gs.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         depth, size, has_relu = (node.attrs[name] for name in ("depth", "size", "relu"))
@@ -133,13 +147,15 @@ class Evaluator:
         rows = (x if x.ndim == 2 else in_row_order(x).reshape(-1, depth)).to(weight.dtype)
         if depth < weight.shape[1]:
             rows = functional.pad(rows, (0, weight.shape[1] - depth))
-        if size == 1 or self._writes_as_sum(depth, size):
+        if size == 1 or self._writes_as_sum(rows, size):
             sums = (rows.float()[:, None] * weight.float()).sum(2) + bias.float()
             result = (sums.relu() if has_relu else sums).to(weight.dtype)
-        elif has_relu:
+        elif has_relu and weight.dtype != torch.float32:
             result = self._kernels.linear_relu(rows, weight, bias)
         else:
-            result = functional.linear(rows, weight, bias)
+            # In FP32, cuBLASLt's fused epilogue takes several kernels, and is slower than this.
+            result = rows @ weight.T + bias
+            result = result.relu() if has_relu else result
         return result.view(*x.shape[:-1], result.shape[1])[..., :size]
 
     def _control_flow(self, node: gs.Node, inputs: list[Any], values: Values) -> Sequence[Value]:

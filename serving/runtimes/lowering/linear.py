@@ -20,7 +20,6 @@ LINEAR = "Linear"
 """Our operator for the fused layer. Its inputs are x, a weight [out, in] and a bias."""
 # In 16 bits, cuBLAS has its fast kernels only for rows whose length is a multiple of this.
 _ALIGNMENT = 8
-_LARGEST_SMALL_WEIGHT = 512
 
 
 def _as_bias(tensor: gs.Tensor, size: int) -> NDArray[Any] | None:
@@ -112,16 +111,6 @@ def _align(graph: gs.Graph, layer: gs.Node) -> None:
     bias.values = np.pad(bias.values, (0, more_rows))
 
 
-def is_small_product(depth: object, size: object) -> bool:
-    """Whether a product is better written as a sum, which the compiler fuses with its neighbours.
-
-    `depth` is the length of each sum, and `size` the number of columns. Either may be symbolic.
-    """
-    if not (isinstance(depth, int) and isinstance(size, int)):
-        return False
-    return size == 1 or depth * size <= _LARGEST_SMALL_WEIGHT
-
-
 def fuse_linear_layers(graph: gs.Graph, *, aligns: bool) -> None:
     """With `aligns`, weights get the rows and columns of zeros that suit a GPU in 16 bits."""
     for node in [node for node in graph.nodes if node.op in ("MatMul", "Gemm")]:
@@ -131,7 +120,7 @@ def fuse_linear_layers(graph: gs.Graph, *, aligns: bool) -> None:
     _merge_siblings(graph)
     graph.cleanup().toposort()
     for node in graph.nodes if aligns else ():
-        if node.op == LINEAR and not is_small_product(node.attrs["depth"], node.attrs["size"]):
+        if node.op == LINEAR and node.attrs["size"] > 1:
             _align(graph, node)
 
 

@@ -41,9 +41,8 @@ def _add_execution(config: Any, deployment: Deployment) -> None:
     group = config.instance_group.add(count=deployment.instances, kind=kind, gpus=deployment.gpus)
     if deployment.is_native:
         config.backend = "hotrow"
-        # The backend batches for itself, on Triton's threads. The extra one takes new requests
-        # while all the others run batches: see serving/backend/triton/scheduler.h.
-        group.count += 1
+        # To Triton an instance is a thread, and the backend needs one only to take requests.
+        group.count = 1 if "X_OLD" not in __import__("os").environ else 5
         return
     if deployment.executor == "tensorrt_plan":
         config.platform = "tensorrt_plan"

@@ -100,14 +100,14 @@ def test_a_bad_bundle_leaves_the_old_version_serving(url, bundles, fixtures, see
 
 def test_add_freeze_and_unload_beside_traffic(running, url, bundles, seen, tmp_path):
     cli("models", "load", bundles[1], "--name=other", url)
-    with hotrow.Client(running[1].url, "other") as client:
+    with hotrow.Client(running[1].url, "other", retries=0) as client:
         np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], TABLES[1][KEYS])
         doubling = lookup_bundle(tmp_path, TABLES[0], scale=2)
         cli("models", "load", doubling, "--name=other", "--freeze-sparse", url)
         np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], 2 * TABLES[1][KEYS])
         assert "has the models ['m', 'other']" in hotrow_error("models", "unload", url)
         assert "other: unloaded" in cli("models", "unload", "other", url)
-        with pytest.raises(hotrow.HotrowError, match="unknown model"):
+        with pytest.raises(hotrow.UnavailableError, match="unknown model"):
             client.predict({"k": KEYS})
     assert now_serving(seen) == 0
 
