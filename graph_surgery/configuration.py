@@ -13,10 +13,18 @@ _NEW_MODEL = {
     "deployed_device_list": [0],
     "max_batch_size": 1024,
     "gpucache": True,
-    "gpucacheper": 0.2,
     # hotrow is exact at any threshold. This one makes HPS exact too, if it is given the file.
     "hit_rate_threshold": 1.0,
 }
+# Tables this small take less GPU memory than CUDA's own context, so misses would buy nothing.
+_SMALL_MODEL_BYTES = 256 << 20
+# Beside its row, each cached key has an index entry and a slot.
+_BYTES_PER_KEY = 28
+
+
+def _default_cache_fraction(tables: list[FoundTable]) -> float:
+    size = sum(table.rows * (4 * table.width + _BYTES_PER_KEY) for table in tables)
+    return 1.0 if size <= _SMALL_MODEL_BYTES else 0.2
 
 
 def _keys_per_sample(lookups: list[Lookup]) -> int:
@@ -63,6 +71,8 @@ def build_configuration(
         entry["embedding_storage_per_table"] = storages
     if cache_fraction is not None:
         entry["gpucacheper"] = cache_fraction
+    elif not hps:
+        entry["gpucacheper"] = _default_cache_fraction(tables)
     if max_batch is not None:
         entry["max_batch_size"] = max_batch
     return HpsConfig.model_validate(top | {"models": [entry]})

@@ -123,7 +123,7 @@ def _measure(name: str, folder: Path) -> Result:
 
 
 def zoo(scratch: Path) -> Iterator[Result]:
-    """The bundles have their default settings, so a fifth of each table is cached."""
+    """The bundles have their default settings, under which tables this small are cached whole."""
     folders = {name: scratch / name for name in _builders()}
 
     def compile_apart(name: str) -> None:

@@ -44,5 +44,5 @@ def write_bundle(scratch: Path, name: str, *, branches: bool = False) -> Bundle:
     model.graph.initializer.append(table)
     onnx.save(model, scratch / f"{name}.onnx")
     with writing_bundle(scratch / name) as draft:
-        convert(scratch / f"{name}.onnx", draft, name=name, max_batch=BATCH)
+        convert(scratch / f"{name}.onnx", draft, name=name, max_batch=BATCH, cache_fraction=0.2)
     return Bundle.open(scratch / name)

@@ -7,6 +7,7 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowWarning
+from hotrow.graph_surgery import configuration
 from hotrow.graph_surgery.passes import tied_tables
 from hotrow.plugin import _native
 from support.cli import hotrow as cli
@@ -31,6 +32,15 @@ def check(source, inputs, **options):
     bundle, conversion = to_bundle(source, **options)
     assert_scores_as(source, bundle, inputs)
     return bundle, conversion
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "expected"), [(3000, None, 1.0), (2999, None, 0.2), (3000, 0.5, 0.5)]
+)
+def test_small_tables_are_cached_whole_by_default(tmp_path, monkeypatch, limit, given, expected):
+    monkeypatch.setattr(configuration, "_SMALL_MODEL_BYTES", limit)
+    bundle, _ = to_bundle(save_model(tmp_path, PLAIN, t=TABLE), cache_fraction=given)
+    assert Bundle.open(bundle).config.gpucacheper == expected
 
 
 def test_the_table_leaves_and_the_node_has_hps_attributes(tmp_path):

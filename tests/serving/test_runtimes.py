@@ -1,4 +1,5 @@
 import json
+import shutil
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,8 +75,11 @@ def test_a_converted_models_counters_leave_out_the_padding(tmp_path, length, com
 
 
 @pytest.mark.gpu
-def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real_data):
-    bundle = criteo_demo / "dlrm"
+def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real_data, tmp_path):
+    bundle = shutil.copytree(criteo_demo / "dlrm", tmp_path / "dlrm")
+    config = json.loads((bundle / "hps.json").read_text())
+    config["models"][0]["gpucacheper"] = 0.2
+    (bundle / "hps.json").write_text(json.dumps(config))
     inputs, labels = criteo_test_rows(bundle, real_data)
     expected = hotrow.load(bundle, "onnxruntime").predict(inputs)
     runtime = hotrow.load(bundle, "torch", device=0)

@@ -24,6 +24,7 @@ def save_model(folder, text, opset=17, **constants):
 
 def to_bundle(source, folder=None, **options):
     folder = folder or source.with_name("bundle")
+    options.setdefault("cache_fraction", 0.2)  # A GPU then has both hits and misses.
     with writing_bundle(folder) as draft:
         conversion = convert(source, draft, name="m", **options)
     return folder, conversion

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotrow.commands.options import named_paths
+from hotrow.commands.options import CacheFraction, named_paths
 from hotrow.common.errors import HotrowError
 
 if TYPE_CHECKING:
@@ -72,12 +72,7 @@ def convert(
     fuse: Annotated[
         bool, typer.Option(help="Pool, merge and fuse lookups, or keep each as a plain node.")
     ] = True,
-    cache_fraction: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1, help="The share of each table that a GPU caches; 0.2 by default."
-        ),
-    ] = None,
+    cache_fraction: CacheFraction = None,
     max_batch: Annotated[
         int | None,
         typer.Option(min=1, max=2**24, help="The most rows in a batch; 1024 by default."),

@@ -10,7 +10,13 @@ from hotrow.common.errors import HotrowError
 BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")]
 BundleOut = Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle's folder, to write.")]
 CacheFraction = Annotated[
-    float, typer.Option(min=0, max=1, help="The share of each table's rows that a GPU caches.")
+    float | None,
+    typer.Option(
+        min=0,
+        max=1,
+        help="The share of each table's rows that a GPU caches. By default it is 1 for tables of "
+        "up to 256 MiB in all, and otherwise 0.2.",
+    ),
 ]
 Fuse = Annotated[bool, typer.Option(help="Fuse a DLRM's lookup with its dot interaction.")]
 MaxBatch = Annotated[int, typer.Option(min=1, max=2**24, help="The most rows in one batch.")]

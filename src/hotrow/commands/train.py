@@ -129,7 +129,7 @@ def train(
     ] = "int64",
     onnx: Annotated[Path | None, typer.Option(help="Also keep the unconverted model here.")] = None,
     fuse: Fuse = True,
-    cache_fraction: CacheFraction = 0.2,
+    cache_fraction: CacheFraction = None,
     max_batch: MaxBatch = 1024,
     discard_updates: DiscardUpdates = False,
 ) -> None:

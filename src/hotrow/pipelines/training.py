@@ -63,7 +63,7 @@ class RunOptions:
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     onnx: Path | None = None
     fuse: bool = True
-    cache_fraction: float = 0.2
+    cache_fraction: float | None = None
     max_batch: int = 1024
     discard_updates: bool = False
 
