@@ -280,7 +280,7 @@ def test_a_sparse_file_of_float_ids_past_2_to_the_24_rows_warns(tmp_path):
 def test_a_graph_edited_for_hps_imports_with_its_configuration(tmp_path, domain, ending):
     case = make_case(tmp_path, keys=np.arange(-500, 500, 5), gpucacheper=0.5, max_batch_size=256)
     source = hps_graph(tmp_path, "/on/another/machine/hps.json", domain, ending)
-    bundle, _ = to_bundle(source)
+    bundle, _ = to_bundle(source, cache_fraction=None)
     config = json.loads((bundle / "hps.json").read_text())["models"][0]
     assert (config["gpucacheper"], config["max_batch_size"]) == (0.5, 256)
     keys = np.int32([[-500, 495, 3]])
