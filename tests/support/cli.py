@@ -79,6 +79,8 @@ _fork_server = _ForkServer()
 
 def _run(arguments, fresh=False):
     arguments = list(map(str, arguments))
+    # ThreadSanitizer ends a forked process that starts a thread.
+    fresh = fresh or "HOTROW_TEST_SANITIZER" in os.environ
     done = None if fresh else _fork_server.run(arguments)
     return done or subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
 

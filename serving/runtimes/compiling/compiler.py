@@ -38,6 +38,8 @@ def _compile(
         "aot_inductor.custom_op_libs": [adapter.stem.removeprefix("lib")],
         # Our operators check every index, and an assertion in a kernel would end the process.
         "assert_indirect_indexing": False,
+        # Deciding whether to pad a matrix product would tie the code to some batch sizes.
+        "shape_padding": False,
         # Precompiling pays only for a cache that is kept, and this one is in a temporary folder.
         "aot_inductor.precompile_headers": False,
     }

@@ -90,7 +90,13 @@ def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tenso
             start = size - 1 - _clamped_position(start, size, 0, size - 1)
             end = size - 1 - _clamped_position(end, size, -1, size - 1)
             x, step = x.flip(axis), -step
-        x = torch.ops.aten.slice(x, axis, start, end, step)
+        if all(isinstance(each, int) for each in (start, end, size)):
+            x = torch.ops.aten.slice(x, axis, start, end, step)
+        elif not (_is(start, 0) and end is size and step == 1):
+            # PyTorch 2.11 takes the length of a slice with symbolic bounds for unknown. The
+            # compiler folds these indices into its addressing.
+            count = (torch.sym_max(end - start, 0) + step - 1) // step
+            x = x.index_select(axis, start + step * torch.arange(count, device=x.device))
     return x
 
 
