@@ -1,14 +1,18 @@
 """Each operator of the torch runtime against ONNX Runtime, without compiling."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
+import torch
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.runtimes.lowering.operators import OPERATORS
-from hotrow.serving.runtimes.lowering.shaping import SELECT
+from hotrow.serving.runtimes.lowering.shaping import SELECT, SHAPING
 from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
 from support.operator_cases import CASES, CONSTANTS, UNBATCHED_CASES, save_case
@@ -70,3 +74,17 @@ def test_an_index_out_of_range_fails_its_own_request_only(tmp_path, device, gath
         model.predict({"k": [0, 1, index]})
     for keys in ([4, -5], [-1]):
         np.testing.assert_array_equal(model.predict({"k": keys})["y"], small[keys])
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_a_traced_slice_of_a_free_axis_holds_for_every_length(step):
+    bounds = list(itertools.product([0, 2, -3, 2**63 - 1, -(2**63)], repeat=2))
+
+    def slices(x):
+        return [SHAPING["Slice"]({}, x, [start], [end], [0], [step]) for start, end in bounds]
+
+    with shape_config.patch(backed_size_oblivious=True):
+        traced = make_fx(slices, tracing_mode="symbolic")(torch.arange(7))
+    for length in (1, 2, 3, 4, 11):
+        x = torch.arange(length)
+        assert [part.tolist() for part in traced(x)] == [part.tolist() for part in slices(x)]
