@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch._inductor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as shape_config
 
 from hotrow.common.errors import wrapping_errors
@@ -25,11 +26,20 @@ def _unpack(package: Path, folder: Path) -> None:
                 target.write_bytes(archive.read(str(name)))
 
 
+def _is_in_row_order(
+    tensor: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> bool:
+    return memory_format == torch.contiguous_format and torch.Tensor.is_contiguous(tensor)
+
+
 def _compile(
     lowered: LoweredGraph, device: torch.device, adapter: Path, folder: Path
 ) -> CompileRecord:
     # By default, PyTorch assumes without a guard that no free size is 0 or 1.
     shape_config.backed_size_oblivious = True
+    # PyTorch 2.11 assumes the same when it asks whether a tensor has its channels last, so the code
+    # would refuse a decoder's single token. No operator of ours gains from that layout.
+    FakeTensor.is_contiguous = _is_in_row_order  # type: ignore[method-assign, assignment]
     trace = trace_graph(lowered, device)
     search_path = [str(adapter.parent), *filter(None, [os.environ.get("LIBRARY_PATH")])]
     os.environ["LIBRARY_PATH"] = os.pathsep.join(search_path)
