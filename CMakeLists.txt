@@ -15,6 +15,12 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${HOTROW_WERROR})
+# Most compile time goes into the headers and their templates, so each target's host sources compile
+# as one file. Names in their anonymous namespaces must therefore differ.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# GCC then takes those sources for headers, in which it warns of members with anonymous types.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 # Without contraction, pooled sums round the same on every CPU and on the GPU.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
 
@@ -31,8 +37,7 @@ add_library(hps_plugin SHARED ${host_sources})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hps_config/hps.schema.json)
 file(READ hps_config/hps.schema.json hps_schema)
 file(CONFIGURE OUTPUT generated/hps_schema.inc CONTENT "R\"json(@hps_schema@)json\"\n" @ONLY)
-set_source_files_properties(plugin/core/config/schema.cpp PROPERTIES
-                            INCLUDE_DIRECTORIES "${CMAKE_BINARY_DIR}/generated")
+target_include_directories(hps_plugin PRIVATE "${CMAKE_BINARY_DIR}/generated")
 target_include_directories(hps_plugin PUBLIC plugin)
 target_include_directories(hps_plugin SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -118,6 +123,8 @@ if(HOTROW_CUDA AND CMAKE_CUDA_COMPILER)
   file(GLOB gpu_executor_sources CONFIGURE_DEPENDS serving/backend/executor/gpu/*.cpp
        serving/backend/executor/gpu/*.cu)
   target_sources(executor PRIVATE ${gpu_executor_sources})
+  set_source_files_properties(${cuda_sources} ${gpu_executor_sources} PROPERTIES
+                              SKIP_UNITY_BUILD_INCLUSION ON)
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(executor PUBLIC CUDA::cudart_static)
   target_include_directories(hps_plugin SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

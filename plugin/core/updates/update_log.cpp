@@ -8,7 +8,7 @@
 namespace hotrow {
 namespace {
 
-constexpr const char* kFileName = "/updates.log";
+constexpr const char* kLogFileName = "/updates.log";
 constexpr std::string_view kMagic = "HOTROWU", kRecordMagic = "DLTA", kNoteStart = "{\"time\":";
 constexpr uint8_t kFormatVersion = 2;
 // Records start at multiples of this.
@@ -52,12 +52,12 @@ bool is_zero(const RecordHeader& header, size_t first, size_t end) {
 bool LogRecord::is_compacted() const { return start == sizeof(FileHeader) && version > 1; }
 
 std::unique_ptr<UpdateLog> UpdateLog::open(const std::string& folder, uint32_t width) {
-  if (identity_of(folder + kFileName).empty()) return nullptr;
+  if (identity_of(folder + kLogFileName).empty()) return nullptr;
   return std::unique_ptr<UpdateLog>(new UpdateLog(folder, width));
 }
 
 UpdateLog::UpdateLog(const std::string& folder, uint32_t width)
-    : file_(folder + kFileName), width_(width) {
+    : file_(folder + kLogFileName), width_(width) {
   FileHeader header{};
   file_.read(0, std::min<uint64_t>(sizeof header, file_.size()), &header);
   if (std::string_view(header.magic, kMagic.size()) == kMagic &&
