@@ -1,6 +1,5 @@
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -29,10 +28,6 @@ TESTS = Path(__file__).parent
 # Tests run side by side. PyTorch's idle threads would spin on cores that others need.
 # PyTorch reads this as it is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-
-# A shell starts background jobs with Ctrl-C ignored, and child processes inherit that. Some tests
-# send Ctrl-C, to themselves or to a server.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -61,9 +61,12 @@ def test_calls_are_sent_again_singly_if_a_new_version_cannot_batch_them():
 
 
 @pytest.mark.timeout(60)
-def test_ctrl_c_ends_a_wait_and_the_calls_behind_it_are_still_answered():
+def test_ctrl_c_ends_a_wait_and_the_calls_behind_it_are_still_answered(request):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
+    # A shell starts background jobs with Ctrl-C ignored, and Python keeps that setting.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     session = EchoSession()
     coalescer = Coalescer(session, 99)
 
