@@ -42,7 +42,7 @@ def _add_execution(config: Any, deployment: Deployment) -> None:
     if deployment.is_native:
         config.backend = "hotrow"
         # To Triton an instance is a thread, and the backend needs one only to take requests.
-        group.count = 1 if "X_OLD" not in __import__("os").environ else 5
+        group.count = 1
         return
     if deployment.executor == "tensorrt_plan":
         config.platform = "tensorrt_plan"
