@@ -1,14 +1,12 @@
-"""Converts an Arrow table or a DataFrame to a model's inputs."""
+"""Converts an Arrow table, a DataFrame or a KeyedJaggedTensor to a model's inputs."""
 
 import functools
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from hotrow.bundle.signature import Arrays, TensorSpec
+from hotrow.bundle.request_forms import is_keyed_jagged, named_inputs
+from hotrow.bundle.signature import Arrays
 from hotrow.client.served import ServedModel
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import Encoding
@@ -31,31 +29,12 @@ def _as_arrow(table: Any) -> pa.Table:
         ) from None
 
 
-def _tensor(spec: TensorSpec, column: pa.ChunkedArray) -> NDArray[Any]:
-    """Each level of nested lists becomes an axis. A column of scalars gets axes of size 1."""
-    values, shape = column.combine_chunks(), [len(column)]
-    while not values.null_count and pa.types.is_nested(values.type) and hasattr(values, "values"):
-        lengths = np.unique(pc.list_value_length(values))
-        if len(lengths) > 1:
-            raise HotrowError(
-                f"column {spec.name} has lists of {lengths[0]} and of {lengths[-1]} values, "
-                "but all must have the same length"
-            )
-        shape.append(int(lengths[0]) if len(lengths) else abs(spec.shape[-1]))
-        values = values.flatten()
-    if values.null_count:
-        raise HotrowError(f"column {spec.name} has a missing value")
-    shape += [1] * (len(spec.shape) - len(shape))
-    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
-
-
 def inputs_of(table: Any, served: ServedModel) -> Arrays:
     """Take the columns that are named after the inputs, or else encode the raw columns."""
-    specs = served.signature.inputs
+    shapes = {spec.name: spec.shape for spec in served.signature.inputs}
+    if is_keyed_jagged(table):
+        return named_inputs(table, shapes)
     columns = getattr(table, "column_names", None) or getattr(table, "columns", ())
-    if served.features and len(columns) and not all(spec.name in columns for spec in specs):
+    if served.features and len(columns) and not all(name in columns for name in shapes):
         return _encoding(served.features).encode(table)
-    arrow = _as_arrow(table)
-    if missing := [spec.name for spec in specs if spec.name not in arrow.column_names]:
-        raise HotrowError(f"the table has no column {missing[0]}, only {arrow.column_names}")
-    return {spec.name: _tensor(spec, arrow[spec.name]) for spec in specs}
+    return named_inputs(_as_arrow(table), shapes)
