@@ -20,7 +20,7 @@ KEY_INPUT, DENSE_INPUT = "categorical_features", "numerical_features"
 FEATURES_PARAMETER = "features"
 """The parameter of a served model that carries its features.json to clients."""
 # Standardised values are clipped to this, because an outlier would swamp every other feature.
-_MOST_DEVIATIONS = 8.0
+MOST_DEVIATIONS = 8.0
 
 
 def signed_log(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -36,8 +36,8 @@ class Encoding(Schema):
         deviation = np.array([column.deviation for column in columns])
         values = (signed_log(numbers) - mean) / deviation
         if self.format_version > 1:
-            values.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS, out=values)
-        missing = [-c.mean / c.deviation if c.missing is None else c.missing for c in columns]
+            values.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS, out=values)
+        missing = [column.missing_input for column in columns]
         return np.where(np.isnan(values), missing, values).astype(np.float32)
 
     def key_inputs(self, parsed: "Parsed") -> Arrays:

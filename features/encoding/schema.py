@@ -31,6 +31,10 @@ class DenseColumn(Document):
     missing: float | None = None
     """The model's input for a missing number. Version 1 has none, and encodes it as zero is."""
 
+    @property
+    def missing_input(self) -> float:
+        return -self.mean / self.deviation if self.missing is None else self.missing
+
 
 class BagColumn(Document):
     name: str

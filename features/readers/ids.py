@@ -1,6 +1,7 @@
 """Parses cells as ids: normalises the spelling of each, and hashes it to a 64-bit key.
 
 Stored tables depend on the keys never changing. docs/logs.md defines them, with test vectors.
+serving/backend/executor/encoder/log_ids.cpp makes the same keys for the server.
 """
 
 import functools
@@ -21,7 +22,7 @@ _TRUTHS = ("true", "false")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+", re.ASCII)
 _GROUPED = re.compile(r"(-?[1-9]\d{0,2}([, ]\d{3})+)([.,]0{1,2})?", re.ASCII)
 ROUNDED_ID = re.compile(r"-?\d([.,]\d+)?[eE]\+\d{2,3}", re.ASCII)
-_CELL_ERROR = re.compile(r"#(NAME\?|NUM!|REF!|VALUE!|DIV/0!)")
+CELL_ERRORS = ("#NAME?", "#NUM!", "#REF!", "#VALUE!", "#DIV/0!")
 _NO_BREAK_SPACES = {0xA0: " ", 0x202F: " "}
 _SPACE, _HASH, _PLUS, _COMMA, _POINT, _ZERO = b" #+,.0"
 # Each special word is packed into one integer. Setting bit 5 of each byte makes it lower case.
@@ -39,7 +40,7 @@ def _undamaged(text: str) -> str:
             "expected an id; a spreadsheet or a float column turned it into a rounded number, "
             "so export the log again with this column as text"
         )
-    if _CELL_ERROR.fullmatch(text):
+    if text in CELL_ERRORS:
         raise ValueError("expected an id; this is a spreadsheet's error value")
     return text
 

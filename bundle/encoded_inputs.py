@@ -1,0 +1,37 @@
+"""Describes how a graph's inputs are made from the raw ones that callers send, such as strings."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hotrow.bundle.signature import TensorSpec
+from hotrow.common.document import Document
+
+_Word = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+class Source(Document):
+    """One raw input, and the function that is applied to each of its elements."""
+
+    input: str
+    function: Literal["copy", "farmhash", "siphash", "log_id", "log_bag", "standardise"]
+    salt: Annotated[list[_Word], Field(min_length=2, max_length=2)] | None = None
+    """SipHash's key."""
+    seed: _Word | None = None
+    """For a log's ids: the hash's state after the column's name."""
+    mean: float | None = None
+    deviation: float | None = None
+    limit: float | None = None
+    missing: float | None = None
+
+
+class EncodedInput(TensorSpec):
+    """One of the graph's inputs. Without sources, it is the raw input of the same name.
+
+    The sources are interleaved: along a new last axis if this input has one axis more than they
+    have, and otherwise along their own last axis.
+    """
+
+    sources: list[Source] = Field(default_factory=list)
+    examples: list[str] = Field(default_factory=list)
+    """Some strings that the model knows, from which requests are made up."""
