@@ -9,6 +9,9 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import FEATURES
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.features.encoding.schema import Schema
+from hotrow.features.encoding.sides import DENSE_INPUT as DENSE_INPUT
+from hotrow.features.encoding.sides import KEY_INPUT as KEY_INPUT
+from hotrow.features.encoding.sides import request_side, split_sides
 from hotrow.features.readers.names import canonical_name
 
 # Numba and Arrow load only once there are rows to encode.
@@ -16,7 +19,6 @@ if TYPE_CHECKING:
     from hotrow.features.encoding.parser import Parsed
     from hotrow.features.readers.log import Log
 
-KEY_INPUT, DENSE_INPUT = "categorical_features", "numerical_features"
 FEATURES_PARAMETER = "features"
 """The parameter of a served model that carries its features.json to clients."""
 # Standardised values are clipped to this, because an outlier would swamp every other feature.
@@ -51,7 +53,7 @@ class Encoding(Schema):
 
     def inputs(self, parsed: "Parsed") -> Arrays:
         dense = {DENSE_INPUT: self.standardise(parsed.numbers)} if self.dense_columns else {}
-        return self.key_inputs(parsed) | dense
+        return split_sides(self, self.key_inputs(parsed) | dense)
 
     def encode(self, table: Any) -> Arrays:
         """Encode the raw columns of an Arrow table, a DataFrame or a dict."""
@@ -66,7 +68,7 @@ class Encoding(Schema):
 
 
 def encoding_of(bundle: Bundle) -> Encoding | None:
-    """Read the bundle's features.json. Only a bundle from `hotrow train` has one."""
+    """Say how raw rows become the bundle's inputs. Only one from `hotrow train` can."""
     if FEATURES not in bundle.manifest.checksums:
         return None
-    return Encoding.read(bundle.folder / FEATURES)
+    return request_side(Encoding.read(bundle.folder / FEATURES))

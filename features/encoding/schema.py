@@ -58,6 +58,10 @@ class Schema(Document):
     """For a column whose ids are another's, the name that its keys are made with."""
     row_ids: list[str] = Field(default_factory=list)
     """Columns that identify a row. The model does not read them."""
+    candidate: str | None = None
+    """For a ranking model, the column of ids that differs between the rows of a request."""
+    item_columns: list[str] = Field(default_factory=list)
+    """The columns that the bundle looks up by the candidate, so that a request lacks them."""
 
     @property
     def feature_names(self) -> list[str]:

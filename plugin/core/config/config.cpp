@@ -63,6 +63,9 @@ CacheSettings read_cache_settings(const Json& model, size_t table_id) {
 }
 
 Storage read_storage(const Json& model, size_t table_id) {
+  // A bundle's table of item features holds parts of integers, which no other format keeps exact.
+  const std::string folder = model.at("sparse_files").at(table_id);
+  if (folder.substr(folder.rfind('/') + 1) == "hotrow_items") return Storage::kFp32;
   if (const auto name = per_table<std::string>(model, "embedding_storage_per_table", table_id)) {
     return to_enum<Storage>(*name, kStorageNames);
   }

@@ -14,6 +14,7 @@ from hotrow.features.readers.log import Log
 from hotrow.pipelines.loading import load
 from hotrow.serving.runtimes.base import Precision, RuntimeName
 from hotrow.serving.scoring.job import Scored, score_file
+from hotrow.serving.scoring.requests import predicting_rows
 from hotrow.serving.scoring.servers import Servers
 from hotrow.serving.scoring.summary import summarise
 from hotrow.serving.scoring.table_versions import TableVersions
@@ -67,7 +68,7 @@ def score_with_bundle(
     scored = score_file(
         source,
         out,
-        model.predict,
+        predicting_rows(model, bundle.manifest),
         TextColumns(text.input_names) if text else encoding_of(bundle),
         keep=options.keep,
         skip_bad_rows=options.skip_bad_rows,
