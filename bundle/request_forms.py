@@ -22,6 +22,21 @@ def jagged_features(input_names: Collection[str]) -> list[str]:
     return [stem for stem in stems if stem + VALUES in input_names]
 
 
+def resize_rows(
+    inputs: Mapping[str, NDArray[Any]], rows: int, kept: Collection[str] = ()
+) -> dict[str, NDArray[Any]]:
+    """Cut or repeat a request's rows. Scalars, and the inputs named in `kept`, stay as they are."""
+    resized = {
+        name: np.resize(array, (rows, *array.shape[1:])) if array.ndim else array
+        for name, array in inputs.items()
+    }
+    for feature in jagged_features(inputs):
+        count = int(resized[feature + LENGTHS].sum())
+        for name in {feature + VALUES, feature + WEIGHTS} & inputs.keys():
+            resized[name] = np.resize(inputs[name], (count, *inputs[name].shape[1:]))
+    return resized | {name: inputs[name] for name in kept}
+
+
 def is_jagged(value: Any) -> bool:
     """Tell whether this is a JaggedTensor or a KeyedJaggedTensor."""
     return hasattr(type(value), "weights_or_none")

@@ -1,5 +1,6 @@
 """HPS's table folder: `key` holds N int64 values and `emb_vector` N x D float32, no header."""
 
+import mmap
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -42,6 +43,15 @@ def chunk_slices(rows: int, width: int) -> list[slice]:
     """Split the rows into ranges that are small enough to copy, however large the table is."""
     step = _CHUNK_BYTES // (width * _VALUE.itemsize)
     return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
+def release_pages(array: object) -> None:
+    """Take a read-only memory map's pages out of this process, once they have been read."""
+    while isinstance(array, np.ndarray):
+        is_read_only = getattr(array, "mode", None) == "r"
+        array = array.base
+        if is_read_only and isinstance(array, mmap.mmap):
+            array.madvise(mmap.MADV_DONTNEED)
 
 
 def check_table_target(folder: Path, discard_updates: bool = False) -> None:
@@ -96,6 +106,8 @@ def write_table_chunks(
         for keys, vectors in chunks:
             key_file.write(np.ascontiguousarray(keys, _KEY).data)
             vector_file.write(np.ascontiguousarray(vectors, _VALUE).data)
+            release_pages(keys)
+            release_pages(vectors)
 
 
 def _size_of(path: Path) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import GRAPH
+from hotrow.bundle.request_forms import LENGTHS, VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
 from hotrow.bundle.table_files import map_table
 from hotrow.common.errors import HotrowError
@@ -20,14 +21,18 @@ from hotrow.graph_surgery.analysis.key_paths import (
     floats_used_as_integers,
     id_inputs,
 )
+from hotrow.graph_surgery.analysis.known_items import known_items
+from hotrow.graph_surgery.analysis.raw_samples import EDGE_STRINGS, raw_sample
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.interpreter import Interpreter
+from hotrow.graph_surgery.ir.nodes import all_nodes, scalar_value
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 
 DEFAULT_ROWS = 777
 Run = Callable[[Arrays], Arrays]
 _FIRST_KEY_SHARE = 0.1
 _MOST_JAGGED_FEATURES = 256
+_LONGEST_BAG = 3
 # These are long enough for the usual k of a top-k.
 _LONG_AXES = (128, 1024)
 
@@ -49,7 +54,16 @@ class _Layout:
     integers: Literal["flags", "ones", "offsets"] = "flags"
 
 
-def _edge_ids(dtype: np.dtype[Any]) -> list[int]:
+def _large_ks(graph: gs.Graph) -> Iterator[int]:
+    for _, node in all_nodes(graph, "TopK"):
+        k = scalar_value(node.inputs[1]) if len(node.inputs) > 1 else node.attrs["k"]
+        if k and k > max(_LONG_AXES):
+            yield k
+
+
+def _edge_ids(dtype: np.dtype[Any]) -> Sequence[int | str]:
+    if dtype.hasobject:
+        return EDGE_STRINGS
     if dtype.kind == "f":
         highest = EXACT_INTEGER_LIMITS[dtype.name]
         lowest = -highest
@@ -69,10 +83,16 @@ class InputSampler:
         interpreter: Interpreter,
         specs: Sequence[TensorSpec],
         keys_of: KeysOfTable,
+        choices: Mapping[str, Integers] | None = None,
     ) -> None:
+        """`choices` has, for some inputs, the only values to draw."""
+        self._choices = choices or {}
         self._specs = specs
+        self._as_request: Callable[[Arrays], Arrays] = dict
         self._declared = {tensor.name: tensor.shape for tensor in graph.inputs}
         self._ids = id_inputs(graph)
+        self._features = jagged_features(self._declared)
+        self._long_axes = sorted({*_LONG_AXES, *_large_ks(graph)})
         self._whole_floats = floats_used_as_integers(graph)
         try:
             self._tracer: IdTracer | None = IdTracer(graph, interpreter, keys_of)
@@ -90,7 +110,15 @@ class InputSampler:
             return map_table(bundle.table_folder(table_id), width)[0]
 
         interpreter = Interpreter(model, bundle.folder / GRAPH)
-        return cls(graph, interpreter, bundle.manifest.inputs, keys_of)
+        choices = known_items(bundle, graph, keys_of)
+        sampler = cls(graph, interpreter, bundle.manifest.graph_inputs, keys_of, choices)
+        sampler._as_request = lambda inputs: raw_sample(bundle.manifest, inputs)
+        sampler._ids = [
+            spec.name
+            for spec in bundle.manifest.inputs
+            if spec.name in sampler._ids or spec.dtype == "string"
+        ]
+        return sampler
 
     def draw(self, rows: int, pick: Pick | None = None) -> Arrays:
         """Draw a request in which every free first axis has `rows` entries."""
@@ -127,7 +155,7 @@ class InputSampler:
     def _layouts(self, rows: int) -> Iterator[_Layout]:
         yield _Layout(rows)
         yield _Layout(rows, integers="ones")
-        for size in _LONG_AXES:
+        for size in self._long_axes:
             yield _Layout(2, other_axes=size, integers="ones")
             yield _Layout(size, integers="ones")
         yield _Layout(1, integers="ones")
@@ -159,9 +187,24 @@ class InputSampler:
                 shape.append(layout.other_axes)
         return shape
 
+    def _draw_lengths(self, layout: _Layout, random: np.random.Generator) -> Arrays:
+        """Draw the lengths of each jagged feature. Some bags are empty, but never the first."""
+        specs, lengths = {spec.name: spec for spec in self._specs}, {}
+        for feature in self._features:
+            spec = specs[feature + LENGTHS]
+            if specs[feature + VALUES].shape[:1] == [DYNAMIC] and len(spec.shape) == 1:
+                array = random.integers(_LONGEST_BAG + 1, size=self._shape_of(spec, layout))
+                array[0] = _LONGEST_BAG
+                lengths[spec.name] = array.astype(spec.dtype)
+        return lengths
+
     def _draw(self, layout: _Layout, pick: Pick) -> Arrays:
         random = np.random.default_rng(0)
-        shapes = [self._shape_of(spec, layout) for spec in self._specs]
+        lengths, counts = self._draw_lengths(layout, random), dict(layout.first_axes)
+        for name, array in lengths.items():
+            feature = name.removesuffix(LENGTHS)
+            counts |= dict.fromkeys((feature + VALUES, feature + WEIGHTS), int(array.sum()))
+        shapes = [self._shape_of(spec, replace(layout, first_axes=counts)) for spec in self._specs]
         sizes = [math.prod(shape) for shape in shapes]
 
         def as_inputs(elements: NDArray[Any]) -> Arrays:
@@ -169,7 +212,7 @@ class InputSampler:
             return {
                 spec.name: part.reshape(shape).astype(spec.dtype)
                 for spec, shape, part in zip(self._specs, shapes, parts, strict=True)
-            }
+            } | lengths
 
         parts = []
         for spec, size in zip(self._specs, sizes, strict=True):
@@ -189,7 +232,11 @@ class InputSampler:
             if array.dtype.kind == "f" and not is_all_whole:
                 dense = random.random(array.shape)
                 inputs[name] = np.where(id_masks[name], array, dense).astype(array.dtype)
-        return inputs
+        for name, values in self._choices.items():
+            array = inputs[name]
+            picks = pick(random, np.full(array.size, len(values)))
+            inputs[name] = values[picks].reshape(array.shape).astype(array.dtype)
+        return self._as_request(inputs)
 
 
 def _accepted(run: Run, requests: list[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:

@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from hotrow.bundle.table_files import as_keys, chunk_slices, write_table_chunks
 from hotrow.common.errors import HotrowError, require, wrapping_errors
+from hotrow.graph_surgery.importers.source import is_distributed_checkpoint
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
 from hotrow.hps_config.config import MAX_WIDTH
 
-_TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+_TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,11 @@ def _weights_in_file(path: Path, stack: contextlib.ExitStack) -> dict[str, _Weig
         raise HotrowError(f"{path}: cannot open: No such file or directory")
     if path.suffix == ".npy":
         return _as_weights({"": np.load(path, mmap_mode="r")})
-    if path.suffix == ".safetensors":
+    if (path.suffix in _TORCH_SUFFIXES and path.is_file()) or is_distributed_checkpoint(path):
         require("torch", "torch")
-        file = stack.enter_context(require("safetensors", "torch").safe_open(path, "pt"))
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {n: _Weights(tuple(s.get_shape()), s) for n, s in slices.items()}
-    if path.suffix in _TORCH_SUFFIXES and path.is_file():
-        # With weights_only, PyTorch refuses a pickle that would run code.
-        return _weights_in_object(
-            require("torch", "torch").load(path, "cpu", weights_only=True, mmap=True)
-        )
+        from hotrow.graph_surgery.importers.pytorch.checkpoint_files import read_checkpoint
+
+        return _as_weights(read_checkpoint(path, "/"))
     if path.suffix in (".h5", ".keras"):
         stored: Any = path
         if path.suffix == ".keras":
@@ -127,7 +123,8 @@ def export_table(
     """Write one matrix of weights as a table folder, without copying it whole.
 
     `source` is a PyTorch module, tensor or state dict; a Keras model, layer or variable; an array;
-    or the path of a .pt, .safetensors, .keras, .h5 or .npy file, or of a TensorFlow checkpoint.
+    or the path of a .pt, .safetensors, .keras, .h5 or .npy file, or of a checkpoint of TensorFlow
+    or of torch.distributed.
     `name` is any part of the matrix's name, where there are several. Row i gets `keys[i]`, or i.
     A table that has an update log is replaced only with `discard_updates`, which deletes the log.
     """

@@ -4,11 +4,11 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import onnx
@@ -17,11 +17,14 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from hotrow.common.errors import HotrowError
+from hotrow.common.errors import HotrowError, require
 from hotrow.graph_surgery.importers.hps_graph import HpsImport, stub_hps_nodes
 from hotrow.graph_surgery.importers.tensorflow_source import TensorFlowModel, is_tensorflow_model
 from hotrow.graph_surgery.ir.nodes import all_nodes
 from hotrow.graph_surgery.ir.protos import graphs_in, hoist_constants, import_graph, read_model
+
+if TYPE_CHECKING:
+    from hotrow.graph_surgery.importers.pytorch.program import TorchProgram
 
 # Shape inference and pattern matching read the values of small constants.
 _SMALL_ELEMENTS = 1 << 16
@@ -48,10 +51,60 @@ def _unzip(path: Path, folder: Path) -> Path:
     return folder / _GRAPH_IN_ZIP
 
 
+def is_torch_program(path: Path) -> bool:
+    return path.suffix == ".pt2" or "archive_format" in _names_in_zip(path)
+
+
+def _names_in_zip(path: Path) -> set[str]:
+    """List a zip's members below its top folder, which PyTorch names after the file."""
+    if not path.is_file() or not _starts_as_zip(path):
+        return set()
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return {name.partition("/")[2] for name in archive.namelist()}
+    return set()
+
+
+def is_distributed_checkpoint(path: Path) -> bool:
+    return (path / ".metadata").is_file() or any(path.glob("*.distcp"))
+
+
+def check_not_only_weights(path: Path) -> None:
+    is_saved_by_torch = "data.pkl" in _names_in_zip(path) or path.suffix == ".safetensors"
+    if is_saved_by_torch or is_distributed_checkpoint(path):
+        raise HotrowError(
+            f"{path} is a PyTorch checkpoint or TorchScript file, not a program from torch.export; "
+            "call hotrow.convert(model, example_inputs, out=..., checkpoint=...) in Python, or "
+            "write a .pt2 file with torch.export.save"
+        )
+
+
 @contextmanager
-def as_onnx(path: Path) -> Iterator[Path]:
-    """Yield an ONNX file for a model of any accepted kind. It is valid until the block ends."""
+def torch_program(path: Path, checkpoint: Path | None) -> Iterator["TorchProgram"]:
+    """Open a .pt2 file, to run it in PyTorch."""
+    require("torch", "torch")
+    from hotrow.graph_surgery.importers.pytorch.archive import read_program
+
     with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
+        yield read_program(path, checkpoint, (), Path(scratch) if checkpoint else None)
+
+
+@contextmanager
+def as_onnx(
+    path: Path, checkpoint: Path | None = None, attached: Collection[str] = ()
+) -> Iterator[Path]:
+    """Yield an ONNX file for a model of any accepted kind. It is valid until the block ends.
+
+    A PyTorch program takes its weights from `checkpoint`, and needs none for `attached` tables.
+    """
+    with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
+        if is_torch_program(path):
+            require("torch", "torch")
+            from hotrow.graph_surgery.importers.pytorch.archive import read_program
+
+            program = read_program(path, checkpoint, attached, Path(scratch))
+            yield program.save(program.to_onnx())
+            return
+        check_not_only_weights(path)
         if is_tensorflow_model(path):
             yield TensorFlowModel.load(path).write_onnx(Path(scratch))
         elif path.is_file() and _starts_as_zip(path):

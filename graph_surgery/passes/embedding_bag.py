@@ -25,6 +25,7 @@ from hotrow.graph_surgery.ir.nodes import (
     add_node,
     all_nodes,
     constant_value,
+    onnx_type,
     producer,
     reads,
     scalar_value,
@@ -62,14 +63,25 @@ def _result_of(loop: gs.Node) -> gs.Variable | None:
     return loop.outputs[0] if len(loop.outputs) == 1 and len(loop.inputs) == 2 else None
 
 
+def _before_round_trip(rows: gs.Tensor) -> gs.Tensor:
+    """Skip the Casts that widen the rows of a 16-bit table, and that narrow its lookup's."""
+    widen = producer(rows, "Cast")
+    if widen is None or widen.attrs["to"] != onnx_type(FLOAT32):
+        return rows
+    narrow = producer(widen.inputs[0], "Cast")
+    # swap_lookups names its rows after the Gather's output. Any other Cast may really round.
+    is_exact = narrow and narrow.inputs[0].name == f"{widen.inputs[0].name}/rows"
+    return narrow.inputs[0] if narrow and is_exact else widen.inputs[0]
+
+
 def _weighted(tensor: gs.Tensor, op: str) -> tuple[gs.Node | None, gs.Tensor | None]:
     """Match `op(...) * Unsqueeze(weights)` or `op(...)`, and return the node and the weights."""
     tensor = skip(tensor, "Identity")
     scaling = producer(tensor, "Mul")
     unsqueeze = scaling and producer(scaling.inputs[1], "Unsqueeze")
     if scaling and unsqueeze:
-        return producer(scaling.inputs[0], op), unsqueeze.inputs[0]
-    return producer(tensor, op), None
+        return producer(_before_round_trip(scaling.inputs[0]), op), unsqueeze.inputs[0]
+    return producer(_before_round_trip(tensor), op), None
 
 
 def _read_loop(node: gs.Node) -> _Loop | None:

@@ -37,6 +37,11 @@ def build_engine(
 ) -> EngineRecord:
     """The engine takes `min_batch` to `max_batch` rows and is tuned for `opt_batch`."""
     bundle = with_batching_verdict(bundle)
+    if hashed := [spec.name for spec in bundle.manifest.encoded_inputs if spec.sources]:
+        raise HotrowError(
+            f"input {hashed[0]} is hashed into keys, and TensorRT takes no strings and has no such "
+            "hash; use --runtime torch"
+        )
     for spec in (*bundle.manifest.inputs, *bundle.manifest.outputs):
         if spec.dtype == "float64":  # TensorRT would silently read the bytes as float32.
             raise HotrowError(

@@ -10,7 +10,10 @@ from typing import get_args
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.signature import Arrays
+from hotrow.bundle.items import ITEM_TABLE
+from hotrow.bundle.request_forms import resize_rows
+from hotrow.bundle.shared_rows import requests_of
+from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.bundle.table_files import chunk_slices, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
@@ -19,22 +22,30 @@ from hotrow.graph_surgery.analysis.sample_inputs import (
     InputSampler,
     Run,
 )
+from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.precision import LARGEST_FP16
+from hotrow.plugin.lookup.table import open_tables, why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.serving.verify.comparison import Agreement, Scorer, compare, compare_scorers
+from hotrow.serving.verify.near_ties import NearTies
 from hotrow.serving.verify.references import source_model
+from hotrow.serving.verify.rounding import own_precision
 
 CPU_TOLERANCE, GPU_TOLERANCE = 1e-5, 1e-4
 NARROW_TOLERANCES = {"fp16": 1e-2, "bf16": 8e-2}
 # 33 rows are one more than the smallest CUDA graph takes, so they are padded.
 _SMALL_BATCHES = (1, 33)
+# With shared inputs, each row of a log may be a request of its own.
+_MOST_REQUESTS = 200
 
 
 @dataclass(frozen=True)
 class Skipped:
     stage: str
     reason: str
+    runtime: str = ""
+    precision: Precision | None = None
 
     def __str__(self) -> str:
         return f"{self.stage}: not run ({self.reason})"
@@ -63,10 +74,9 @@ def _batches_to_try(
         rows = DEFAULT_ROWS if bundle.manifest.is_batched else min(DEFAULT_ROWS, largest)
         batches = [sampler.find_accepted(run, rows)[0]]
     else:
-        batches = [bundle.manifest.conform(inputs)]
+        batches = requests_of(bundle.manifest, inputs)[:_MOST_REQUESTS]
     if bundle.manifest.is_batched:
-        for size in sorted({*_SMALL_BATCHES, largest}):
-            batches.append({k: np.resize(a, (size, *a.shape[1:])) for k, a in batches[0].items()})
+        batches += [resize_rows(batches[0], size) for size in sorted({*_SMALL_BATCHES, largest})]
     elif inputs is None:
         for size in _SMALL_BATCHES:
             with contextlib.suppress(HotrowError):  # The model may need more rows than this.
@@ -76,13 +86,15 @@ def _batches_to_try(
 
 def run_source_model(path: Path, bundle: Bundle, inputs: Arrays) -> Arrays:
     with source_model(path, bundle) as source:
-        return source.predict(inputs)
+        return join_batches([source.predict(each) for each in requests_of(bundle.manifest, inputs)])
 
 
 def _check_fp16_range(bundle: Bundle, table_ids: Collection[int]) -> None:
     """Read every row, because made-up keys would seldom hit the one row that overflows."""
     for table_id in table_ids:
         table = bundle.manifest.tables[table_id]
+        if table.name == ITEM_TABLE:  # It is stored and looked up in FP32 under every setting.
+            continue
         keys, vectors = map_table(bundle.table_folder(table_id), table.width)
         for part in chunk_slices(*vectors.shape):
             overflowing = np.argwhere(np.abs(vectors[part]) > LARGEST_FP16)
@@ -103,6 +115,25 @@ def _scorer(name: str, runtime: Runtime) -> Scorer:
     return Scorer(name, runtime.predict, runtime.trace)
 
 
+class _Comparer:
+    """Compares two scorers of one bundle, allowing for what rounding may do to that model."""
+
+    def __init__(self, bundle: Bundle, tolerance: float | None) -> None:
+        precision = own_precision(import_graph(read_bundle_graph(bundle)))
+        self._chosen, self._least = tolerance, NARROW_TOLERANCES.get(precision, 0)
+        tables = open_tables(bundle)
+        self._ties = NearTies(
+            bundle,
+            lambda lookup, keys, bags: tables[lookup.table_id].lookup(keys, None, bags),
+        )
+
+    def __call__(
+        self, scorer: Scorer, reference: Scorer, batches: list[Arrays], default_tolerance: float
+    ) -> Agreement:
+        bound = self._chosen or max(default_tolerance, self._least)
+        return compare_scorers(scorer, reference, batches, bound, self._ties.excuse)
+
+
 def try_runtime(
     bundle: Bundle, name: str, precision: Precision | None, *, compiles: bool = True
 ) -> Runtime | Skipped:
@@ -115,14 +146,31 @@ def try_runtime(
         if name == "onnxruntime":
             raise
         narrow = f" in {precision}" if precision in NARROW_TOLERANCES else ""
-        return Skipped(f"{name} runtime{narrow}", str(error))
+        return Skipped(f"{name} runtime{narrow}", str(error), name, precision)
+
+
+def check_nothing_in_use_was_skipped(
+    skipped: Sequence[Skipped], in_use: Collection[Precision], engine: Precision | None
+) -> None:
+    """`engine` is the precision of the bundle's engine, which is in use wherever a GPU is."""
+    no_engine = next((each for each in skipped if each.runtime == "tensorrt"), None)
+    if engine and no_engine and not why_no_gpu():
+        raise HotrowError(
+            f"the bundle's engine is in use, but could not be run: {no_engine.reason}"
+        )
+    for each in skipped:
+        ran_as_engine = each.precision == engine and not no_engine
+        if each.precision in NARROW_TOLERANCES and each.precision in in_use and not ran_as_engine:
+            raise HotrowError(
+                f"{each.precision} is in use, but the {each.stage} could not be run: {each.reason}"
+            )
 
 
 def _check_runtimes(
     bundle: Bundle,
     baseline: Runtime,
     batches: list[Arrays],
-    tolerance: float | None,
+    comparer: _Comparer,
     precisions: dict[Precision, bool],
     *,
     compiles: bool,
@@ -143,8 +191,8 @@ def _check_runtimes(
         if isinstance(runtime, Skipped):
             return runtime
         fp32_tolerance = CPU_TOLERANCE if runtime.device is None else GPU_TOLERANCE
-        bound = tolerance or NARROW_TOLERANCES.get(runtime.precision, fp32_tolerance)
-        return compare_scorers(_scorer(runtime.describe(), runtime), reference, batches, bound)
+        bound = NARROW_TOLERANCES.get(runtime.precision, fp32_tolerance)
+        return comparer(_scorer(runtime.describe(), runtime), reference, batches, bound)
 
     for precision, must_pass in precisions.items():
         try:
@@ -163,10 +211,12 @@ def check_parity(
 ) -> Iterator[Finding]:
     """In FP32, compare the bundle with known scores for `inputs`, and each runtime with it."""
     baseline = open_runtime(bundle, "onnxruntime", None, None)
-    scores = baseline.predict(inputs)
+    requests = requests_of(bundle.manifest, inputs)
+    scores = join_batches([baseline.predict(request) for request in requests])
     for name, expected in references.items():
         yield compare("bundle", scores, name, expected, CPU_TOLERANCE)
-    yield from _check_runtimes(bundle, baseline, [inputs], None, {"fp32": True}, compiles=False)
+    comparer = _Comparer(bundle, None)
+    yield from _check_runtimes(bundle, baseline, requests, comparer, {"fp32": True}, compiles=False)
 
 
 def verify_scores(
@@ -184,12 +234,13 @@ def verify_scores(
     storages = bundle.config.embedding_storage_per_table or []
     _check_fp16_range(bundle, [i for i, storage in enumerate(storages) if storage == "fp16"])
     baseline = open_runtime(bundle, "onnxruntime", None, None)
-    sampler = InputSampler.for_bundle(bundle)
+    sampler, comparer = InputSampler.for_bundle(bundle), _Comparer(bundle, tolerance)
     batches = _batches_to_try(bundle, inputs, sampler, baseline.predict)
     smallest = min(batches, key=lambda batch: sum(array.size for array in batch.values()))
     for reference, default_tolerance in references:
         edge_cases = [request for request, _ in sampler.with_edge_ids(reference.predict, smallest)]
-        bound = tolerance or default_tolerance
-        yield compare_scorers(_scorer("bundle", baseline), reference, batches + edge_cases, bound)
+        yield comparer(
+            _scorer("bundle", baseline), reference, batches + edge_cases, default_tolerance
+        )
     precisions = {each: each == "fp32" or each in in_use for each in get_args(Precision)}
-    yield from _check_runtimes(bundle, baseline, batches, tolerance, precisions, compiles=True)
+    yield from _check_runtimes(bundle, baseline, batches, comparer, precisions, compiles=True)

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 
+Excuse = Callable[[Arrays, Arrays, Arrays, float], Arrays]
+"""Takes a request, the found and the expected outputs and the tolerance; see NearTies.excuse."""
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -39,15 +42,27 @@ def _differences(found: NDArray[Any], expected: NDArray[Any], scale: Any) -> NDA
 
 def scaled_differences(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
     """Return the differences relative to the largest finite expected value, if that exceeds 1."""
+    if expected.dtype.kind != "f":
+        return differences_of(found, expected)
     magnitudes = np.abs(expected.astype(np.float64))
     return _differences(found, expected, magnitudes[np.isfinite(magnitudes)].max(initial=1))
+
+
+def differences_of(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+    """These are absolute up to 1 and relative above. An id, or any integer, is right or wrong."""
+    if expected.dtype.kind != "f":
+        return np.where(found == expected, 0, np.inf)
+    return _differences(found, expected, np.maximum(1, np.abs(expected.astype(np.float64))))
 
 
 def worst_element(
     name: str, found: NDArray[Any], expected: NDArray[Any], differences: NDArray[Any]
 ) -> str:
     at = np.unravel_index(differences.argmax(), differences.shape)
-    return f"{name}{list(map(int, at))}: found {found[at]:.7g}, expected {expected[at]:.7g}"
+    digits = ".7g" if expected.dtype.kind == "f" else ""
+    return (
+        f"{name}{list(map(int, at))}: found {found[at]:{digits}}, expected {expected[at]:{digits}}"
+    )
 
 
 def compare(
@@ -77,8 +92,7 @@ def compare(
                     f"{found[name][*at]!r:.80}, expected {wanted[*at]!r:.80}"
                 )
             continue
-        scale = np.maximum(1, np.abs(wanted.astype(np.float64)))
-        differences = _differences(found[name], wanted, scale)
+        differences = differences_of(found[name], wanted)
         if not allow_all_nan and np.isnan(wanted).all():
             differences = np.full(wanted.shape, np.inf)
         if (differences > tolerance).any():
@@ -104,7 +118,7 @@ def _first_divergence(found: Arrays, expected: Arrays, tolerance: float) -> str 
 
 
 def compare_scorers(
-    scorer: Scorer, reference: Scorer, batches: Iterable[Arrays], tolerance: float
+    scorer: Scorer, reference: Scorer, batches: Iterable[Arrays], tolerance: float, excuse: Excuse
 ) -> Agreement:
     """Fail at the first batch that differs, and name the first tensor that does.
 
@@ -113,6 +127,7 @@ def compare_scorers(
     largest = 0.0
     for number, inputs in enumerate(batches):
         found, expected = scorer.predict(inputs), reference.predict(inputs)
+        found = excuse(inputs, found, expected, tolerance)
         try:
             agreement = compare(
                 scorer.name, found, reference.name, expected, tolerance, allow_all_nan=number > 0

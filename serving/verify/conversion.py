@@ -7,20 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.items import ITEM_FOUND
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.sample_inputs import InputSampler, Run
+from hotrow.graph_surgery.importers.live import Case, Exported, inputs_with_rows
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
-from hotrow.graph_surgery.ir.interpreter import Interpreter
-from hotrow.graph_surgery.ir.nodes import has_narrow_arithmetic
+from hotrow.graph_surgery.ir.interpreter import Interpreter, Session
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph, read_model
-from hotrow.serving.verify.comparison import Agreement, scaled_differences, worst_element
+from hotrow.serving.runtimes.encoding import after_encoding
+from hotrow.serving.verify.comparison import Agreement, Excuse, scaled_differences, worst_element
 from hotrow.serving.verify.mapped_tables import MappedTables
+from hotrow.serving.verify.near_ties import NearTies
 from hotrow.serving.verify.references import source_model
+from hotrow.serving.verify.rounding import own_precision
+from hotrow.serving.verify.source_inputs import on_bundle_requests
 
 _ROWS = 33
 # Summing in another order changes the last bits, so the bounds are looser than those of `verify`.
-_TOLERANCE, _NARROW_TOLERANCE = 1e-4, 2e-2
+_TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 8e-2}
 _QUOTED_IDS = 3
 
 
@@ -54,7 +59,7 @@ def _first_request(
 ) -> tuple[Arrays, Arrays]:
     def run_to_numbers(inputs: Arrays) -> Arrays:
         outputs = reference(inputs)
-        if all(np.isnan(array).all() for array in outputs.values()):
+        if all(np.isnan(array).all() for name, array in outputs.items() if name != ITEM_FOUND):
             raise HotrowError("it gave only NaN or empty outputs")
         return outputs
 
@@ -77,40 +82,85 @@ def _describe_changes(inputs: Arrays, original: Arrays) -> str:
     return f" for ids {', '.join(ids)}" if ids else ""
 
 
+def _check_export(live: Exported, tolerance: float, excuse: Excuse) -> float:
+    """Compare a live model's own scores with those of the ONNX graph that it was exported to."""
+    session, largest = Session(read_model(live.path), live.path), 0.0
+    for inputs, expected in live.cases:
+        try:
+            found = session.run(inputs)
+            # A model that calls squeeze() loses the axis of a single row, which its trace keeps.
+            found |= {
+                name: found[name].reshape(array.shape)
+                for name, array in expected.items()
+                if found[name].squeeze().shape == array.squeeze().shape
+            }
+            found = excuse(inputs, found, expected, tolerance)
+            largest = max(largest, _largest_difference(found, expected, tolerance))
+        except HotrowError as error:
+            raise HotrowError(
+                f"{live.subject}: its trace differs from it for a batch of "
+                f"{inputs_with_rows(inputs)[1]}, so no bundle was written: {error}"
+            ) from None
+    return largest
+
+
 def compare_with_source(
-    bundle: Bundle, source: Path, sample: Arrays | None, unfused_graph: Path | None
+    bundle: Bundle,
+    source: Path,
+    sample: Arrays | None,
+    unfused_graph: Path | None,
+    *,
+    checkpoint: Path | None = None,
+    live: Exported | None = None,
 ) -> Agreement:
     """Score `sample` or made-up inputs, and then the same with zero, negative and extreme ids.
 
     The reference is the source in its own framework. A source whose tables are stubs cannot run
-    there, so `unfused_graph` takes its place.
+    there, so `unfused_graph` takes its place. If `source` was exported from a `live` model, that
+    model's example and its recorded scores are checked too.
     """
     tables = MappedTables(bundle)
     model = read_bundle_graph(bundle)
     graph = import_graph(model)
     expand_interactions(graph)
-    tolerance = _NARROW_TOLERANCE if has_narrow_arithmetic(graph) else _TOLERANCE
+    tolerance = _TOLERANCES[own_precision(graph)]
     run_bundle = Interpreter(model, source, tables).function(graph.inputs, graph.outputs)
+    run_bundle = after_encoding(bundle, run_bundle)
     sampler = InputSampler.for_bundle(bundle)
+    excuse = NearTies(bundle, tables).excuse
+    largest = _check_export(live, tolerance, excuse) if live and live.cases else 0.0
 
     with contextlib.ExitStack() as stack:
         if unfused_graph is None:
-            reference = stack.enter_context(source_model(source, bundle)).predict
+            reference = stack.enter_context(source_model(source, bundle, checkpoint)).predict
         else:
             unfused_model = read_model(unfused_graph)
             unfused = import_graph(unfused_model)
             interpreter = Interpreter(unfused_model, source, tables)
-            reference = interpreter.function(unfused.inputs, unfused.outputs)
+            run_unfused = after_encoding(
+                bundle, interpreter.function(unfused.inputs, unfused.outputs)
+            )
+            reference = on_bundle_requests(bundle, run_unfused)
         sample = None if sample is None else bundle.manifest.conform(sample)
-        first = _first_request(sampler, reference, sample, source)
-        largest = 0.0
-        for inputs, expected in (first, *sampler.with_edge_ids(reference, first[0])):
+        cases: list[Case] = []
+        # With --shared or --items, the example is no longer a request that the bundle takes.
+        with contextlib.suppress(HotrowError):
+            if live and live.example:
+                example = bundle.manifest.conform(live.example)
+                cases.append((example, reference(example)))
+        with contextlib.suppress(*[HotrowError] if cases and sample is None else []):
+            cases.insert(0, _first_request(sampler, reference, sample, source))
+        first = cases[0][0]
+        for number, (inputs, expected) in enumerate(
+            (*cases, *sampler.with_edge_ids(reference, first))
+        ):
             try:
-                found = run_bundle(inputs)
+                found = excuse(inputs, run_bundle(inputs), expected, tolerance)
                 largest = max(largest, _largest_difference(found, expected, tolerance))
             except HotrowError as error:
+                changes = _describe_changes(inputs, first) if number >= len(cases) else ""
                 raise HotrowError(
-                    f"{source}: the converted model differs from this one"
-                    f"{_describe_changes(inputs, first[0])}, so no bundle was written: {error}"
+                    f"{source}: the converted model differs from this one{changes}, "
+                    f"so no bundle was written: {error}"
                 ) from None
     return Agreement("bundle", str(source), largest)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.table_files import map_table
+from hotrow.bundle.table_files import map_table, release_pages
 from hotrow.graph_surgery.ir.interpreter import pool_rows
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.plugin.lookup.bags import Bags
@@ -32,6 +32,7 @@ class _MappedTable:
             keys = self._keys[first : first + _KEYS_PER_SCAN]
             if not np.array_equal(keys, np.arange(first, first + len(keys))):
                 return False
+            release_pages(keys)
         return True
 
     def _scan_for(self, wanted: NDArray[np.int64]) -> None:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hotrow.bundle.table_files import write_table
     from hotrow.client import Client, UnavailableError
     from hotrow.graph_surgery.importers.checkpoints import export_table
+    from hotrow.pipelines.convert_call import convert
     from hotrow.pipelines.loading import load
     from hotrow.plugin.lookup.hps import HPS
 
@@ -46,6 +47,7 @@ __all__ = [
     "UpdateSourceParams",
     "UpdateSourceType_t",
     "VolatileDatabaseParams",
+    "convert",
     "export_table",
     "inference",
     "load",
@@ -63,6 +65,7 @@ _LAZY_MODULES = {
     "Client": "hotrow.client",
     "HPS": "hotrow.plugin.lookup.hps",
     "UnavailableError": "hotrow.client",
+    "convert": "hotrow.pipelines.convert_call",
     "export_table": "hotrow.graph_surgery.importers.checkpoints",
     "load": "hotrow.pipelines.loading",
     "write_delta": "hotrow.bundle.delta",

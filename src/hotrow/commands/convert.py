@@ -1,15 +1,12 @@
 """`hotrow convert`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from hotrow.commands.options import CacheFraction, named_paths
 from hotrow.common.errors import HotrowError
-
-if TYPE_CHECKING:
-    from hotrow.pipelines.convert import ConvertReport
 
 IndependentRows = Annotated[
     bool | None,
@@ -24,35 +21,12 @@ DiscardUpdates = Annotated[
 ]
 
 
-def print_report(report: "ConvertReport") -> None:
-    conversion = report.conversion
-    for table in conversion.moved:
-        notes = "".join(f"; {note}" for note in conversion.notes[table.name])
-        print(f"moved {table.name}: {table.rows:,} rows x {table.width}{notes}")
-    for name, reason in conversion.left.items():
-        print(f"left {name}: {reason}")
-    for name, holder in report.copied_tables.items():
-        print(
-            f"table {name} cannot be updated, because the graph has a copy of it in {holder}; "
-            "--no-table-copies replaces a plain or transposed copy with a lookup"
-        )
-    if conversion.pooled:
-        print(f"pooled {conversion.pooled} lookup(s) with their sum or mean")
-    if conversion.fused_interactions:
-        print(f"fused {conversion.fused_interactions} dot interaction(s) with their lookups")
-    if conversion.merged:
-        print(f"merged {conversion.merged} lookups into fewer kernel launches")
-    if conversion.why_unbatched:
-        print(f"each request runs alone and whole, because {conversion.why_unbatched}")
-    if report.agreement:
-        print(report.agreement)
-
-
 def convert(
     model: Annotated[
         Path,
         typer.Argument(
-            metavar="MODEL", help="An ONNX file, tf2onnx's zip, a SavedModel or a .keras file."
+            metavar="MODEL",
+            help="A .pt2 or .keras file, an ONNX file, tf2onnx's zip or a SavedModel.",
         ),
     ],
     out: Annotated[
@@ -64,6 +38,13 @@ def convert(
     table: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=FOLDER", help="Take this table from a key/vector folder."),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(
+            help="The weights of a .pt2 file: a .pt or .safetensors file, or a folder from "
+            "torch.distributed.checkpoint."
+        ),
     ] = None,
     hps_config: Annotated[
         Path | None, typer.Option(help="The JSON file of a graph's HPS_TRT nodes, if it has moved.")
@@ -85,6 +66,25 @@ def convert(
             "it up for each request, but the table cannot be updated."
         ),
     ] = True,
+    shared: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B",
+            help="The inputs that are the same for all rows of a request, such as the user's. "
+            "A request sends each of them once, with a first axis of 1.",
+        ),
+    ] = "",
+    items: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.parquet",
+            help="A catalogue of items. The server looks up the inputs that are its columns.",
+        ),
+    ] = None,
+    item_key: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The input, and the column, that has the item's id."),
+    ] = None,
     data: Annotated[
         Path | None,
         typer.Option(
@@ -105,13 +105,17 @@ def convert(
         hps_config=hps_config,
         independent_rows=independent_rows,
         table_copies=table_copies,
+        shared=[name.strip() for name in shared.split(",") if name.strip()],
+        items=items,
+        item_key=item_key,
         data=data,
+        checkpoint=checkpoint,
     )
     if dry_run:
-        print_report(convert_into(model, None, out or model, options))
+        print(convert_into(model, None, out or model, options))
         print("wrote nothing (--dry-run)")
     elif out is None:
         raise HotrowError("give --out BUNDLE, or --dry-run")
     else:
-        print_report(convert_model(model, out, options, discard_updates=discard_updates))
+        print(convert_model(model, out, options, discard_updates=discard_updates))
         print(f"wrote {out}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hotrow.commands.convert import DiscardUpdates, IndependentRows, print_report
+from hotrow.commands.convert import DiscardUpdates, IndependentRows
 from hotrow.commands.options import Precision, named_paths
 from hotrow.common.errors import HotrowError
 
@@ -69,7 +69,7 @@ def migrate(
             independent_rows=independent_rows,
             discard_updates=discard_updates,
         )
-        print_report(done.report)
+        print(done.report)
         for key in old.not_carried():
             print(f"not carried over from {old.name}: {key}")
         plan = ""

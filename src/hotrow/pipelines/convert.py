@@ -1,19 +1,22 @@
 """The stages of `hotrow convert`: write the bundle, load it, and compare it with its source."""
 
+import contextlib
 import functools
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.common.atomic import check_outside
+from hotrow.common.errors import HotrowError
 from hotrow.common.isolation import report_stage, run_isolated
 from hotrow.common.progress import progress
 
 if TYPE_CHECKING:
     from hotrow.graph_surgery.convert import Conversion
+    from hotrow.graph_surgery.importers.live import Exported
     from hotrow.serving.verify.comparison import Agreement
 
 
@@ -29,7 +32,11 @@ class ConvertOptions:
     hps_config: Path | None = None
     independent_rows: bool | None = None
     table_copies: bool = True
+    shared: Sequence[str] = ()
+    items: Path | None = None
+    item_key: str | None = None
     data: Path | None = None
+    checkpoint: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -40,20 +47,70 @@ class ConvertReport:
     copied_tables: Mapping[str, str] = field(default_factory=dict)
     """For each table that updates cannot fully reach, what in the graph holds a copy of it."""
 
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        conversion = self.conversion
+        for table in conversion.moved:
+            notes = "".join(f"; {note}" for note in conversion.notes[table.name])
+            yield (f"moved {table.name}: {table.rows:,} rows x {table.width}{notes}")
+        for name, reason in conversion.left.items():
+            yield (f"left {name}: {reason}")
+        for name, holder in self.copied_tables.items():
+            yield (
+                f"table {name} cannot be updated, because the graph has a copy of it in {holder}; "
+                "--no-table-copies replaces a plain or transposed copy with a lookup"
+            )
+        if conversion.pooled:
+            yield (f"pooled {conversion.pooled} lookup(s) with their sum or mean")
+        if conversion.fused_interactions:
+            yield (f"fused {conversion.fused_interactions} dot interaction(s) with their lookups")
+        if conversion.merged:
+            yield (f"merged {conversion.merged} lookups into fewer kernel launches")
+        if conversion.catalogue:
+            yield (conversion.catalogue)
+        if conversion.sharing:
+            yield (conversion.sharing)
+        if conversion.why_unbatched:
+            yield (f"each request runs alone and whole, because {conversion.why_unbatched}")
+        if self.agreement:
+            yield (str(self.agreement))
+
+
+@contextlib.contextmanager
+def _calling_it(name: object, path: Path) -> Iterator[None]:
+    """Let errors name the user's model, and not the temporary file that it was exported to."""
+    try:
+        yield
+    except HotrowError as error:
+        raise HotrowError(str(error).replace(str(path), str(name))) from None
+
 
 def _convert_and_check(
-    model: Path, draft: Path | None, named_after: Path, options: ConvertOptions
+    model: Path,
+    draft: Path | None,
+    named_after: Path,
+    options: ConvertOptions,
+    live: "Exported | None",
 ) -> ConvertReport:
     from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
     from hotrow.graph_surgery.convert import convert, model_name_for
+    from hotrow.graph_surgery.importers.source import as_onnx, is_torch_program
     from hotrow.serving.verify.conversion import compare_with_source, read_sample
 
     sample = read_sample(options.data) if options.data else None
-    with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch, contextlib.ExitStack() as stack:
         unfused_graph = Path(scratch, "unfused.onnx")
         report_stage("converting the model")
+        exported = model
+        if is_torch_program(model):
+            exported = stack.enter_context(as_onnx(model, options.checkpoint, options.tables))
+            stack.enter_context(_calling_it(model, exported))
+        elif options.checkpoint:
+            raise HotrowError(f"--checkpoint goes with a PyTorch model, and {model} is none")
         conversion = convert(
-            model,
+            exported,
             draft,
             name=model_name_for(named_after),
             min_rows=options.min_rows,
@@ -64,36 +121,73 @@ def _convert_and_check(
             hps_config=options.hps_config,
             independent_rows=options.independent_rows,
             table_copies=options.table_copies,
+            shared=options.shared,
+            items=options.items,
+            item_key=options.item_key,
             unfused_graph=unfused_graph,
         )
+        stack.close()
         if draft is None:
             return ConvertReport(conversion)
         inputs = options.data or "made-up inputs (give real ones with --data)"
         report_stage(f"running the model and its bundle on {inputs}")
         bundle = Bundle.open(draft)
         stand_in = unfused_graph if unfused_graph.exists() else None
-        agreement = compare_with_source(bundle, model, sample, stand_in)
+        agreement = compare_with_source(
+            bundle, model, sample, stand_in, checkpoint=options.checkpoint, live=live
+        )
     return ConvertReport(conversion, agreement, tables_copied_into_graph(bundle))
 
 
 def convert_into(
-    model: Path, draft: Path | None, named_after: Path, options: ConvertOptions
+    model: Path,
+    draft: Path | None,
+    named_after: Path,
+    options: ConvertOptions,
+    live: "Exported | None" = None,
 ) -> ConvertReport:
     """Write a checked bundle into the empty folder `draft`, or with None only plan one.
 
     The work happens in a child process, because TensorFlow and ONNX Runtime abort on some models.
     """
-    work = functools.partial(_convert_and_check, model, draft, named_after, options)
+    work = functools.partial(_convert_and_check, model, draft, named_after, options, live)
     with progress("convert"):
         return run_isolated(work, model)
+
+
+def _writing(
+    out: Path, model: Path | None, options: ConvertOptions, discard_updates: bool
+) -> contextlib.AbstractContextManager[Path]:
+    """Refuse an `out` that would replace one of the conversion's own inputs."""
+    if model:
+        check_outside(out, model)
+    inputs = [model, options.checkpoint, options.hps_config, options.items, options.data]
+    kept = [path for path in (*inputs, *options.tables.values()) if path is not None]
+    return writing_bundle(out, kept, discard_updates=discard_updates)
 
 
 def convert_model(
     model: Path, out: Path, options: ConvertOptions, *, discard_updates: bool = False
 ) -> ConvertReport:
     """Replace `out` with the model's bundle, but only once the bundle has passed its check."""
-    check_outside(out, model)
-    inputs = [model, *options.tables.values(), options.hps_config, options.data]
-    kept = [path for path in inputs if path is not None]
-    with writing_bundle(out, kept, discard_updates=discard_updates) as draft:
+    with _writing(out, model, options, discard_updates) as draft:
         return convert_into(model, draft, out, options)
+
+
+def convert_live_model(
+    export: Callable[[Path], "Exported"],
+    out: Path | None,
+    options: ConvertOptions,
+    *,
+    discard_updates: bool,
+) -> ConvertReport:
+    """`export` writes the caller's model into a folder. Without `out`, this is a dry run."""
+    writing = _writing(out, None, options, discard_updates) if out else contextlib.nullcontext()
+    with writing as draft, tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
+        with progress("export"):
+            live = export(Path(scratch))
+        with _calling_it(live.subject, live.path):
+            options = replace(options, checkpoint=None)  # The export has read it.
+            report = convert_into(live.path, draft, out or Path(live.subject), options, live)
+    agreement = report.agreement and replace(report.agreement, reference=live.subject)
+    return replace(report, agreement=agreement)

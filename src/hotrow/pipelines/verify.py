@@ -15,7 +15,13 @@ from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.scoring.inputs import read_inputs
 from hotrow.serving.triton.repository.settings import ServingSettings
-from hotrow.serving.verify.checks import CPU_TOLERANCE, GPU_TOLERANCE, verify_scores
+from hotrow.serving.verify.checks import (
+    CPU_TOLERANCE,
+    GPU_TOLERANCE,
+    Skipped,
+    check_nothing_in_use_was_skipped,
+    verify_scores,
+)
 from hotrow.serving.verify.references import served_model, source_model
 
 
@@ -43,12 +49,23 @@ def verify_bundle(bundle: Bundle, options: VerifyOptions) -> Iterator[object]:
     """Yield a printable finding for each check as it passes, and raise at the first failure."""
     file_count, settings = bundle.verify_checksums(), ServingSettings.of(bundle)
     precisions = {settings.precision or "fp32", options.precision or "fp32"}
-    if (bundle.folder / PLAN).exists():
-        precisions.add(read_engine_record(bundle).precision)
+    engine = read_engine_record(bundle).precision if (bundle.folder / PLAN).exists() else None
+    if engine:
+        precisions.add(engine)
         file_count += 1
     yield f"checksums: {file_count} files match"
 
-    bundle = with_batching_verdict(bundle)
+    skipped = []
+    for finding in _compare_scores(with_batching_verdict(bundle), options, settings, precisions):
+        if isinstance(finding, Skipped):
+            skipped.append(finding)
+        yield finding
+    check_nothing_in_use_was_skipped(skipped, precisions, engine)
+
+
+def _compare_scores(
+    bundle: Bundle, options: VerifyOptions, settings: ServingSettings, precisions: set[Precision]
+) -> Iterator[object]:
     served = None
     if options.url:
         served = (options.url, options.model or settings.name or bundle.manifest.model)

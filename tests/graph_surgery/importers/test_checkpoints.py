@@ -65,7 +65,7 @@ def test_bad_sources_are_refused_with_the_cause(tmp_path):
         (ROWS, {"keys": [1, 2]}, r"keys: found shape \[2\], expected \[50\]"),
         (tmp_path / "gone.pt", {}, "No such file"),
         (tmp_path / "text.pt", {}, "cannot read its weights"),
-        (tmp_path / "pickled.pt", {}, "Weights only load failed"),
+        (tmp_path / "pickled.pt", {}, "loading those could run code"),
     ]:
         with pytest.raises(hotrow.HotrowError, match=cause):
             hotrow.export_table(source, tmp_path / "t", **options)

@@ -1,0 +1,1 @@
+"""Imports PyTorch models. Every module here imports PyTorch, so callers import them lazily."""
