@@ -1,6 +1,7 @@
 """The standard operators that are a network's layers: products, normalisations, activations."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,6 +81,11 @@ def _layer_norm(
     return functional.layer_norm(x, shape, scale.expand(shape), shift, epsilon)
 
 
+def _rms_norm(attributes: Attributes, x: Tensor, scale: Tensor) -> Tensor:
+    shape, epsilon = x.shape[attributes.get("axis", -1) :], attributes.get("epsilon", 1e-5)
+    return functional.rms_norm(x, list(shape), eps=epsilon).to(scale.dtype) * scale
+
+
 def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Operator:
     def apply(attributes: Attributes, x: Tensor) -> Tensor:
         if attributes["opset"] >= 13:
@@ -115,10 +121,29 @@ def _dequantise(
     return (x.float() - _per_channel(attributes, x, zero)) * _per_channel(attributes, x, scale)
 
 
+def _quantise_dynamically(_: Attributes, x: Tensor) -> list[Tensor]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(low == high, 1, (high - low) / 255)
+    zero = (-low / scale).round().clamp(0, 255).to(torch.uint8)
+    return [_quantise({}, x, scale, zero), scale, zero]
+
+
+def _integer_product(
+    attributes: Attributes, a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None
+) -> Tensor:
+    """A GPU has no general product of integers, but FP64 holds these sums exactly."""
+    left, right = a.double(), b.double()
+    if a_zero is not None:
+        left = left - (a_zero[:, None] if a_zero.ndim == 1 else a_zero)
+    return _matmul(attributes, left, right if b_zero is None else right - b_zero).int()
+
+
 LAYERS: dict[str, Operator] = {
     "BatchNormalization": _batch_norm,
+    "Celu": lambda a, x: functional.celu(x, a.get("alpha", 1.0)),
     "Conv": _conv,
     "DequantizeLinear": _dequantise,
+    "DynamicQuantizeLinear": _quantise_dynamically,
     "Einsum": lambda a, *operands: torch.einsum(a["equation"], *operands),
     "Elu": lambda a, x: functional.elu(x, a.get("alpha", 1.0)),
     "Gelu": lambda a, x: functional.gelu(x, approximate=a.get("approximate", "none")),
@@ -126,6 +151,7 @@ LAYERS: dict[str, Operator] = {
     "GlobalAveragePool": lambda _, x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "GlobalMaxPool": lambda _, x: x.amax(list(range(2, x.ndim)), keepdim=True),
     "HardSigmoid": lambda a, x: (x * a.get("alpha", 0.2) + a.get("beta", 0.5)).clamp(0, 1),
+    "HardSwish": lambda _, x: functional.hardswish(x),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
     "LogSoftmax": _over_an_axis(torch.log_softmax),
@@ -133,10 +159,15 @@ LAYERS: dict[str, Operator] = {
         x, a.get("p", 2), a.get("axis", -1), 1e-38
     ),
     "MatMul": _matmul,
+    "MatMulInteger": _integer_product,
     "MaxPool": _max_pool,
+    "Mish": lambda _, x: functional.mish(x),
     "PRelu": lambda _, x, slope: torch.where(x < 0, x * slope, x),
     "QuantizeLinear": _quantise,
+    "RMSNormalization": _rms_norm,
     "Selu": _selu,
     "Softmax": _over_an_axis(torch.softmax),
     "Softplus": lambda _, x: functional.softplus(x),
+    "Softsign": lambda _, x: functional.softsign(x),
+    "Swish": lambda a, x: x * (x * a.get("alpha", 1.0)).sigmoid(),
 }

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from hotrow.serving.runtimes.lowering.layers import LAYERS
+from hotrow.serving.runtimes.lowering.recurrent import RECURRENT
+from hotrow.serving.runtimes.lowering.scatters import SCATTERS
+from hotrow.serving.runtimes.lowering.sequences import SEQUENCES
 from hotrow.serving.runtimes.lowering.shaping import SHAPING
 from hotrow.serving.runtimes.lowering.tensors import BAD_DIVISOR, Attributes, Operator, torch_dtype
 
@@ -20,10 +23,15 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
         for name in (
             *("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "IsNaN", "Less"),
             *("Log", "Mul", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin"),
-            *("Sqrt", "Sub", "Tanh", "Where"),
+            *("Sqrt", "Sub", "Tanh", "Where", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh"),
+            *("Cosh", "Expm1", "Log1p", "Sinh", "Tan"),
         )
     },
     "And": torch.logical_and,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseNot": torch.bitwise_not,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
     "CastLike": lambda x, like: x.to(like.dtype),
     "Equal": torch.eq,
     "GreaterOrEqual": torch.ge,
@@ -44,13 +52,28 @@ def _product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     return x if keepdim else x.squeeze(axes)
 
 
+def _extreme(function: Callable[..., Tensor], *, is_largest: bool) -> Callable[..., Tensor]:
+    """PyTorch has no extreme of no values, but ONNX takes the type's opposite limit."""
+
+    def reduce(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+        if not any(isinstance(size := x.shape[axis], int) and size == 0 for axis in axes):
+            return function(x, axes, keepdim)
+        limits: tuple[Any, Any] = (-torch.inf, torch.inf) if x.is_floating_point() else (0, 1)
+        if not x.is_floating_point() and x.dtype != torch.bool:
+            limits = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+        return x.new_full(x.sum(axes, keepdim).shape, limits[0 if is_largest else 1])
+
+    return reduce
+
+
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceL1": lambda x, axes, keepdim: x.abs().sum(axes, keepdim),
     "ReduceL2": lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim),
+    "ReduceLogSum": lambda x, axes, keepdim: x.sum(axes, keepdim).log(),
     "ReduceLogSumExp": torch.logsumexp,
-    "ReduceMax": torch.amax,
+    "ReduceMax": _extreme(torch.amax, is_largest=True),
     "ReduceMean": torch.mean,
-    "ReduceMin": torch.amin,
+    "ReduceMin": _extreme(torch.amin, is_largest=False),
     "ReduceProd": _product,
     "ReduceSum": torch.sum,
     "ReduceSumSquare": lambda x, axes, keepdim: x.square().sum(axes, keepdim),
@@ -65,7 +88,8 @@ def _reducing(function: Callable[..., Tensor]) -> Operator:
     def reduce(attributes: Attributes, x: Tensor, axes: list[int] | None = None) -> Tensor:
         axes = axes or attributes.get("axes")
         if not axes and attributes.get("noop_with_empty_axes"):
-            return x
+            # No axis is reduced, but a square or a logarithm still applies.
+            return function(x.unsqueeze(0), [0], keepdim=False).to(x.dtype)
         over = list(axes or range(x.ndim))
         return function(x, over, keepdim=bool(attributes.get("keepdims", 1))).to(x.dtype)
 
@@ -93,6 +117,11 @@ def _cumulative_sum(attributes: Attributes, x: Tensor, axis: list[int]) -> Tenso
     backwards = axis if attributes.get("reverse") else []
     sums = x.flip(backwards).cumsum(axis[0], dtype=x.dtype).flip(backwards)
     return sums - x if attributes.get("exclusive") else sums
+
+
+def _is_infinite(attributes: Attributes, x: Tensor) -> Tensor:
+    is_positive = (x == torch.inf) & bool(attributes.get("detect_positive", 1))
+    return is_positive | (x == -torch.inf) & bool(attributes.get("detect_negative", 1))
 
 
 def _clip(attributes: Attributes, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
@@ -127,6 +156,9 @@ def _modulo(attributes: Attributes, a: Tensor, b: Tensor) -> Tensor:
 
 OPERATORS: dict[str, Operator] = {
     **LAYERS,
+    **RECURRENT,
+    **SCATTERS,
+    **SEQUENCES,
     **SHAPING,
     **{name: _plain(function) for name, function in _ELEMENTWISE.items()},
     **{name: _reducing(function) for name, function in _REDUCTIONS.items()},
@@ -136,18 +168,24 @@ OPERATORS: dict[str, Operator] = {
     "Clip": _clip,
     "CumSum": _cumulative_sum,
     "Div": _divide,
+    "IsInf": _is_infinite,
     "Mod": _modulo,
     "Pow": _power,
     "TopK": _top_k,
 }
 
+WITH_ALL_OUTPUTS = (*RECURRENT, "DynamicQuantizeLinear", "Split", "TopK", "Unique")
+"""Of any other operator, only the first output is computed."""
+
 LIST_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(_REDUCTIONS, (1,)),
     **dict.fromkeys(("CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze"), (1,)),
     **dict.fromkeys(("Tile", "TopK", "Trilu", "Unsqueeze"), (1,)),
+    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence"), (1,)),
     "ConstantOfShape": (0,),
     "Pad": (1, 2, 3),
     "Range": (0, 1, 2),
+    "SequenceInsert": (2,),
     "Slice": (1, 2, 3, 4),
 }
 """The positions of the inputs that arrive as lists."""

@@ -100,8 +100,10 @@ def _slice(attributes: Attributes, x: Tensor, *lists: list[int] | None) -> Tenso
     return x
 
 
-def _from_the_start(attributes: Attributes, indices: Tensor, size: int) -> Tensor:
+def checked_indices(attributes: Attributes, indices: Tensor, size: int) -> Tensor:
     """ONNX counts a negative index from the end."""
+    if _is(size, 0) and indices.numel():  # No index is harmless here.
+        raise IndexError("an index is out of range for an axis of size 0")
     indices = indices.long()
     counted = torch.where(indices < 0, indices + size, indices)
     clamped = counted.clamp(0, size - 1)
@@ -118,9 +120,13 @@ def _at(x: Tensor, axis: int, index: int) -> Tensor:
     return in_row_order(x.narrow(axis, index, 1)).squeeze(axis)
 
 
+def columns_of(indices: Tensor) -> list[Tensor]:
+    return [_at(indices, -1, column) for column in range(indices.shape[-1])]
+
+
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0) % x.ndim
-    return _take(x, axis, _from_the_start(attributes, indices, x.shape[axis]))
+    return _take(x, axis, checked_indices(attributes, indices, x.shape[axis]))
 
 
 def _select(attributes: Attributes, x: Tensor) -> Tensor:
@@ -139,7 +145,7 @@ def _select(attributes: Attributes, x: Tensor) -> Tensor:
 
 def _gather_elements(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     axis = attributes.get("axis", 0)
-    return x.gather(axis, _from_the_start(attributes, indices, x.shape[axis]))
+    return x.gather(axis, checked_indices(attributes, indices, x.shape[axis]))
 
 
 def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
@@ -149,8 +155,8 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
         for axis, size in enumerate(x.shape[:shared])
     ]
     picks = [
-        _from_the_start(attributes, _at(indices, -1, column), x.shape[shared + column])
-        for column in range(indices.shape[-1])
+        checked_indices(attributes, column, size)
+        for column, size in zip(columns_of(indices), x.shape[shared:], strict=False)
     ]
     return x[(*along_batch, *picks)]
 

@@ -11,8 +11,11 @@ from torch import Tensor
 
 Attributes = Mapping[str, Any]
 """A node's attributes, with those that LoweredGraph.attributes_of adds."""
-Operator = Callable[..., Tensor | Sequence[Tensor]]
-"""Takes the node's attributes and then its inputs, with None for an omitted one."""
+Operator = Callable[..., Tensor | Sequence[Any]]
+"""Takes the node's attributes and then its inputs, with None for an omitted one.
+
+It returns its only output, or a list of its outputs.
+"""
 
 BAD_INDEX = "an index is out of range in a table that stayed in the graph"
 BAD_DIVISOR = "an integer is divided by zero"
