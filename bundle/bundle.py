@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
+from hotrow.bundle.encoded_inputs import EncodedInput
 from hotrow.bundle.file_names import (
     CONFIG,
     ENGINE,
@@ -29,7 +31,8 @@ from hotrow.bundle.file_names import (
     TRAINING,
 )
 from hotrow.bundle.integrity import compute_table_digest, sha256_of
-from hotrow.bundle.signature import Signature
+from hotrow.bundle.items import ITEM_TABLE, Items
+from hotrow.bundle.signature import Signature, TensorSpec
 from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, check_table_target, count_rows
 from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
 from hotrow.common.atomic import check_replaceable, replacing_folder
@@ -66,6 +69,24 @@ class Manifest(Signature):
     """The SHA-256 of each file that decides the scores, by its path in the bundle."""
     table_digests: dict[str, str] | None = None
     """From version 3: each table's digest, by its name. Loading a table checks it."""
+    items: Items | None = None
+    """If the bundle holds its items' features, how they lie in the table `ITEM_TABLE`."""
+    encoded_inputs: list[EncodedInput] = Field(default_factory=list)
+    """If the graph takes keys that are made from `inputs`: all of the graph's inputs, in order."""
+
+    @property
+    def graph_inputs(self) -> Sequence[TensorSpec]:
+        return self.encoded_inputs or self.inputs
+
+    @model_validator(mode="after")
+    def _check_items(self) -> Self:
+        if self.items is None:
+            return self
+        if self.items.key not in [spec.name for spec in self.inputs]:
+            raise ValueError(f"items.key: found {self.items.key!r}, expected one of the inputs")
+        if (ITEM_TABLE, self.items.width) not in [(t.name, t.width) for t in self.tables]:
+            raise ValueError(f"items: expected a table {ITEM_TABLE} of width {self.items.width}")
+        return self
 
 
 def _scoring_files(
@@ -113,7 +134,12 @@ def writing_bundle(
 
 
 def write_manifest(
-    folder: Path, model: str, signature: Signature, tables: list[TableRecord]
+    folder: Path,
+    model: str,
+    signature: Signature,
+    tables: list[TableRecord],
+    items: Items | None = None,
+    encoded_inputs: Sequence[EncodedInput] = (),
 ) -> None:
     """Describe the files that are in `folder`. This is the last step of writing a bundle."""
     files = _scoring_files(folder, tables, [path.name for path in folder.iterdir()])
@@ -127,6 +153,8 @@ def write_manifest(
         tables=tables,
         checksums=checksums,
         table_digests=digests,
+        items=items,
+        encoded_inputs=list(encoded_inputs),
         **{field: getattr(signature, field) for field in Signature.model_fields},
     ).write(folder / MANIFEST)
 

@@ -1,13 +1,14 @@
 """Builds the hps.json of a converted model."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
+from hotrow.bundle.bundle import TableRecord
 from hotrow.bundle.file_names import TABLES
 from hotrow.graph_surgery.importers.hps_graph import HpsImport
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
-from hotrow.graph_surgery.passes.found_table import FoundTable
-from hotrow.hps_config.config import HpsConfig, ModelConfig
+from hotrow.hps_config.config import HpsConfig, ModelConfig, Storage
 
 _NEW_MODEL = {
     "deployed_device_list": [0],
@@ -22,7 +23,18 @@ _SMALL_MODEL_BYTES = 256 << 20
 _BYTES_PER_KEY = 28
 
 
-def _default_cache_fraction(tables: list[FoundTable]) -> float:
+@dataclass(frozen=True)
+class TableEntry:
+    """What the configuration needs to know of one table."""
+
+    record: TableRecord
+    lookups: list[Lookup]
+    storage: Storage = "fp32"
+    tensor: str = ""
+    """The name of the constant in the source model that it replaces, if there is one."""
+
+
+def _default_cache_fraction(tables: list[TableRecord]) -> float:
     size = sum(table.rows * (4 * table.width + _BYTES_PER_KEY) for table in tables)
     return 1.0 if size <= _SMALL_MODEL_BYTES else 0.2
 
@@ -37,24 +49,24 @@ def _keys_per_sample(lookups: list[Lookup]) -> int:
 
 def build_configuration(
     name: str,
-    tables: list[FoundTable],
-    lookups: list[list[Lookup]],
+    entries: list[TableEntry],
     hps: HpsImport | None,
     *,
     cache_fraction: float | None,
     max_batch: int | None,
 ) -> HpsConfig:
     """A configuration imported from HPS keeps all its settings except where its tables are."""
+    tables = [each.record for each in entries]
     top = hps.config.model_dump(exclude_unset=True) if hps else {"supportlonglong": True}
     entry: dict[str, Any] = {"model": name}
     entry |= hps.entry.model_dump(exclude_unset=True) if hps else _NEW_MODEL
 
     # The bundle's tables may be in another order than HPS's, and some may be new.
-    old_ids = [hps.table_ids.get(table.weights.name) if hps else None for table in tables]
+    old_ids = [hps.table_ids.get(each.tensor) if hps else None for each in entries]
     old_storages = entry.pop("embedding_storage_per_table", None)
     storages = [
-        old_storages[old_id] if old_storages and old_id is not None else table.storage
-        for table, old_id in zip(tables, old_ids, strict=True)
+        old_storages[old_id] if old_storages and old_id is not None else each.storage
+        for each, old_id in zip(entries, old_ids, strict=True)
     ]
     for key in ModelConfig.model_fields:
         if key.endswith("_per_table") and key in entry:
@@ -65,7 +77,9 @@ def build_configuration(
         "embedding_table_names": [table.name for table in tables],
         "embedding_vecsize_per_table": [table.width for table in tables],
         "default_value_for_each_table": [table.default_value for table in tables],
-        "maxnum_catfeature_query_per_table_per_sample": [_keys_per_sample(x) for x in lookups],
+        "maxnum_catfeature_query_per_table_per_sample": [
+            _keys_per_sample(each.lookups) for each in entries
+        ],
     }
     if set(storages) != {"fp32"}:
         entry["embedding_storage_per_table"] = storages

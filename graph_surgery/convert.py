@@ -1,35 +1,44 @@
 """Converts a model to a bundle: finds its tables, runs the passes, and writes the files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import TableRecord, write_manifest
 from hotrow.bundle.file_names import CONFIG, GRAPH, TABLES
-from hotrow.bundle.table_files import map_table
+from hotrow.bundle.items import ITEM_TABLE
+from hotrow.bundle.table_files import map_table, write_table_chunks
 from hotrow.common.errors import HotrowError, warn
 from hotrow.graph_surgery.analysis.key_paths import EXACT_INTEGER_LIMITS, float_type_on_path
 from hotrow.graph_surgery.analysis.signature import read_signature
-from hotrow.graph_surgery.configuration import build_configuration
+from hotrow.graph_surgery.configuration import TableEntry, build_configuration
+from hotrow.graph_surgery.importers.raw_inputs import RawInputs
 from hotrow.graph_surgery.importers.source import SourceModel, as_onnx
 from hotrow.graph_surgery.ir.interpreter import Interpreter
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.graph_surgery.ir.nodes import constants_of
 from hotrow.graph_surgery.ir.protos import export_graph
+from hotrow.graph_surgery.passes.catalogue import Catalogue, look_up_items
 from hotrow.graph_surgery.passes.embedding_bag import pool_bag_loops
 from hotrow.graph_surgery.passes.found_table import FoundTable
 from hotrow.graph_surgery.passes.interaction import fuse_interactions
 from hotrow.graph_surgery.passes.lookups import merge_lookups, simplify_lone_lookups, swap_lookups
 from hotrow.graph_surgery.passes.pooling import pool_lookups
+from hotrow.graph_surgery.passes.sharing.share import share_inputs
 from hotrow.graph_surgery.passes.squeeze import keep_row_axis_in_squeezes
 from hotrow.graph_surgery.passes.tables import find_tables
+from hotrow.graph_surgery.passes.unknown_ids import allow_unknown_ids
+from hotrow.graph_surgery.passes.vocabulary_search import search_vocabularies
 
 _PROTOBUF_LIMIT = 2_000_000_000
+# A ranking request has some hundreds of candidates, and a batch should hold several requests.
+_RANKING_MAX_BATCH = 8192
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,12 @@ class Conversion:
     merged: int
     why_unbatched: str
     """Empty if requests may be split and joined."""
+    sharing: str
+    """What now runs once for each request, as lines to print. Empty without shared inputs."""
+    catalogue: str
+    """Which inputs the server looks up, as lines to print. Empty without a catalogue."""
+    hashing: str
+    """Which inputs the server turns into keys, as a line to print. Empty if there are none."""
 
     @property
     def is_batched(self) -> bool:
@@ -90,9 +105,21 @@ def _check_size(graph: gs.Graph, model_path: Path) -> None:
         )
 
 
-def _record_of(table: FoundTable) -> TableRecord:
+def _move_table(table: FoundTable, model: str, table_id: int) -> TableEntry:
+    if table.name == ITEM_TABLE:
+        raise HotrowError(f"table {table.name}: this name is kept for --items; rename the table")
+    lookups = swap_lookups(table, model, table_id)
+    _warn_of_float_ids(table, lookups)
     default = float(np.float32(table.default_value))
-    return TableRecord(name=table.name, rows=table.rows, width=table.width, default_value=default)
+    record = TableRecord(name=table.name, rows=table.rows, width=table.width, default_value=default)
+    return TableEntry(record, lookups, table.storage, table.weights.name)
+
+
+def _add_catalogue(graph: gs.Graph, catalogue: Catalogue, model: str, table_id: int) -> TableEntry:
+    items, rows = catalogue.items, len(catalogue.ids)
+    allow_unknown_ids(graph, items.key)
+    record = TableRecord(name=ITEM_TABLE, rows=rows, width=items.width, default_value=0.0)
+    return TableEntry(record, [look_up_items(graph, items, model, table_id)])
 
 
 def convert(
@@ -108,12 +135,17 @@ def convert(
     hps_config: Path | None = None,
     independent_rows: bool | None = None,
     table_copies: bool = True,
+    shared: Sequence[str] = (),
+    items: Path | None = None,
+    item_key: str | None = None,
     unfused_graph: Path | None = None,
 ) -> Conversion:
     """Write a bundle into `folder`, which exists and holds none yet. With None, write nothing.
 
     `tables` attaches key/vector folders to stub tables. A graph made for HPS keeps its model name
-    instead of `name`. `independent_rows` overrides the axis analysis.
+    instead of `name`. `independent_rows` overrides the axis analysis. `shared` names the inputs
+    that are the same for all rows of a request. The inputs that are columns of `items` are looked
+    up by the input `item_key`.
 
     A source with stub tables cannot run by itself. For such a source, its graph is also saved to
     `unfused_graph` with plain lookups and no other change, as a reference to compare with.
@@ -121,8 +153,10 @@ def convert(
     with as_onnx(model_path) as onnx_path:
         source = SourceModel.read(onnx_path, hps_config)
         graph, interpreter = source.graph, Interpreter(source.model, model_path)
+        raw_inputs = RawInputs.of(source.model, model_path, item_key)
+        catalogue = Catalogue.open(graph, items, item_key, shared)
         found, left = find_tables(source, interpreter, min_rows, tables or {}, table_copies)
-        if not found:
+        if not found and not catalogue:
             reasons = "".join(f"\n  {table} stays: {reason}" for table, reason in left.items())
             raise HotrowError(
                 f"{model_path}: found no table to move; a table is a constant of floats from "
@@ -130,13 +164,9 @@ def convert(
             )
         if source.hps:
             name = source.hps.entry.model
-        lookups = [swap_lookups(table, name, table_id) for table_id, table in enumerate(found)]
-        for table, its_lookups in zip(found, lookups, strict=True):
-            _warn_of_float_ids(table, its_lookups)
-        config = build_configuration(
-            name, found, lookups, source.hps, cache_fraction=cache_fraction, max_batch=max_batch
-        )
+        entries = [_move_table(table, name, table_id) for table_id, table in enumerate(found)]
         graph.cleanup().toposort()
+        left |= search_vocabularies(graph, min_rows)
         _check_size(graph, model_path)
         if unfused_graph and any(table.folder for table in found):
             onnx.save(export_graph(graph, source.model), unfused_graph)
@@ -146,19 +176,48 @@ def convert(
             pooled += pool_lookups(graph)
         if independent_rows is not False:
             keep_row_axis_in_squeezes(graph)
-        signature = read_signature(
-            graph, interpreter, lambda table_id: found[table_id].first_keys, independent_rows
-        )
+        if catalogue:
+            entries.append(_add_catalogue(graph, catalogue, name, len(found)))
+
+        def keys_of(table_id: int) -> NDArray[np.int64]:
+            if catalogue and table_id == len(found):
+                return catalogue.ids
+            return found[table_id].first_keys
+
+        signature = read_signature(graph, interpreter, keys_of, independent_rows)
         fused = fuse_interactions(graph) if fuse else 0
+        signature, sharing = share_inputs(graph, signature, shared)
         merged = merge_lookups(graph) if fuse else 0
         simplify_lone_lookups(graph)
 
-        records = [_record_of(table) for table in found]
+        if max_batch is None and signature.shared and not source.hps:
+            max_batch = _RANKING_MAX_BATCH
+        config = build_configuration(
+            name, entries, source.hps, cache_fraction=cache_fraction, max_batch=max_batch
+        )
+        records = [entry.record for entry in entries]
+        signature, encoded = raw_inputs.for_callers(signature)
         if folder is not None:
+            if catalogue:  # It comes first, because a bad value in it ends the conversion.
+                write_table_chunks(folder / TABLES / ITEM_TABLE, catalogue.chunks())
             for table in found:
                 table.write(folder / TABLES / table.name)
             onnx.save(export_graph(graph, source.model), folder / GRAPH)
             config.write(folder / CONFIG)
-            write_manifest(folder, name, signature, records)
-    notes = {table.name: table.notes for table in found}
-    return Conversion(records, notes, left, pooled, fused, merged, signature.why_unbatched)
+            write_manifest(
+                folder, name, signature, records, catalogue.items if catalogue else None, encoded
+            )
+    notes = {record.name: [] for record in records} | {table.name: table.notes for table in found}
+    looked_up = catalogue.describe() if catalogue else ""
+    return Conversion(
+        records,
+        notes,
+        left,
+        pooled,
+        fused,
+        merged,
+        signature.why_unbatched,
+        sharing,
+        looked_up,
+        raw_inputs.describe(),
+    )

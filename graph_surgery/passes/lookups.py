@@ -4,6 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from hotrow.graph_surgery.analysis.key_paths import before_widening
+from hotrow.graph_surgery.ir.item_nodes import is_item_lookup
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup, add_lookups, lookups_of, without_offset
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -69,11 +70,16 @@ def swap_lookups(table: FoundTable, model: str, table_id: int) -> list[Lookup]:
     return [_swap_lookup(table, use, model, table_id) for use in table.uses]
 
 
+def _may_merge(node: gs.Node) -> bool:
+    """A node's outputs share one type, and only the items' features may never be narrowed."""
+    return node.op == LOOKUP and not is_item_lookup(node)
+
+
 def merge_lookups(graph: gs.Graph) -> int:
     """Merge lookups that do not depend on each other into one node, and return how many were."""
     merged = 0
     for scope in scopes(graph):
-        for group in group_by_depth(scope.nodes, lambda node: node.op == LOOKUP):
+        for group in group_by_depth(scope.nodes, _may_merge):
             lookups = [each for node in group for each in lookups_of(node)]
             if len(lookups) > 1:
                 add_lookups(scope, lookups)

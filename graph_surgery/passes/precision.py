@@ -1,9 +1,9 @@
 """Rewrites a graph so that its heavy operators work in FP16 or BF16.
 
 This is mixed precision: only matrix products, lookups and the cheap operators between them are
-narrowed to 16 bits. Reductions, normalisations, masks' large constants and everything that a key
-is computed from stay in FP32. Each tensor keeps its name and type, and its narrow version has
-SUFFIX added to the name, so inputs, outputs and subgraphs see no change.
+narrowed to 16 bits. Reductions, normalisations, masks' large constants, the items' features and
+everything that a key is computed from stay in FP32. Each tensor keeps its name and type, and its
+narrow version has SUFFIX added to the name, so inputs, outputs and subgraphs see no change.
 """
 
 from collections.abc import Collection
@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from hotrow.graph_surgery.ir.item_nodes import is_item_lookup
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -122,7 +123,7 @@ def lower_precision(
         return
     narrowing, exact = _Narrowing(graph, _TYPES[precision]), _key_sources(graph)
     for node in list(graph.nodes):
-        if any(tensor.name in exact for tensor in node.outputs):
+        if is_item_lookup(node) or any(tensor.name in exact for tensor in node.outputs):
             continue
         if node.op in (LOOKUP, INTERACTION):
             # The kernels write FP32 or FP16. Under BF16, the next product casts their rows.
