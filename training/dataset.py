@@ -13,6 +13,7 @@ from hotrow.common.progress import progress
 from hotrow.features.encoding.batches import read_batches
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, signed_log
 from hotrow.features.encoding.schema import DenseColumn
+from hotrow.features.encoding.sides import shared_side, split_sides
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
 from hotrow.training.records import RecordRange, Records, partition_by_time, record_type
@@ -36,11 +37,26 @@ def key_slots(encoding: Encoding) -> dict[str, slice]:
 
 
 def model_inputs(encoding: Encoding, records: Records) -> Arrays:
+    """Return the inputs of the exported model, which has all its features in each row."""
     keys = records["keys"].astype(encoding.key_type)
     inputs = {name: keys[:, slots].copy() for name, slots in key_slots(encoding).items()}
     if encoding.dense_columns:
         inputs[DENSE_INPUT] = encoding.standardise(records["numbers"])
-    return inputs
+    return split_sides(encoding, inputs)
+
+
+def as_requests(encoding: Encoding, records: Records, candidates: int) -> Records:
+    """Give each run of `candidates` records the shared columns of its first."""
+    shared, requests = shared_side(encoding).feature_names, records.copy()
+    bags = (bag.name for bag in encoding.bag_columns for _ in range(bag.length))
+    leaders = records[np.arange(len(records)) // candidates * candidates]
+    for field, names in (
+        ("keys", [*encoding.id_columns, *bags]),
+        ("numbers", [column.name for column in encoding.dense_columns]),
+    ):
+        columns = [n for n, name in enumerate(names) if name in shared]
+        requests[field][:, columns] = leaders[field][:, columns]
+    return requests
 
 
 @dataclass(frozen=True)
@@ -85,8 +101,9 @@ def encode_log(
     slots = max(slots.stop for slots in key_slots(encoding).values())
     dtype = record_type(slots, len(encoding.dense_columns))
     path, count = folder / "rows", 0
+    undivided = encoding.model_copy(update={"candidate": None})  # A record has no sides.
     batches = read_batches(
-        log, encoding, skip_bad_rows=bool(save_bad), need_labels=True, time_column=time_column
+        log, undivided, skip_bad_rows=bool(save_bad), need_labels=True, time_column=time_column
     )
     with progress(f"read {log.path.name}") as report, path.open("wb") as file:
         for batch in batches:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from hotrow.common.errors import HotrowError
 from hotrow.training.checkpoint import LATEST
-from hotrow.training.dataset import Dataset
+from hotrow.training.dataset import Dataset, as_requests
 from hotrow.training.plan import Plan
+from hotrow.training.records import Records
 from hotrow.training.worker import Worker
 
 SCRATCH, STUB_GRAPH, DELTAS, SCORES = "scratch", "stub.onnx", "deltas", "scores.npy"
-CHECKED_ROWS = 10_000
-"""The number of test rows on which TensorFlow and the bundle are compared."""
+_CHECKED_ROWS, _CHECKED_CANDIDATES = 10_000, 100
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,16 @@ class Job:
     @property
     def scratch(self) -> Path:
         return self.folder / SCRATCH
+
+    def checked_records(self) -> Records:
+        """Return the test rows on which TensorFlow and the bundle are compared.
+
+        A log seldom has a user's rows together, so for a ranking model they are made into requests.
+        """
+        records, encoding = self.dataset.test[:_CHECKED_ROWS].read_all(), self.plan.roles.encoding
+        return (
+            as_requests(encoding, records, _CHECKED_CANDIDATES) if encoding.candidate else records
+        )
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from hotrow.features.encoding.roles import Roles, SchemaOverrides, assign_roles,
 from hotrow.features.encoding.schema import KeyType
 from hotrow.features.readers.files import file_stamps
 from hotrow.features.readers.log import Log
+from hotrow.training.catalogue import with_sides
 from hotrow.training.dataset import Dataset, fit_numbers
 from hotrow.training.frozen import describe_frozen
 from hotrow.training.settings import SHAPE_SETTINGS, Settings
@@ -74,6 +75,14 @@ class Plan:
         folders = {feature.table: bundle / TABLES / feature.table for feature in settings.frozen}
         roles = keep_roles(log, choices, base.encoding)
         return cls(roles, settings, choices.time, folders, base)
+
+    def ranking(self, log: Log, candidate: str | None) -> Self:
+        """Divide the columns into sides, if there is a candidate or the continued model has one."""
+        candidate = candidate or self.roles.encoding.candidate
+        if candidate is None:
+            return self
+        encoding = with_sides(self.roles.encoding, log, candidate)
+        return dataclasses.replace(self, roles=dataclasses.replace(self.roles, encoding=encoding))
 
     def fitted_to(self, dataset: Dataset) -> Self:
         """Fit the standardisation of the dense columns. A continued model keeps its own."""

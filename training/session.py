@@ -18,7 +18,7 @@ from hotrow.training.cluster import Cluster
 from hotrow.training.dlrm import Dlrm
 from hotrow.training.export import served_tables, trace, write_deltas, write_tables
 from hotrow.training.frozen import FrozenTable
-from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, STUB_GRAPH, Job
+from hotrow.training.job import DELTAS, SCORES, STUB_GRAPH, Job
 from hotrow.training.learner import Learner
 from hotrow.training.loop import Loop, blend
 from hotrow.training.records import RecordRange, Records
@@ -156,8 +156,7 @@ def _export(job: Job, learner: Learner, deep_share: float) -> None:
     save_with_stubs(graph, scratch / STUB_GRAPH, tables)
     if job.whole_graph:
         save_whole(graph, job.whole_graph, tables)
-    checked = job.dataset.test[:CHECKED_ROWS].read_all()
-    np.save(scratch / SCORES, predict(learner, deep_share, checked))
+    np.save(scratch / SCORES, predict(learner, deep_share, job.checked_records()))
 
 
 def _train(job: Job) -> list[str]:

@@ -11,9 +11,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import TRAINING
+from hotrow.bundle.file_names import FEATURES, TRAINING
+from hotrow.bundle.items import ITEM_TABLE
 from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.encoder import Encoding, encoding_of
+from hotrow.features.encoding.encoder import Encoding
 from hotrow.plugin.updates.log import TableLog
 from hotrow.plugin.updates.stored_table import StoredTable
 from hotrow.training.settings import Settings
@@ -64,14 +65,14 @@ class TrainedBundle:
     @classmethod
     def open(cls, folder: Path) -> Self:
         bundle, path = Bundle.open(folder), folder / TRAINING
-        encoding = encoding_of(bundle)
-        if not path.is_file() or encoding is None:
+        if not path.is_file() or FEATURES not in bundle.manifest.checksums:
             raise HotrowError(
                 f"{folder}: found no {TRAINING}, so this bundle cannot be trained further; "
                 "train once without --from"
             )
         # Damaged rows would otherwise pass into the new bundle, under new and valid checksums.
         bundle.verify_checksums()
+        encoding = Encoding.read(bundle.folder / FEATURES)
         try:
             with np.load(path) as saved:
                 if (version := int(saved["format_version"])) > _VERSION:
@@ -86,7 +87,7 @@ class TrainedBundle:
     @property
     def trained_tables(self) -> list[str]:
         frozen = {feature.table for feature in self.settings.frozen}
-        return sorted({table.name for table in self.bundle.manifest.tables} - frozen)
+        return sorted({table.name for table in self.bundle.manifest.tables} - frozen - {ITEM_TABLE})
 
     def _table(self, name: str) -> StoredTable:
         for number, table in enumerate(self.bundle.manifest.tables):

@@ -15,7 +15,7 @@ from hotrow.commands.log_options import (
     TextEncoding,
     open_log,
 )
-from hotrow.commands.options import BundleOut, CacheFraction, Fuse, MaxBatch, named_paths
+from hotrow.commands.options import BundleOut, CacheFraction, Fuse, named_paths
 from hotrow.training.settings import CHECKPOINT_SECONDS, Settings
 
 
@@ -43,6 +43,14 @@ def train(
         typer.Option(metavar="FILE.toml", help="A file that overrides the columns' roles."),
     ] = None,
     join: Join = None,
+    candidate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Make a model that ranks this column's ids. The bundle keeps the columns that "
+            "are joined on it, and a request sends all the others once.",
+        ),
+    ] = None,
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: TextEncoding = None,
@@ -130,7 +138,15 @@ def train(
     onnx: Annotated[Path | None, typer.Option(help="Also keep the unconverted model here.")] = None,
     fuse: Fuse = True,
     cache_fraction: CacheFraction = None,
-    max_batch: MaxBatch = 1024,
+    max_batch: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=2**24,
+            help="The most rows in one batch.",
+            show_default="1024, or 8192 with --candidate",
+        ),
+    ] = None,
     discard_updates: DiscardUpdates = False,
 ) -> None:
     """Train a DLRM, then export, convert and verify it.
@@ -161,6 +177,7 @@ def train(
         key_type=key_type,
         frozen=named_paths("--frozen", frozen or []),
         continue_from=continue_from,
+        candidate=candidate,
     )
     run = RunOptions(
         skip_bad_rows=skip_bad_rows,

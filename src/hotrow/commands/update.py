@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hotrow.commands.log_options import Decimal, Join, Separator, TextEncoding, open_log
 from hotrow.common.errors import HotrowError
 
 if TYPE_CHECKING:
@@ -50,6 +51,16 @@ def update(
         Path | None,
         typer.Option(metavar="FOLDER", help="Apply the upserts and deletions in this folder."),
     ] = None,
+    items: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Change or add the catalogue's items that this file has."
+        ),
+    ] = None,
+    join: Join = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: TextEncoding = None,
     rollback: Annotated[
         int | None, typer.Option(metavar="VERSION", help="Log a new version that equals this one.")
     ] = None,
@@ -73,16 +84,27 @@ def update(
         typer.Option(min=0, max=86400, help="How many seconds to wait for servers or brokers."),
     ] = 30,
 ) -> None:
-    """Change a table's rows, on disk and in the servers that have it loaded."""
-    from hotrow.pipelines.update import UpdateTarget
+    """Change a table's rows or the items' features, on disk and in the servers that have them."""
+    from hotrow.bundle.items import ITEM_TABLE
+    from hotrow.pipelines.update import UpdateTarget, log_items
 
-    actions = [delta is not None, rollback is not None, compact, history]
+    actions = [delta is not None, items is not None, rollback is not None, compact, history]
     if actions.count(True) != 1:
-        raise HotrowError("give exactly one of --delta, --rollback, --compact and --history")
+        raise HotrowError(
+            "give exactly one of --delta, --items, --rollback, --compact and --history"
+        )
     if keep and not compact:
         raise HotrowError("--keep goes with --compact")
     if kafka and delta is None:
         raise HotrowError("--kafka needs --delta")
+    if items is None and (join or separator or decimal or encoding):
+        raise HotrowError("--join, --separator, --decimal and --encoding go with --items")
+    if items is not None:
+        if table not in (None, ITEM_TABLE):
+            raise HotrowError(f"--items changes the table {ITEM_TABLE}, so leave out --table")
+        catalogue = open_log(items, separator, decimal, encoding, join)
+        _print_until_served(ITEM_TABLE, log_items(bundle, catalogue, timeout, force))
+        return
     target = UpdateTarget.find(bundle, table, timeout)
     name = target.table.name
     if delta is not None and kafka:

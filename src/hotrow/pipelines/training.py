@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,20 +15,26 @@ from numpy.typing import NDArray
 from hotrow.bundle.bundle import Bundle, check_bundle_target, writing_bundle
 from hotrow.bundle.delta import BASE_FILE, DeltaBase
 from hotrow.bundle.file_names import FEATURES, METRICS, REPORT, TABLES, TRAINING
+from hotrow.bundle.items import ITEM_TABLE
+from hotrow.bundle.shared_rows import count_rows
 from hotrow.bundle.signature import Arrays
+from hotrow.bundle.table_files import map_table
 from hotrow.common.atomic import check_inputs_are_safe, check_replaceable, replacing_folder
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.isolation import report_stage, run_isolated
 from hotrow.common.progress import progress
+from hotrow.features.encoding.encoder import Encoding
 from hotrow.features.encoding.roles import SchemaOverrides
 from hotrow.features.encoding.schema import KeyType
+from hotrow.features.encoding.sides import CANDIDATE_INPUT, input_names, shared_side
 from hotrow.features.readers.bad_rows import saving_bad_rows
 from hotrow.features.readers.log import Log
 from hotrow.graph_surgery.convert import convert, model_name_for
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow_without_keras
-from hotrow.serving.verify.checks import check_parity, run_source_model
+from hotrow.serving.verify.checks import Finding, check_parity, run_source_model
+from hotrow.training.catalogue import with_id_role, write_catalogue
 from hotrow.training.dataset import OUTPUT, Dataset, check_learnable, encode_log, model_inputs
-from hotrow.training.job import CHECKED_ROWS, DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder
+from hotrow.training.job import DELTAS, SCORES, SCRATCH, STUB_GRAPH, Job, work_folder
 from hotrow.training.plan import Plan
 from hotrow.training.settings import CHECKPOINT_SECONDS, PRESETS, SHAPE_SETTINGS
 from hotrow.training.trained_bundle import table_snapshots
@@ -38,6 +44,7 @@ Show = Callable[[str], None]
 """Receives each line of the results as soon as it is known."""
 
 _BAD_ROWS = ".bad-rows.csv"
+_CATALOGUE = "catalogue.parquet"
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class ModelOptions:
     frozen: Mapping[str, Path] = field(default_factory=dict)
     """For some columns, a folder of fixed vectors."""
     continue_from: Path | None = None
+    candidate: str | None = None
+    """For a ranking model, the column that differs between the rows of a request."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class RunOptions:
     onnx: Path | None = None
     fuse: bool = True
     cache_fraction: float | None = None
-    max_batch: int = 1024
+    max_batch: int | None = None
     discard_updates: bool = False
 
 
@@ -98,7 +107,10 @@ def _plan(log: Log, model: ModelOptions) -> Plan:
     preset = PRESETS[model.preset or "small"]
     if model.continue_from is None:
         settings = dataclasses.replace(preset, **model.settings)
-        return Plan.fresh(log, model.columns, settings, model.key_type, model.frozen)
+        columns = model.columns
+        if model.candidate:
+            columns = with_id_role(columns, log, model.candidate)
+        return Plan.fresh(log, columns, settings, model.key_type, model.frozen)
     if model.frozen:
         raise HotrowError("--frozen cannot be used with --from, which keeps the frozen tables")
     asked = {name: getattr(preset, name) for name in SHAPE_SETTINGS} if model.preset else {}
@@ -128,16 +140,43 @@ def _run_job(job: Job) -> list[str]:
     return train(job)
 
 
+def _describe_sides(encoding: Encoding, sharing: str) -> str:
+    sent = ", ".join(shared_side(encoding).feature_names) or "nothing"
+    lines = [f"a request has {sent} once, and {encoding.candidate} for each candidate"]
+    if encoding.item_columns:
+        lines.append(f"the server looks up {', '.join(encoding.item_columns)}")
+    return "\n".join([*lines, *sharing.splitlines()])
+
+
+def _check_bundle(
+    bundle: Bundle, inputs: Arrays, scores: Arrays, onnx: Path | None
+) -> Iterator[Finding]:
+    """`inputs` are rows of the exported model, and `scores` are TensorFlow's for them."""
+    manifest, kept = bundle.manifest, np.arange(count_rows(inputs))
+    if manifest.items:
+        # Training reads an unknown item's columns as missing, and the bundle reads them as zeros.
+        known, _ = map_table(bundle.folder / TABLES / ITEM_TABLE, manifest.items.width)
+        kept = np.flatnonzero(np.isin(inputs[CANDIDATE_INPUT], known))
+        if not kept.size:
+            raise HotrowError("--join: the catalogue has none of the test rows' items")
+    rows = {spec.name: inputs[spec.name][kept] for spec in manifest.inputs}
+    references = {"TensorFlow": {OUTPUT: scores[OUTPUT][kept]}}
+    if onnx:
+        references["the original ONNX graph"] = run_source_model(onnx, bundle, rows)
+    return check_parity(bundle, rows, references)
+
+
 def _write_bundle(job: Job, out: Path, run: RunOptions, show: Show) -> CheckedRows:
     """Convert the trained graph. The bundle replaces `out` only if it gives TensorFlow's scores."""
-    records = job.dataset.test[:CHECKED_ROWS].read_all()
-    inputs = model_inputs(job.plan.roles.encoding, records)
+    records = job.checked_records()
+    encoding = job.plan.roles.encoding
+    inputs = model_inputs(encoding, records)
     scores = {OUTPUT: np.load(job.scratch / SCORES)}
     with writing_bundle(out, discard_updates=run.discard_updates) as draft:
         for name in (FEATURES, METRICS, REPORT, TRAINING):
             (job.scratch / name).rename(draft / name)
         with progress("convert"):
-            convert(
+            conversion = convert(
                 job.scratch / STUB_GRAPH,
                 draft,
                 name=job.name,
@@ -145,11 +184,14 @@ def _write_bundle(job: Job, out: Path, run: RunOptions, show: Show) -> CheckedRo
                 cache_fraction=run.cache_fraction,
                 max_batch=run.max_batch,
                 tables={table.name: table for table in sorted((job.scratch / TABLES).iterdir())},
+                shared=input_names(shared_side(encoding)) if encoding.candidate else (),
+                items=job.scratch / _CATALOGUE if encoding.item_columns else None,
+                item_key=CANDIDATE_INPUT if encoding.item_columns else None,
             )
-        bundle, references = Bundle.open(draft), {"TensorFlow": scores}
-        if run.onnx:
-            references["the original ONNX graph"] = run_source_model(run.onnx, bundle, inputs)
-        for finding in check_parity(bundle, inputs, references):
+        bundle = Bundle.open(draft)
+        if encoding.candidate:
+            show(_describe_sides(encoding, conversion.sharing))
+        for finding in _check_bundle(bundle, inputs, scores, run.onnx):
             show(str(finding))
     show(f"wrote {out}, with a report in {out / REPORT}")
     return CheckedRows(inputs, records["label"].copy(), scores)
@@ -179,7 +221,7 @@ def train_bundle(
     if importlib.util.find_spec("tensorflow") is None:
         # This says how to install it. When it is installed, it is never loaded into this process.
         require("tensorflow", "train")
-    plan = _plan(log, model)
+    plan = _plan(log, model).ranking(log, model.candidate)
     if plan.base:
         check_replaceable(_beside(out, ".delta"), plan.base.trained_tables)
 
@@ -187,6 +229,8 @@ def train_bundle(
         bad_rows = _beside(out, _BAD_ROWS) if worker.is_chief else folder / "bad-rows.csv"
         dataset = _read(log, plan, folder / SCRATCH, bad_rows if run.skip_bad_rows else None, show)
         plan = plan.fitted_to(dataset)
+        if plan.roles.encoding.item_columns:  # A bad catalogue fails now, and not after training.
+            write_catalogue(log, plan.roles.encoding, folder / SCRATCH / _CATALOGUE)
         name = model_name_for(out)
         job = Job(name, plan, dataset, folder, plan.digest(log), run.checkpoint_seconds, run.onnx)
         for line in run_isolated(functools.partial(_run_job, job), out, show_output=True):
