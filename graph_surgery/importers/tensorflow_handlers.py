@@ -3,13 +3,13 @@
 A handler takes tf2onnx's graph and a node, and rewrites that node in place.
 """
 
-import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from hotrow.graph_surgery.importers.tensorflow_vocabularies import Vocabularies
 from hotrow.graph_surgery.ir.nodes import ML_DOMAIN
 
 
@@ -81,44 +81,36 @@ def _bucketize(graph: Any, node: Any, *_: Any) -> None:
     _rewrite(graph, node, "ReduceSum", passed, last_axis, keepdims=0)
 
 
-def _read_vocabularies(function: Any, tf: Any) -> dict[str, Any]:
-    """Return the ids and row numbers of each integer lookup table, by its placeholder's name."""
-    vocabularies = {}
-    for handle, placeholder in function.graph.captures:
-        # The export fails for any other resource, such as a variable.
-        with contextlib.suppress(tf.errors.OpError):
-            if handle.dtype == tf.resource:
-                keys, rows = tf.raw_ops.LookupTableExportV2(
-                    table_handle=handle, Tkeys=tf.int64, Tvalues=tf.int64
-                )
-                vocabularies[placeholder.op.name] = keys.numpy(), rows.numpy()
-    return vocabularies
-
-
-def _find_in_vocabulary(vocabularies: dict[str, Any], graph: Any, node: Any, *_: Any) -> None:
+def _find_in_vocabulary(vocabularies: Vocabularies, graph: Any, node: Any, *_: Any) -> None:
     table = node.inputs[0]
     while table.type == "Identity":
         table = table.inputs[0]
     if table.name not in vocabularies:
-        raise ValueError(f"{node.name}: only vocabularies of int64 ids are supported")
-    keys, rows = vocabularies[table.name]
-    order = np.argsort(rows)
-    _rewrite(
-        graph,
-        node,
+        raise ValueError(f"{node.name}: a vocabulary inside a condition or a loop is not supported")
+    ids, numbers = vocabularies[table.name]
+    attributes = {
+        "keys_int64s": ids.tolist(),
+        "values_int64s": numbers.tolist(),
+        "default_int64": node.inputs[2].get_tensor_value(),
+    }
+    # ONNX's operator takes and gives no other integers than int64.
+    wanted = node.input[1]
+    if graph.get_dtype(wanted) != TensorProto.INT64:
+        wanted = _add(graph, "Cast", wanted, to=TensorProto.INT64)
+    found = graph.make_node(
         "LabelEncoder",
-        node.input[1],
-        keys_int64s=keys[order].tolist(),
-        values_int64s=rows[order].tolist(),
-        default_int64=node.inputs[2].get_tensor_value(),
+        [wanted],
+        attr=attributes,
+        domain=ML_DOMAIN,
+        shapes=[graph.get_shape(node.input[1])],
+        dtypes=[TensorProto.INT64],
     )
-    node.domain = ML_DOMAIN
-    graph.set_shape(node.output[0], graph.get_shape(node.input[0]))
+    _rewrite(graph, node, "Cast", found.output[0], to=graph.get_dtype(node.output[0]))
+    graph.set_shape(node.output[0], graph.get_shape(found.output[0]))
 
 
-def handlers_for(function: Any, tf: Any) -> dict[str, Any]:
-    """Return tf2onnx's `custom_op_handlers` for a concrete function."""
-    vocabularies = _read_vocabularies(function, tf)
+def handlers_for(vocabularies: Vocabularies) -> dict[str, Any]:
+    """Return tf2onnx's `custom_op_handlers`."""
     handlers = {
         "Bucketize": _bucketize,
         "Erfc": _erfc,

@@ -12,7 +12,18 @@ from onnx import ModelProto, TensorProto
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.export import OPSET
+from hotrow.graph_surgery.importers.raw_inputs import RawInputs
+from hotrow.graph_surgery.importers.tensorflow_counts import replace_counting
+from hotrow.graph_surgery.importers.tensorflow_graph import FrozenGraph, freeze_gathers_in_functions
 from hotrow.graph_surgery.importers.tensorflow_handlers import handlers_for
+from hotrow.graph_surgery.importers.tensorflow_sparse import replace_sparse_lookups
+from hotrow.graph_surgery.importers.tensorflow_strings import replace_strings
+from hotrow.graph_surgery.importers.tensorflow_vocabularies import (
+    Vocabularies,
+    give_refused_ids_no_row,
+    read_vocabularies,
+    table_handles,
+)
 from hotrow.graph_surgery.ir.nodes import onnx_type
 from hotrow.graph_surgery.ir.protos import graphs_in
 
@@ -103,6 +114,36 @@ def _move_matrices_to_files(function: Any, folder: Path) -> dict[str, TensorProt
     return matrices
 
 
+def _restore_matrix_shapes(definition: Any, matrices: dict[str, TensorProto]) -> None:
+    """Freezing made the emptied variables constants. Turn them into inputs of full shape."""
+    for node in definition.node:
+        matrix = matrices.get(f"{node.name}:0")
+        if matrix is not None:
+            node.op = "Placeholder"
+            del node.attr["value"]
+            for size in matrix.dims:
+                node.attr["shape"].shape.dim.add(size=size)
+
+
+def _replace_preprocessing(
+    frozen: FrozenGraph, names: list[str], handles: dict[str, Any]
+) -> tuple[Vocabularies, RawInputs]:
+    """Rewrite what ONNX lacks, or has in a form that few runtimes can run."""
+    types = [frozen.graph.get_tensor_by_name(name).dtype.name for name in frozen.inputs]
+    give_refused_ids_no_row(frozen)
+    frozen.prune()
+    vocabularies, examples = read_vocabularies(frozen, handles)
+    sources = replace_strings(frozen, names)
+    replace_sparse_lookups(frozen)
+    replace_counting(frozen)
+    raw_inputs = {
+        name: {"dtype": types[i], "sources": sources[name], "examples": examples.get(i, [])}
+        for i, name in enumerate(names)
+        if name in sources
+    }
+    return vocabularies, RawInputs.model_validate({"by_name": raw_inputs})
+
+
 def _forget_shapes_in_subgraphs(model: ModelProto) -> None:
     """A loop's body declares the weights that it takes with the emptied variables' shape, [1]."""
     for body in list(graphs_in(model.graph))[1:]:
@@ -142,39 +183,43 @@ class TensorFlowModel:
         """This empties the model's variables, so the model cannot be run afterwards."""
         tf2onnx = require("tf2onnx", "train")
         logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+        logging.getLogger("tensorflow").setLevel(logging.ERROR)
         function, names = self.function, self.inputs
         inputs = [tensor.name for tensor in function.inputs[: len(names)]]
         outputs = [tensor.name for tensor in function.outputs]
-        public = dict(zip(inputs, names, strict=True))
-        public |= dict(zip(outputs, sorted(function.structured_outputs), strict=True))
-        for tensor in (*function.inputs[: len(names)], *function.outputs):
+        public = dict(zip(outputs, sorted(function.structured_outputs), strict=True))
+        for tensor in function.outputs:
             if tensor.dtype.name == "string":
                 raise HotrowError(
-                    f"{self.path}: {public[tensor.name]} is a string tensor, which is not "
-                    "supported; map strings to integer ids outside the model"
+                    f"{self.path}: the output {public[tensor.name]} is a string tensor, "
+                    "but outputs must be numbers"
                 )
         with wrapping_errors(self.path, "convert the model to ONNX"):
-            handlers = handlers_for(function, import_tensorflow())
+            tf = import_tensorflow()
+            handles = table_handles(function, tf)
             matrices = _move_matrices_to_files(function, folder)
-            frozen, _ = tf2onnx.tf_loader.from_trackable(
+            definition, _ = tf2onnx.tf_loader.from_trackable(
                 self.model, function, inputs, outputs, large_model=True
             )
-            # Freezing made the emptied variables constants. Turn them into inputs of full shape.
-            for node in frozen.node:
-                matrix = matrices.get(f"{node.name}:0")
-                if matrix is not None:
-                    node.op = "Placeholder"
-                    del node.attr["value"]
-                    for size in matrix.dims:
-                        node.attr["shape"].shape.dim.add(size=size)
-            model, _ = tf2onnx.convert._convert_common(
-                frozen,
-                opset=OPSET,
-                input_names=[*inputs, *matrices],
-                output_names=outputs,
-                tensors_to_rename=public | {name: m.name for name, m in matrices.items()},
-                custom_op_handlers=handlers,
+            _restore_matrix_shapes(definition, matrices)
+            freeze_gathers_in_functions(definition, tf)
+            frozen = FrozenGraph(definition, [*inputs, *matrices], outputs, tf)
+            try:
+                vocabularies, raw_inputs = _replace_preprocessing(frozen, names, handles)
+            except HotrowError as error:
+                raise HotrowError(f"{self.path}: {error}") from None
+            public |= zip(
+                frozen.inputs, [*names, *(m.name for m in matrices.values())], strict=True
             )
+            model, _ = tf2onnx.convert._convert_common(
+                frozen.definition(),
+                opset=OPSET,
+                input_names=frozen.inputs,
+                output_names=outputs,
+                tensors_to_rename=public,
+                custom_op_handlers=handlers_for(vocabularies),
+            )
+        raw_inputs.record_in(model)
         _forget_shapes_in_subgraphs(model)
         # ONNX treats an input that has an initialiser as a weight.
         model.graph.initializer.extend(matrices.values())

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 from hotrow.bundle.table_files import chunk_slices
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.key_paths import before_wrapping
+from hotrow.graph_surgery.analysis.large_constants import large_constants
 from hotrow.graph_surgery.analysis.vocabulary import Vocabulary, read_vocabulary
 from hotrow.graph_surgery.importers.source import SourceModel
 from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW
@@ -19,6 +20,7 @@ from hotrow.graph_surgery.ir.interpreter import Interpreter
 from hotrow.graph_surgery.ir.nodes import all_nodes
 from hotrow.graph_surgery.passes.embedding_bag import feeds_a_bag_loop
 from hotrow.graph_surgery.passes.found_table import STORAGE_OF_TYPE, UNKNOWN_MARK, FoundTable, Use
+from hotrow.graph_surgery.passes.plain_gathers import make_gathers_plain
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
 from hotrow.hps_config.config import MAX_WIDTH
 
@@ -154,6 +156,8 @@ def find_tables(
     folders = {}
     if hps:
         folders = {name: hps.entry.table_folder(i, hps.path) for name, i in hps.table_ids.items()}
+    # A stub has few rows, and must be found even if it is computed, to be refused below.
+    computed = make_gathers_plain(graph, interpreter, 1 if attached else min_rows)
     candidates = _find_candidates(graph, folders)
     folders |= _resolve_attached(attached, candidates, interpreter.source)
     weights_of = {name: uses[0].gather.inputs[0] for name, uses in candidates.items()}
@@ -163,6 +167,9 @@ def find_tables(
     for name, uses in candidates.items():
         weights, is_stub, notes = weights_of[name], name in folders, []
         reason = _why_it_cannot_move(weights)
+        if name in computed:
+            notes.append(computed[name])
+            reason = reason or ("the graph computes its rows from others" if is_stub else None)
         if not reason and name not in large and not is_stub:
             if (large or folders) and any(feeds_a_bag_loop(graph, use.gather) for use in uses):
                 notes.append("it is under --min-rows, but only a lookup can replace its loop")
@@ -186,4 +193,4 @@ def find_tables(
                 table.default_value = hps.entry.default_value(hps.table_ids[name])
             table.notes += notes
             found.append(table)
-    return found, left
+    return found, left | large_constants(graph, candidates, min_rows)

@@ -73,9 +73,3 @@ def test_a_recurrent_layer(tmp_path):
     model.save(tmp_path / "m.keras")
     inputs = np.arange(15).reshape(3, 5)
     assert_scores(to_bundle(tmp_path / "m.keras")[0], inputs, model(inputs), ["onnxruntime"])
-
-
-def test_string_inputs_are_refused(tmp_path):
-    source, _ = save(tmp_path, lambda u: tf.strings.to_hash_bucket_fast(u, 50), tf.string)
-    with pytest.raises(hotrow.HotrowError, match="u is a string tensor"):
-        to_bundle(source)
