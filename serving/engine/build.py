@@ -16,10 +16,10 @@ from hotrow.common.progress import progress
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.protos import read_bundle_graph
 from hotrow.graph_surgery.passes.precision import Precision
-from hotrow.serving.engine.builder import BuildRequest
+from hotrow.serving.engine.builder import BuildRequest, BuildResult
 from hotrow.serving.engine.library import installed_flavour, link_rtx_library
 from hotrow.serving.engine.origin import note_built_here
-from hotrow.serving.engine.profile import Range, plan_shapes
+from hotrow.serving.engine.profile import Range, plan_shapes, plan_values
 from hotrow.serving.engine.record import EngineRecord, finish_interrupted_build
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.system.gpus import find_driver
@@ -50,7 +50,10 @@ def build_engine(
     max_batch = max_batch or bundle.config.max_batch_size
     opt_batch = opt_batch or max_batch
     batch = Range(min_batch, opt_batch, max_batch).checked("--min-batch, --opt-batch, --max-batch")
-    shapes = plan_shapes(bundle.manifest, read_bundle_graph(bundle), batch, axes or {})
+    model = read_bundle_graph(bundle)
+    values = plan_values(bundle.manifest, model, axes or {})
+    free_axes = {name: sizes for name, sizes in (axes or {}).items() if name not in values}
+    shapes = plan_shapes(bundle.manifest, model, batch, free_axes)
     if timing_cache and timing_cache.resolve().is_relative_to(bundle.folder.resolve()):
         raise HotrowError(
             f"--timing-cache: found {timing_cache}, expected a path outside the bundle"
@@ -72,6 +75,7 @@ def build_engine(
             flavour=flavour,
             precision=precision,
             shapes=shapes,
+            values=values,
             timing_cache=str(timing_cache) if timing_cache else None,
         )
         child = subprocess.run(
@@ -87,15 +91,19 @@ def build_engine(
         if child.returncode != 0:
             cause = child.stderr.strip() or f"it ended with status {child.returncode}"
             raise HotrowError(f"{flavour} could not build {bundle.folder / PLAN}: {cause}")
+        result = BuildResult.parse(child.stdout.splitlines()[-1], "the builder's reply")
+        if unused := sorted((values.keys() & set(axes or ())) - set(result.size_inputs)):
+            raise HotrowError(f"--axis {unused[0]}: this input's value decides no size")
         record = EngineRecord(
             format_version=2,
             bundle_id=bundle.manifest.id,
             flavour=flavour,
-            version=child.stdout.splitlines()[-1],
+            version=result.version,
             max_batch=max_batch,
             checksum=sha256_of(draft),
             precision=precision,
             shapes=shapes,
+            values={name: values[name] for name in result.size_inputs},
             gpu=driver.gpus[0] if driver else None,
         )
         note_built_here(record)

@@ -1,4 +1,4 @@
-"""The child process of `build_engine`. It reads a request, and prints TensorRT's version last."""
+"""The child process of `build_engine`. It reads a request, and prints its result last."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,14 @@ class BuildRequest(Document):
     flavour: Flavour
     precision: Precision
     shapes: dict[str, Shapes]
+    values: dict[str, Shapes]
     timing_cache: str | None = None
+
+
+class BuildResult(Document):
+    version: str
+    size_inputs: list[str]
+    """The inputs whose values decide a size, which TensorRT calls shape tensors."""
 
 
 def graph_for_engine(bundle: Bundle, precision: Precision) -> bytes:
@@ -58,8 +65,7 @@ def _use_timing_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def build(request: BuildRequest) -> str:
-    """Write the engine, and return TensorRT's version."""
+def build(request: BuildRequest) -> BuildResult:
     tensorrt = import_tensorrt(request.flavour)
     logger = error_collector(tensorrt)
     builder = tensorrt.Builder(logger)
@@ -77,6 +83,14 @@ def build(request: BuildRequest) -> str:
     profile = builder.create_optimization_profile()
     for name, shapes in request.shapes.items():
         profile.set_shape(name, shapes.min, shapes.opt, shapes.max)
+    inputs = map(network.get_input, range(network.num_inputs))
+    size_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+    for name in size_inputs:
+        if (values := request.values.get(name)) is None:
+            raise HotrowError(
+                f"the values of input {name} decide a size, so it must be one integer"
+            )
+        profile.set_shape_input(name, values.min, values.opt, values.max)
     config.add_optimization_profile(profile)
     cache = _use_timing_cache(config, Path(request.timing_cache)) if request.timing_cache else None
     engine = builder.build_serialized_network(network, config)
@@ -86,11 +100,11 @@ def build(request: BuildRequest) -> str:
     if request.timing_cache and cache is not None:
         with replacing_file(Path(request.timing_cache)) as draft:
             draft.write_bytes(cache.serialize())
-    return str(tensorrt.__version__)
+    return BuildResult(version=str(tensorrt.__version__), size_inputs=size_inputs)
 
 
 if __name__ == "__main__":
     try:
-        print(build(BuildRequest.parse(sys.stdin.read(), "the build request")))
+        print(build(BuildRequest.parse(sys.stdin.read(), "the build request")).model_dump_json())
     except (HotrowError, OSError) as error:
         sys.exit(str(error))

@@ -6,9 +6,12 @@ from typing import NamedTuple, Self
 
 import onnx
 
+from hotrow.bundle.request_forms import VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import DYNAMIC, Signature
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.ir.nodes import REARRANGING, all_nodes, skip
+from hotrow.graph_surgery.ir.protos import import_graph
 
 _LARGEST_SIZE = 2**31 - 1
 
@@ -25,6 +28,8 @@ class Range(NamedTuple):
 
 
 _OTHER_AXES = Range(1, 64, 256)
+_IDS_PER_ROW = 64
+_SIZE_VALUES = Range(1, 10, 256)
 
 
 class Shapes(Document):
@@ -51,6 +56,34 @@ def parse_axes(options: Sequence[str]) -> dict[str, Range]:
     return axes
 
 
+def _shortest_top_k_axis(model: onnx.ModelProto, name: str) -> int:
+    """The fewest candidates that a TopK whose k comes from this input is known to have."""
+    graph, sizes = import_graph(onnx.shape_inference.infer_shapes(model)), [_LARGEST_SIZE]
+    for _, node in all_nodes(graph, "TopK"):
+        scores, k = node.inputs[0], skip(node.inputs[-1], "Cast", *REARRANGING)
+        if k.name == name and scores.shape:
+            sizes.append(scores.shape[node.attrs.get("axis", -1)])
+    return min(size for size in sizes if isinstance(size, int))
+
+
+def plan_values(
+    signature: Signature, model: onnx.ModelProto, axes: Mapping[str, Range]
+) -> dict[str, Shapes]:
+    """Plan the range of each input that is one integer, in case it is a size, such as a k."""
+    values = {}
+    for spec in signature.inputs:
+        if spec.dtype in ("int32", "int64") and spec.shape in ([], [1]):
+            most = _shortest_top_k_axis(model, spec.name)
+            low, usual, high = axes.get(spec.name) or (min(each, most) for each in _SIZE_VALUES)
+            if high > most:
+                raise HotrowError(
+                    f"--axis {spec.name}: found a largest value of {high}, but the model picks "
+                    f"from {most} candidates"
+                )
+            values[spec.name] = Shapes(min=[low], opt=[usual], max=[high])
+    return values
+
+
 def plan_shapes(
     signature: Signature, model: onnx.ModelProto, batch: Range, axes: Mapping[str, Range]
 ) -> dict[str, Shapes]:
@@ -63,6 +96,7 @@ def plan_shapes(
         v.name: [dim.dim_param for dim in v.type.tensor_type.shape.dim] for v in model.graph.input
     }
     batch_names = {each[0] for each in names.values() if each} - {""}
+    jagged = {feature + part for feature in jagged_features(names) for part in (VALUES, WEIGHTS)}
     shapes = {}
     settable: list[str] = []
     for spec in signature.inputs:
@@ -71,10 +105,12 @@ def plan_shapes(
             place = f"{spec.name}:{position}"
             if size != DYNAMIC:
                 ranges.append(Range(size, size, size))
-            elif position == 0 and signature.is_batched:
+            elif position == 0 and signature.is_batched and spec.name not in jagged:
                 ranges.append(batch)
             else:
                 default = batch if position == 0 or name in batch_names else _OTHER_AXES
+                if position == 0 and spec.name in jagged:
+                    default = Range(0, *(min(n * _IDS_PER_ROW, _LARGEST_SIZE) for n in batch[1:]))
                 ranges.append(axes.get(place) or axes.get(name) or default)
                 settable += [label for label in (name, place) if label and label not in settable]
         if DYNAMIC in spec.shape:

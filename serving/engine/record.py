@@ -29,6 +29,8 @@ class EngineRecord(Document):
     precision: Precision = "fp32"
     shapes: dict[str, Shapes] = Field(default_factory=dict)
     """The profile of each input that has a free axis. Version 1 did not record these."""
+    values: dict[str, Shapes] = Field(default_factory=dict)
+    """The range of each input whose value is a size, such as the k of a top-k."""
     gpu: Gpu | None = None
     """This is None under TensorRT-RTX, which compiles an engine for the GPU that loads it."""
 

@@ -27,7 +27,8 @@ def engine(
         list[str] | None,
         typer.Option(
             metavar="NAME=MIN,OPT,MAX",
-            help="The sizes of another free axis, by its name or as INPUT:POSITION.",
+            help="The sizes of another free axis, by its name or as INPUT:POSITION, or the "
+            "values of an input such as a top-k's k.",
         ),
     ] = None,
     precision: Precision = "fp32",
@@ -67,3 +68,5 @@ def engine(
     )
     for name, shapes in record.shapes.items():
         print(f"  {name}: {shapes}")
+    for name, values in record.values.items():
+        print(f"  the value of {name}: {values}")
