@@ -46,6 +46,9 @@ def _key_sources(graph: gs.Graph) -> set[str]:
             sources.add(node.inputs[0].name)
         elif node.op == "Gather":
             sources.add(node.inputs[1].name)
+        elif node.op in ("GRU", "LSTM", "RNN"):
+            # These count too, because TensorRT-RTX fails on one whose input was widened from FP16.
+            sources |= {tensor.name for tensor in reads(node)}
         for body in node.subgraphs():
             inner = _key_sources(body)
             # A loop may carry anything that it reads into a later iteration's keys.
