@@ -1,17 +1,21 @@
 """A model's inputs and outputs, and the checks that a request must pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import Field
 
+from hotrow.bundle.request_forms import named_inputs
 from hotrow.bundle.table_files import as_array
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 
 Arrays = dict[str, NDArray[Any]]
 DYNAMIC = -1
+MOST_CANDIDATES = 1_000_000
+"""The most rows in a request to a model that has shared inputs."""
 DataType = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"
 ]
@@ -98,26 +102,46 @@ class Signature(Document):
     """If the rows are not independent, the operator or input at fault."""
     rows_vouched_for: bool = False
     """Whether the user declared the rows independent, which replaces the proof."""
+    shared: list[str] = Field(default_factory=list)
+    """The inputs that are the same for all rows of a request. Each has a first axis of 1."""
+    repeated_in_source: list[str] = Field(default_factory=list)
+    """The shared inputs that the source model takes again in each row."""
+    jagged: list[str] = Field(default_factory=list)
+    """The inputs whose first axis is not the rows: jagged values, and offsets with their end."""
 
     @property
     def is_batched(self) -> bool:
-        """Whether requests may be split, joined and padded along their first axis."""
-        specs = (*self.inputs, *self.outputs)
-        return self.independent_rows and all(spec.shape[:1] == [DYNAMIC] for spec in specs)
+        """Whether requests may be split, joined and padded along the first axis of all tensors."""
+        return self.can_split and not self.shared
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a request may be cut along the first axis of the inputs that are not shared."""
+        specs = [spec for spec in (*self.inputs, *self.outputs) if spec.name not in self.shared]
+        has_rows = not self.jagged and all(spec.shape[:1] == [DYNAMIC] for spec in specs)
+        return self.independent_rows and has_rows
 
     def conform(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """Check a request, and return its inputs as contiguous arrays of the model's types."""
         names = [spec.name for spec in self.inputs]
         if isinstance(inputs, np.ndarray | list | tuple):
             raise HotrowError(f"inputs: found {type(inputs).__name__}, expected a dict of {names}")
+        if not isinstance(inputs, dict) or inputs.keys() != set(names):
+            inputs = named_inputs(inputs, {spec.name: spec.shape for spec in self.inputs})
         if set(inputs) != set(names):
             raise HotrowError(f"inputs: found {sorted(inputs)}, expected {names}")
         arrays = {spec.name: spec.conform(inputs[spec.name]) for spec in self.inputs}
-        if self.is_batched and len({len(array) for array in arrays.values()}) > 1:
-            found = ", ".join(f"{len(array)} in {name}" for name, array in arrays.items())
+        rows = {name: len(a) for name, a in arrays.items() if a.ndim and name not in self.shared}
+        if self.shared and (most := max(rows.values(), default=0)) > MOST_CANDIDATES:
+            raise HotrowError(
+                f"inputs: found {most:,} candidates, expected at most {MOST_CANDIDATES:,}"
+            )
+        if self.can_split and len(set(rows.values())) > 1:
+            found = ", ".join(f"{count} in {name}" for name, count in rows.items())
             raise HotrowError(
                 f"inputs: found rows {found}, expected the same number in each; if the model "
-                "broadcasts one input over the others, convert it with --no-independent-rows"
+                "broadcasts one input over the others, convert it with --shared or "
+                "--no-independent-rows"
             )
         return arrays
 
@@ -134,17 +158,23 @@ class Signature(Document):
     ) -> Arrays:
         """Check `inputs` and `run` them: `max_batch` rows at a time if batched, or else whole."""
         arrays = self.conform(inputs)
-        if not self.is_batched:
+        if not self.can_split:
             return run(arrays)
-        rows = len(next(iter(arrays.values())))
+        rows = count_rows(arrays, self.shared)
         if rows == 0:
             return self.empty_outputs()
-        return join_batches([run(batch) for batch in split(arrays, rows, max_batch)])
+        return join_batches([run(batch) for batch in split(arrays, rows, max_batch, self.shared)])
 
 
-def split(inputs: Arrays, rows: int, limit: int) -> list[Arrays]:
+def count_rows(inputs: Arrays, shared: Collection[str] = ()) -> int:
+    """Read the first axis of the first input that is not shared. A scalar counts as one row."""
+    shape = next(array.shape for name, array in inputs.items() if name not in shared)
+    return shape[0] if shape else 1
+
+
+def split(inputs: Arrays, rows: int, limit: int, shared: Collection[str] = ()) -> list[Arrays]:
     return [
-        {name: array[first : first + limit] for name, array in inputs.items()}
+        {name: a if name in shared else a[first : first + limit] for name, a in inputs.items()}
         for first in range(0, rows, limit)
     ]
 

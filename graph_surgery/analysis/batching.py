@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +12,15 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.axes.facts import Content, RowAxis
 from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
+from hotrow.graph_surgery.analysis.jagged import as_row_by_row, find_jagged_inputs
 from hotrow.graph_surgery.ir.nodes import INTERACTION
 from hotrow.graph_surgery.ir.protos import import_graph, read_self_contained_model
 
 # The axis names that tf2onnx and PyTorch's two exporters invent when the user gives none.
 _INVENTED_NAME = re.compile(r"unk__\d+|s\d+|.*_dynamic_axes_\d+|")
 TRIAL_VETO = "a trial gave different scores for made-up rows when they were split"
+USER_VETO = "the model was converted with --no-independent-rows"
+VETOES = (TRIAL_VETO, USER_VETO)
 
 
 def _has_free_first_axis(tensor: gs.Tensor) -> bool:
@@ -26,11 +29,22 @@ def _has_free_first_axis(tensor: gs.Tensor) -> bool:
     return not isinstance(tensor.shape[0], int) or tensor.shape[0] <= 0
 
 
-def why_no_batch_axis(graph: gs.Graph) -> str:
+def _is_named(size: object) -> bool:
+    return isinstance(size, str) and not _INVENTED_NAME.fullmatch(size)
+
+
+def has_own_axis_name(graph: gs.Graph, name: str, others: Collection[str]) -> bool:
+    """Tell whether the model's author named this input's first axis apart from all the others'."""
+    axes = {tensor.name: tensor.shape[0] for tensor in graph.inputs if tensor.shape}
+    is_named = all(_is_named(axes[each]) for each in (name, *others))
+    return is_named and axes[name] not in {axes[other] for other in others}
+
+
+def why_no_batch_axis(graph: gs.Graph, shared: Collection[str] = ()) -> str:
     """Name an input or output whose declared shape rules batching out, or return ""."""
     for kind, tensors in (("input", graph.inputs), ("output", graph.outputs)):
         for tensor in tensors:
-            if not _has_free_first_axis(tensor):
+            if tensor.name not in shared and not _has_free_first_axis(tensor):
                 return f"{kind} {tensor.name} has no first axis of variable size"
     return ""
 
@@ -75,18 +89,18 @@ def _why_several_batches(graph: gs.Graph, analysis: AxisAnalysis) -> str:
     A batched model refuses such a request. So first axes count as one batch only if the model
     gives them one name, forces them to be equal, or leaves them unnamed and combines them.
     """
-    axis_names = {tensor.name: tensor.shape[0] for tensor in graph.inputs}
+    axis_names = {t.name: t.shape[0] for t in graph.inputs if analysis[t].rows}
     groups = _Groups(axis_names)
     unnamed = set()
     for name, axis_name in axis_names.items():
         if isinstance(axis_name, str) and axis_name:
             groups.join(other for other in axis_names if axis_names[other] == axis_name)
-        if not isinstance(axis_name, str) or _INVENTED_NAME.fullmatch(axis_name):
+        if not _is_named(axis_name):
             unnamed.add(name)
     _join_inputs_that_must_be_equal(graph, analysis, groups)
     used: set[str] = set()
     for output in graph.outputs:
-        combined = analysis[output].inputs
+        combined = analysis[output].inputs.intersection(axis_names)
         groups.join([*(combined & unnamed), *sorted(combined - unnamed)[:1]])
         used |= combined
     names = [name for name in axis_names if name in used]
@@ -96,12 +110,22 @@ def _why_several_batches(graph: gs.Graph, analysis: AxisAnalysis) -> str:
     return ""
 
 
-def why_unbatched(graph: gs.Graph) -> str:
+def jagged_names(graph: gs.Graph) -> list[str]:
+    """Name the inputs that do not have one entry for each row, because they are jagged."""
+    names = []
+    for each in find_jagged_inputs(graph):
+        names += [*each.values, *([each.bounds] if each.kind == "offsets" else [])]
+    return names
+
+
+def why_unbatched(graph: gs.Graph, shared: Collection[str] = ()) -> str:
     """Return why the graph's rows are not proved independent, or "" if they are."""
-    row_inputs = [tensor.name for tensor in graph.inputs if _has_free_first_axis(tensor)]
-    if len(row_inputs) < len(graph.inputs):
-        return why_no_batch_axis(graph)
-    analysis = AxisAnalysis(graph, row_inputs)
+    if not shared and (jagged := find_jagged_inputs(graph)):
+        graph = as_row_by_row(graph, jagged) or graph
+    row_inputs = [tensor for tensor in graph.inputs if tensor.name not in shared]
+    if not all(map(_has_free_first_axis, row_inputs)):
+        return why_no_batch_axis(graph, shared)
+    analysis = AxisAnalysis(graph, [tensor.name for tensor in row_inputs])
     for output in graph.outputs:
         facts = analysis[output]
         if facts.content is Content.MIXED:
@@ -109,12 +133,15 @@ def why_unbatched(graph: gs.Graph) -> str:
         if facts.content is not Content.PER_ROW or facts.rows != RowAxis(0):
             maker = f", made by {output.inputs[0].op}," if output.inputs else ""
             return f"output {output.name}{maker} does not have one entry for each row"
-    return why_no_batch_axis(graph) or _why_several_batches(graph, analysis)
+    return why_no_batch_axis(graph, shared) or _why_several_batches(graph, analysis)
 
 
 @functools.lru_cache(maxsize=64)
-def _why_file_is_unbatched(path: Path, _version: tuple[int, ...]) -> str:
-    return why_unbatched(import_graph(read_self_contained_model(path)))
+def _examine_file(
+    path: Path, _version: tuple[int, ...], shared: tuple[str, ...]
+) -> tuple[str, list[str]]:
+    graph = import_graph(read_self_contained_model(path))
+    return why_unbatched(graph, shared), jagged_names(graph)
 
 
 def with_batching_verdict(bundle: Bundle) -> Bundle:
@@ -127,8 +154,9 @@ def with_batching_verdict(bundle: Bundle) -> Bundle:
     if manifest.rows_vouched_for or (manifest.why_unbatched and not manifest.independent_rows):
         return bundle
     status = path.stat()
-    reason = _why_file_is_unbatched(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    version = status.st_ino, status.st_size, status.st_ctime_ns
+    reason, jagged = _examine_file(path, version, tuple(manifest.shared))
     if not reason and not manifest.independent_rows:
         reason = TRIAL_VETO
-    verdict = {"independent_rows": not reason, "why_unbatched": reason}
+    verdict = {"independent_rows": not reason, "why_unbatched": reason, "jagged": jagged}
     return replace(bundle, manifest=manifest.model_copy(update=verdict))

@@ -9,7 +9,13 @@ import onnx_graphsurgeon as gs
 
 from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, TensorSpec, join_batches
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.analysis.batching import TRIAL_VETO, why_no_batch_axis, why_unbatched
+from hotrow.graph_surgery.analysis.batching import (
+    TRIAL_VETO,
+    USER_VETO,
+    jagged_names,
+    why_no_batch_axis,
+    why_unbatched,
+)
 from hotrow.graph_surgery.analysis.id_tracing import KeysOfTable
 from hotrow.graph_surgery.analysis.sample_inputs import InputSampler, Run
 from hotrow.graph_surgery.ir.interpreter import Interpreter
@@ -78,13 +84,15 @@ def read_signature(
     sampler = InputSampler(graph, interpreter, inputs, keys_of)
     _infer_output_ranks(graph, interpreter, sampler)
     outputs = [_spec_of(tensor, interpreter.source) for tensor in graph.outputs]
-    if independent_rows is None:
+    if independent_rows is None or (independent_rows and jagged_names(graph)):
         reason = why_unbatched(graph)
     elif independent_rows:
         reason = why_no_batch_axis(graph)
     else:
-        reason = "the model was converted with --no-independent-rows"
-    if not reason and _trial_vetoes(graph, interpreter, sampler):
+        reason = USER_VETO
+    # The trial cuts every input at the same place, which would not split jagged ones by row.
+    jagged = jagged_names(graph)
+    if not reason and not jagged and _trial_vetoes(graph, interpreter, sampler):
         reason = TRIAL_VETO
     if reason and independent_rows:
         raise HotrowError(f"{interpreter.source}: --independent-rows cannot be true: {reason}")
@@ -94,4 +102,5 @@ def read_signature(
         independent_rows=not reason,
         why_unbatched=reason,
         rows_vouched_for=bool(independent_rows),
+        jagged=jagged,
     )

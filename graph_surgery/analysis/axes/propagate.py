@@ -51,7 +51,7 @@ def _describe(node: gs.Node) -> str:
     return f"{node.op} (node {node.name or node.outputs[0].name!r})"
 
 
-def _input_facts(tensor: gs.Variable, has_rows: bool) -> Facts:
+def _input_facts(tensor: gs.Variable, row_axis: int | None) -> Facts:
     shape = []
     for axis, size in enumerate(tensor.shape):
         if isinstance(size, int) and size > 0:
@@ -60,7 +60,9 @@ def _input_facts(tensor: gs.Variable, has_rows: bool) -> Facts:
             shape.append(Size.named(size))
         else:
             shape.append(Size.named(f"{tensor.name}:{axis}"))
-    facts = Facts.of([ROWS, *shape[1:]], RowAxis(0)) if has_rows else Facts.of(shape)
+    if row_axis is not None:
+        shape[row_axis] = ROWS
+    facts = Facts.of(shape, None if row_axis is None else RowAxis(row_axis))
     return replace(facts, inputs=frozenset([tensor.name]))
 
 
@@ -95,13 +97,15 @@ def _apply_rule(call: Call) -> list[Facts]:
 class AxisAnalysis:
     """The facts about every tensor of a graph. Index it with a tensor."""
 
-    def __init__(self, graph: gs.Graph, row_inputs: Collection[str]) -> None:
-        """The first axis of each of `row_inputs` indexes rows. All rows share the other inputs.
+    def __init__(self, graph: gs.Graph, row_inputs: Collection[str], axis: int = 0) -> None:
+        """That `axis` of each of `row_inputs` indexes rows. All rows share the other inputs.
 
         The graph's nodes must be in topological order.
         """
         self._opset = graph.opset
-        self._facts = {t.name: _input_facts(t, t.name in row_inputs) for t in graph.inputs}
+        self._facts = {
+            t.name: _input_facts(t, axis if t.name in row_inputs else None) for t in graph.inputs
+        }
         self._visit_nodes(graph)
 
     def __getitem__(self, tensor: gs.Tensor) -> Facts:
@@ -111,6 +115,10 @@ class AxisAnalysis:
             else:
                 return Facts(Content.MIXED, cause=f"no operator makes tensor {tensor.name!r}")
         return self._facts[tensor.name]
+
+    def assume(self, tensor: gs.Tensor, facts: Facts) -> None:
+        """Record the facts about a tensor that a pass has renamed."""
+        self._facts[tensor.name] = facts
 
     def _visit_nodes(self, graph: gs.Graph) -> None:
         for node in graph.nodes:

@@ -54,6 +54,16 @@ class Size:
             total += coefficient * math.prod(symbol.minimum for symbol in symbols)
         return total
 
+    def for_one_row(self) -> "Size":
+        return _sum_of_terms(
+            (tuple(symbol for symbol in symbols if symbol != _ROW_COUNT), coefficient)
+            for symbols, coefficient in self.terms
+        )
+
+    def at(self, value: int) -> int:
+        """Evaluate the size as if everything unknown in it had this value."""
+        return int(sum(coefficient * value ** len(symbols) for symbols, coefficient in self.terms))
+
     def __add__(self, other: "Size") -> "Size":
         return _sum_of_terms([*self.terms, *other.terms])
 

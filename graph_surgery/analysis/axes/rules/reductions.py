@@ -13,7 +13,7 @@ from hotrow.graph_surgery.analysis.axes.rules.call import (
 )
 from hotrow.graph_surgery.analysis.axes.sizes import ONE
 
-_REDUCTIONS = (
+REDUCTIONS = (
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
     *("ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
 )
@@ -98,7 +98,7 @@ def _top_k(call: Call) -> Facts:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_normalisation),
