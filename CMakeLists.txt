@@ -62,7 +62,8 @@ target_link_libraries(_native PRIVATE hps_plugin)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 # The Triton backend and the Python module each hold a copy of the executor.
-file(GLOB executor_sources CONFIGURE_DEPENDS serving/backend/executor/*.cpp)
+file(GLOB executor_sources CONFIGURE_DEPENDS serving/backend/executor/*.cpp
+     serving/backend/executor/encoder/*.cpp)
 add_library(executor OBJECT ${executor_sources})
 set_target_properties(executor PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(executor PUBLIC serving)
@@ -76,7 +77,8 @@ target_link_libraries(triton_hotrow PRIVATE executor)
 target_link_options(triton_hotrow PRIVATE "LINKER:-z,nodelete"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/serving/backend/triton/exports.map")
 
-pybind11_add_module(_executor NO_EXTRAS serving/backend/bindings.cpp)
+pybind11_add_module(_executor NO_EXTRAS serving/backend/bindings.cpp
+                    serving/backend/encoder_bindings.cpp)
 target_link_libraries(_executor PRIVATE executor)
 set_target_properties(triton_hotrow _executor PROPERTIES INSTALL_RPATH "$ORIGIN/../../plugin")
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from hotrow.bundle.signature import Arrays, join_batches, split
+from hotrow.bundle.signature import Arrays, count_rows, join_batches, split
 from hotrow.client.served import ServedModel, Statistics, is_ensemble_step
 from hotrow.client.shared_memory import Region, region_size_for
 from hotrow.client.transports.base import (
@@ -123,8 +123,9 @@ class _PooledConnection:
 
     def _infer_within(self, limit: int, inputs: Arrays) -> tuple[Arrays, set[str]]:
         """Send `limit` rows at a time. Return the outputs and the versions that gave them."""
-        shape = next(iter(inputs.values())).shape
-        requests = split(inputs, shape[0], limit) if shape and shape[0] > limit else [inputs]
+        shared = self._served.signature.shared if self._served else ()
+        rows = count_rows(inputs, shared)
+        requests = split(inputs, rows, limit, shared) if rows > limit else [inputs]
         replies = [self._send(request) for request in requests]
         return join_batches([outputs for outputs, _ in replies]), {v for _, v in replies}
 

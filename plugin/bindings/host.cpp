@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "core/base/available_memory.h"
+#include "core/base/string_hashes.h"
 #include "core/lookup/host_table.h"
 #include "core/lookup/table_load.h"
 #include "core/table/cache_plan.h"
@@ -125,6 +126,8 @@ void bind_host(py::module_& module) {
                              [](const HostTable& self) { return self.shape().index_bytes(); })
       .def_property_readonly("bytes", [](const HostTable& self) { return self.segment().bytes(); });
 
+  module.def("farmhash",
+             [](std::string_view text) { return static_cast<int64_t>(farmhash(text)); });
   module.def("read_hot_keys", [](const std::string& folder) -> std::optional<Array<int64_t>> {
     if (const auto keys = read_hot_keys(folder)) return to_array(*keys);
     return std::nullopt;

@@ -83,15 +83,26 @@ class Gauge {
   Series* series_ = nullptr;
 };
 
+// Returns the counter that all versions of a model share, or null if Triton's metrics are off.
+inline const Counter* model_counter(const std::string& name, const char* description,
+                                    const std::string& model) {
+  static std::mutex mutex;
+  static auto& counters = *new std::map<std::pair<std::string, std::string>, Counter>;
+  const std::lock_guard lock(mutex);
+  try {
+    return &counters.try_emplace({name, model}, name, description, Labels{{"model", model}})
+                .first->second;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
 // Counts a request that an overloaded model has refused.
 inline void count_refusal(const std::string& model) {
-  static std::mutex mutex;
-  static auto& counters = *new std::map<std::string, Counter>;
-  const std::lock_guard lock(mutex);
-  const auto found =
-      counters.try_emplace(model, "hotrow_requests_refused_total", "Requests refused for overload",
-                           Labels{{"model", model}});
-  found.first->second.add(1);
+  const char* description = "Requests refused for overload";
+  if (const Counter* counter = model_counter("hotrow_requests_refused_total", description, model)) {
+    counter->add(1);
+  }
 }
 
 }  // namespace hotrow::triton

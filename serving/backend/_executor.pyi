@@ -3,6 +3,10 @@ from collections.abc import Sequence
 from hotrow.bundle.signature import Arrays
 from hotrow.plugin._native import HostTable, TableConfig
 
+class InputEncoder:
+    def __init__(self, description: str, /) -> None: ...
+    def encode(self, inputs: Arrays, /) -> Arrays: ...
+
 class Executor:
     def __init__(
         self,
@@ -14,4 +18,4 @@ class Executor:
         workers: int,
         /,
     ) -> None: ...
-    def run(self, inputs: object, /) -> Arrays | None: ...
+    def run(self, requests: Sequence[object], /) -> list[Arrays] | None: ...

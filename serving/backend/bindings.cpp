@@ -75,27 +75,40 @@ class Executor {
     outputs_ = columns_of(model_->program().outputs);
   }
 
-  // Returns None unless `inputs` is a dict of contiguous arrays with exactly the model's names and
-  // types. Checking that here is many times faster than converting them in Python.
-  py::object run(const py::object& inputs) {
+  // Returns each request's outputs. Returns None unless each request is a dict of contiguous arrays
+  // with exactly the model's names and types. Checking that here is many times faster than
+  // converting them in Python.
+  py::object run(const py::list& given) {
     std::vector<py::array> arrays;  // They keep the data alive while the GIL is released.
-    if (!take_arrays(inputs, arrays)) return py::none();
-    Request request;
-    request.reserve(arrays.size());
-    for (const py::array& array : arrays) {
-      const Input::Part whole{static_cast<const std::byte*>(array.data()),
-                              static_cast<size_t>(array.nbytes())};
-      request.push_back({Shape(array.shape(), array.shape() + array.ndim()), {whole}});
+    std::vector<Request> requests(given.size());
+    std::vector<int64_t> sizes;
+    for (size_t i = 0; i < requests.size(); ++i) {
+      if (!take_arrays(given[i], arrays, requests[i])) return py::none();
+      sizes.push_back(model_->check(requests[i]));
     }
-    model_->check(request);
+    py::list replies;
+    for (size_t next = 0; next < requests.size();) {
+      Batch batch{&requests[next]};
+      for (int64_t size = sizes[next++]; next < requests.size();
+           batch.push_back(&requests[next++])) {
+        size += sizes[next];
+        if (size > model_->program().max_size || !model_->can_join(*batch[0], requests[next]))
+          break;
+      }
+      WorkerPool::Lease worker;
+      std::vector<Tensors> results;
+      {
+        const GilRelease unlocked;
+        worker = pool_->borrow();
+        results = worker->run(batch);
+      }
+      for (const Tensors& outputs : results) replies.append(copy_out(outputs));
+    }
+    return std::move(replies);
+  }
 
-    WorkerPool::Lease worker;
-    Tensors results;
-    {
-      const GilRelease unlocked;
-      worker = pool_->borrow();
-      results = std::move(worker->run({&request}).front());
-    }
+ private:
+  py::dict copy_out(const Tensors& results) const {
     py::dict outputs;
     for (size_t i = 0; i < results.size(); ++i) {
       const Tensor& result = results[i];
@@ -105,19 +118,22 @@ class Executor {
       if (array.nbytes() > 0) std::memcpy(array.mutable_data(), result.data, array.nbytes());
       outputs[outputs_[i].name] = array;
     }
-    return std::move(outputs);
+    return outputs;
   }
 
- private:
-  bool take_arrays(const py::object& inputs, std::vector<py::array>& arrays) const {
+  bool take_arrays(const py::object& inputs, std::vector<py::array>& arrays,
+                   Request& request) const {
     if (!PyDict_CheckExact(inputs.ptr()) || py::len(inputs) != inputs_.size()) return false;
-    arrays.reserve(inputs_.size());
+    request.reserve(inputs_.size());
     for (const Column& column : inputs_) {
       const py::handle value = PyDict_GetItem(inputs.ptr(), column.name.ptr());
       if (!value || !py::isinstance<py::array>(value)) return false;
       const py::array& array = arrays.emplace_back(py::reinterpret_borrow<py::array>(value));
       const bool has_type = array.dtype().is(column.dtype) || array.dtype().equal(column.dtype);
       if (!has_type || !(array.flags() & py::array::c_style)) return false;
+      const Input::Part whole{static_cast<const std::byte*>(array.data()),
+                              static_cast<size_t>(array.nbytes())};
+      request.push_back({Shape(array.shape(), array.shape() + array.ndim()), {whole}});
     }
     return true;
   }
@@ -146,6 +162,9 @@ void translate(std::exception_ptr exception) {
 }
 
 }  // namespace
+
+void bind_input_encoder(py::module_& module);
+
 }  // namespace hotrow::executor
 
 PYBIND11_MODULE(_executor, module) {
@@ -154,6 +173,7 @@ PYBIND11_MODULE(_executor, module) {
   module.doc() = "The native executor. Private: use hotrow.load.";
   py::module_::import("hotrow.plugin._native");
   py::register_local_exception_translator(executor::translate);
+  executor::bind_input_encoder(module);
   py::class_<executor::Executor>(module, "Executor")
       .def(py::init<const std::string&, std::string, std::string,
                     const std::vector<std::pair<TableConfig, std::shared_ptr<HostTable>>>&, int,

@@ -1,7 +1,7 @@
 """The interface that every runtime implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from numpy.typing import ArrayLike
@@ -29,6 +29,10 @@ class Runtime(ABC):
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """Score any number of rows. Inputs and outputs are named as in the source model."""
         return self._bundle.manifest.run_in_batches(inputs, self._max_batch, self._run)
+
+    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
+        """Score several requests, in as few batches as the runtime can, as a server would."""
+        return [self.predict(inputs) for inputs in requests]
 
     def describe(self) -> str:
         place = "the CPU" if self.device is None else f"GPU {self.device}"

@@ -8,6 +8,7 @@ from hotrow.common.errors import HotrowError, require
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.runtimes.encoding import EncodingRuntime, without_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,9 @@ def open_runtime(
     Without `compiles`, the torch runtime starts at once and runs slowly, which suits a quick check.
     """
     bundle = with_batching_verdict(bundle)
+    if bundle.manifest.encoded_inputs:
+        inner = open_runtime(without_encoder(bundle), name, device, precision, compiles=compiles)
+        return EncodingRuntime(bundle, inner)
     gpu = bundle.config.deployed_device_list[0] if device is None else device
     if name == "torch":
         require("torch", "torch")

@@ -1,7 +1,7 @@
 """A runtime whose requests go through the native executor, as those of the Triton backend do."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from numpy.typing import ArrayLike
 
@@ -40,15 +40,17 @@ class NativeRuntime(Runtime):
         self._hosts = hosts
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        return self.predict_many((inputs,))[0]
+
+    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
         # On the CPU, a table that can no longer follow its updates is replaced by a fresh copy.
         if self.device is None and self._hosts != [table.host for table in self._tables]:
             self._open_executor()
-        outputs = self._executor.run(inputs)
-        if outputs is None:  # The inputs need converting, or are malformed.
-            return self._run(self._bundle.manifest.conform(inputs))
-        return outputs
+        replies = self._executor.run(listed := list(requests))
+        if replies is None:  # The inputs need converting, or are malformed.
+            replies = self._executor.run([self._bundle.manifest.conform(each) for each in listed])
+        assert replies is not None, "the inputs have been converted"
+        return replies
 
     def _run(self, inputs: Arrays) -> Arrays:
-        outputs = self._executor.run(inputs)
-        assert outputs is not None, "the inputs have been converted"
-        return outputs
+        return self.predict(inputs)

@@ -17,14 +17,19 @@ import onnx_graphsurgeon as gs
 import onnxruntime
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.signature import Signature
+from hotrow.bundle.signature import MOST_CANDIDATES, Signature
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
 from hotrow.graph_surgery.ir.lookup_nodes import Combiner, Lookup, lookups_of
 from hotrow.graph_surgery.ir.nodes import DOMAIN, FLOAT32, INT64, LOOKUP, add_cast, all_nodes
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+# A group is large enough for a GPU's matrix units, and small enough to waste little of a CPU.
+_GROUP_SIZES = {"gpu": 64, "cpu": 16}
+# Where a model's rows are users, its batch limit allows this many candidates for each.
+_CANDIDATES_PER_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -36,14 +41,18 @@ class Program:
     """The arguments of compiled code, packed."""
 
     @classmethod
-    def of(cls, signature: Signature, max_size: int, **parts: Any) -> Self:
+    def of(
+        cls, signature: Signature, plan: BatchPlan, max_size: int, group: int = 1, **parts: Any
+    ) -> Self:
+        limits = {"group_size": group, "most_candidates": MOST_CANDIDATES}
         description = {
             "format_version": _FORMAT_VERSION,
             "inputs": [spec.model_dump() for spec in signature.inputs],
             "outputs": [spec.model_dump() for spec in signature.outputs],
-            "is_batched": signature.is_batched,
+            "plan": plan.describe(signature) | limits,
             "max_size": max_size,
             "sample_keys": 0,
+            "marks_unknown_items": False,
             "onnx": None,
             "compiled": None,
         }
@@ -57,6 +66,11 @@ class Program:
         (folder / "program.json").write_text(self.text, encoding="utf-8")
         (folder / "graph.onnx").write_bytes(self.graph)
         (folder / "weights.bin").write_bytes(self.weights)
+
+
+def group_size(on_gpu: bool) -> int:
+    """The number of candidates in each of the groups that ranking requests are cut into."""
+    return _GROUP_SIZES["gpu" if on_gpu else "cpu"]
 
 
 def describe_lookup(lookup: Lookup, keys_by_row: Collection[str] = ()) -> dict[str, Any]:
@@ -122,17 +136,28 @@ def _forget_declared_sizes(model: onnx.ModelProto, lookups: list[Lookup]) -> Non
                 size.Clear()
 
 
-def onnx_program(bundle: Bundle, max_batch: int | None = None) -> Program:
-    """The program with which ONNX Runtime runs a bundle on the CPU."""
+def onnx_program(bundle: Bundle, max_batch: int | None = None, *, on_gpu: bool = False) -> Program:
+    """The program with which ONNX Runtime runs a bundle on the CPU.
+
+    With `on_gpu`, it is the base of a program whose compiled code runs on a GPU.
+    """
     source = read_bundle_graph(bundle)
-    graph = import_graph(source)
+    graph, plan = plan_batches(import_graph(source), bundle.manifest)
     expand_interactions(graph)
     lookups = _replace_lookups(graph)
     model = export_graph(graph, source)
     _forget_declared_sizes(model, lookups)
     described = {
         "library": _onnxruntime_library(),
+        "inputs": [tensor.name for tensor in graph.inputs],
+        "outputs": [tensor.name for tensor in graph.outputs],
         "lookups": [[describe_lookup(lookup)] for lookup in lookups],
     }
-    program = Program.of(bundle.manifest, max_batch or bundle.config.max_batch_size, onnx=described)
+    max_size, group = max_batch or bundle.config.max_batch_size, group_size(on_gpu)
+    if plan.is_stacked:
+        max_size = max(group, max_size * (_CANDIDATES_PER_ROW if plan.candidate_axis else 1))
+    has_items = bundle.manifest.items is not None
+    program = Program.of(
+        bundle.manifest, plan, max_size, group, onnx=described, marks_unknown_items=has_items
+    )
     return dataclasses.replace(program, graph=model.SerializeToString())

@@ -8,7 +8,7 @@ import numpy as np
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
-from hotrow.bundle.signature import Arrays
+from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device
 from hotrow.plugin.lookup.table import why_no_gpu
@@ -62,12 +62,15 @@ class TensorRtRuntime(Runtime):
         return result
 
     def _run(self, inputs: Arrays) -> Arrays:
-        if not (self._bundle.manifest.is_batched and self._shapes):
+        manifest = self._bundle.manifest
+        if not (manifest.can_split and self._shapes):
             return self._execute(inputs)
-        rows = len(next(iter(inputs.values())))
-        fewest = next(iter(self._shapes.values())).min[0]
+        own = {name: array for name, array in inputs.items() if name not in manifest.shared}
+        rows, fewest = count_rows(own), self._shapes[next(iter(own))].min[0]
         if rows < fewest:  # Pad the batch to the engine's smallest, by repeating its rows.
-            inputs = {name: np.resize(a, (fewest, *a.shape[1:])) for name, a in inputs.items()}
+            inputs = inputs | {
+                name: np.resize(a, (fewest, *a.shape[1:])) for name, a in own.items()
+            }
         return {name: out[:rows] for name, out in self._execute(inputs).items()}
 
     def _execute(self, inputs: Arrays) -> Arrays:

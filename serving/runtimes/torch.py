@@ -21,6 +21,7 @@ from hotrow.serving.runtimes.compiling.program import compiled_program, lower_bu
 from hotrow.serving.runtimes.lowering.evaluator import Evaluator
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.lookups import EagerKernels
+from hotrow.serving.runtimes.lowering.sequences import TensorSequence
 from hotrow.serving.runtimes.native import NativeRuntime
 
 logger = logging.getLogger(__name__)
@@ -29,9 +30,10 @@ logger = logging.getLogger(__name__)
 class EagerRuntime(Runtime):
     name = "torch"
 
-    def __init__(self, bundle: Bundle, lowered: LoweredGraph, device: int | None) -> None:
+    def __init__(self, bundle: Bundle, precision: Precision, device: int | None) -> None:
         super().__init__(bundle)
-        self.device, self.precision, self._lowered = device, lowered.precision, lowered
+        self.device, self.precision = device, precision
+        self._lowered = lowered = lower_bundle(bundle, precision, device, for_executor=False)
         tables = open_tables(bundle)
         if device is not None:
             for table in tables:
@@ -76,7 +78,7 @@ class EagerRuntime(Runtime):
         arrays = {}
         with self._running() as evaluator:
             for name, value in evaluator.all_values(self._placed(inputs), self._weights).items():
-                if name not in self._lowered.weights:
+                if name not in self._lowered.weights and not isinstance(value, TensorSequence):
                     tensor = evaluator.on_device(value).cpu()
                     tensor = tensor.float() if tensor.is_floating_point() else tensor
                     arrays[name.removesuffix(SUFFIX)] = tensor.numpy()
@@ -92,17 +94,15 @@ class CompiledRuntime(NativeRuntime):
 
     def trace(self, inputs: Arrays) -> Arrays:
         """Compiled code keeps no intermediate tensors, so these come from the same operators."""
-        lowered = lower_bundle(self._bundle, self.precision, self.device)
-        return EagerRuntime(self._bundle, lowered, self.device).trace(inputs)
+        return EagerRuntime(self._bundle, self.precision, self.device).trace(inputs)
 
 
 def open_torch_runtime(
     bundle: Bundle, device: int | None, precision: Precision, *, compiles: bool = True
 ) -> Runtime:
-    lowered = lower_bundle(bundle, precision, device)
     if compiles:
         try:
-            return CompiledRuntime(bundle, lowered, device)
+            return CompiledRuntime(bundle, lower_bundle(bundle, precision, device), device)
         except NotCompiledError as reason:
             logger.info("%s runs uncompiled: %s", bundle.folder, reason)
-    return EagerRuntime(bundle, lowered, device)
+    return EagerRuntime(bundle, precision, device)

@@ -10,6 +10,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.runtimes.encoding import without_encoder
 from hotrow.serving.runtimes.onnxruntime import OnnxRuntime
 
 _ROWS = 32
@@ -50,6 +51,7 @@ def try_model(bundle: Bundle, runtime: Runtime) -> None:
 
 def try_on_cpu(bundle: Bundle, runtime: str, precision: Precision | None) -> None:
     """Try a model that will run elsewhere. Only PyTorch can show here that 16 bits overflow."""
+    bundle = without_encoder(bundle)
     if runtime != "torch" or precision in (None, "fp32"):
         try_model(bundle, OnnxRuntime(bundle))
         return

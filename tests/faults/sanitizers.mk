@@ -27,7 +27,8 @@ CORE := $(wildcard plugin/core/*/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
 IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
-BACKEND := $(wildcard serving/backend/executor/*.cpp serving/backend/triton/*.cpp)
+BACKEND := $(wildcard serving/backend/executor/*.cpp serving/backend/executor/encoder/*.cpp \
+	serving/backend/triton/*.cpp)
 JSON_HEADERS = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")/nlohmann_json/include
 
 .PHONY: sanitize sanitized-builds $(SANITIZERS:%=sanitize-%)

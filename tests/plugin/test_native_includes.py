@@ -37,8 +37,8 @@ def folder_of(source):
 
 
 def layer_of(folder):
-    """The executor's GPU files are a part of it that is left out of a build without CUDA."""
-    return {"backend/executor/gpu": "backend/executor"}.get(folder, folder)
+    """The executor's subfolders are parts of it."""
+    return "backend/executor" if folder.startswith("backend/executor/") else folder
 
 
 def test_every_folder_has_a_layer():

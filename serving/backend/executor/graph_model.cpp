@@ -3,7 +3,9 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "backend/executor/collator.h"
 #include "backend/executor/model.h"
 #include "backend/executor/nvtx.h"
 #include "backend/executor/onnxruntime.h"
@@ -13,39 +15,10 @@
 namespace hotrow::executor {
 namespace {
 
-int64_t rows_of(const Request& request) { return request.front().shape.front(); }
-
-size_t row_bytes(const Tensor& tensor) {
-  size_t bytes = size_of(tensor.type);
-  for (size_t axis = 1; axis < tensor.shape.size(); ++axis) bytes *= tensor.shape[axis];
-  return bytes;
-}
-
-std::byte* row_at(const Tensor& tensor, int64_t row) {
-  return static_cast<std::byte*>(tensor.data) + row * row_bytes(tensor);
-}
-
-// Padding repeats the first row, so it holds only values that the model accepts.
-void fill_padding(const Tensor& input, int64_t rows) {
-  const size_t size = (input.shape[0] - rows) * row_bytes(input);
-  if (size == 0) return;
-  std::byte* padding = row_at(input, rows);
-  std::memcpy(padding, input.data, row_bytes(input));
-  for (size_t done = row_bytes(input); done < size; done *= 2) {
-    std::memcpy(padding + done, padding, std::min(done, size - done));
-  }
-}
-
-// Consecutive rows of one request.
-struct Slice {
-  const Request* request;
-  int64_t first, rows;
-};
-
 class GraphModel final : public Model {
  public:
   GraphModel(Program given, Tables tables, const std::vector<int>& devices)
-      : Model(std::move(given), std::move(tables)) {
+      : Model(std::move(given), std::move(tables)), collator_(Collator::of(program())) {
     if (!program().compiled) {
       onnx();  // A graph that ONNX Runtime refuses must fail now, and not at the first request.
       return;
@@ -57,24 +30,11 @@ class GraphModel final : public Model {
 
   int64_t check(const Request& request) const override {
     check_shapes(request);
-    if (!program().is_batched) return program().max_size;
-    for (size_t i = 1; i < request.size(); ++i) {
-      if (request[i].shape[0] == rows_of(request)) continue;
-      fail("inputs: found rows ", rows_of(request), " in ", program().inputs[0].name, ", ",
-           request[i].shape[0], " in ", program().inputs[i].name,
-           ", expected the same number in each; if the model broadcasts one input over the "
-           "others, convert it with --no-independent-rows");
-    }
-    return rows_of(request);
+    return collator_ ? collator_->check(request) : program().max_size;
   }
 
   bool can_join(const Request& first, const Request& other) const override {
-    if (!program().is_batched) return false;
-    for (size_t i = 0; i < first.size(); ++i) {
-      const Shape &a = first[i].shape, &b = other[i].shape;
-      if (!std::equal(a.begin() + 1, a.end(), b.begin() + 1)) return false;
-    }
-    return true;
+    return collator_ && collator_->can_join(first, other);
   }
 
   std::unique_ptr<Worker> new_worker(int device) const override;
@@ -92,6 +52,7 @@ class GraphModel final : public Model {
   }
 
  private:
+  const std::unique_ptr<const Collator> collator_;
   std::map<int, std::unique_ptr<CompiledModel>> compiled_;
   mutable std::mutex onnx_mutex_;
   mutable std::unique_ptr<OnnxModel> onnx_;
@@ -100,57 +61,80 @@ class GraphModel final : public Model {
 class GraphWorker final : public Worker {
  public:
   GraphWorker(const GraphModel& model, std::unique_ptr<Runner> compiled)
-      : model_(model), program_(model.program()), compiled_(std::move(compiled)) {
-    for (const TensorSpec& spec : program_.inputs) inputs_.push_back({spec.type, {}, nullptr});
+      : model_(model),
+        program_(model.program()),
+        collator_(Collator::of(program_)),
+        compiled_(std::move(compiled)) {
+    if (collator_) {
+      inputs_ = collator_->graph_inputs();
+      return;
+    }
+    for (const TensorSpec& spec : program_.inputs) {
+      inputs_.push_back({spec.type, spec.shape, nullptr});
+    }
   }
 
   std::vector<Tensors> run(const Batch& batch) override {
     TableVersions versions(model_.tables());
-    if (!program_.is_batched) return {run_whole(*batch.front(), versions)};
-    std::vector<Slice> slices;
-    int64_t rows = 0;
-    for (const Request* request : batch) {
-      slices.push_back({request, 0, rows_of(*request)});
-      rows += slices.back().rows;
-    }
-    if (rows == 0) return std::vector<Tensors>(batch.size(), empty_outputs());
-    if (batch.size() == 1 && rows > program_.max_size) return {run_split(*batch[0], versions)};
-    Tensors outputs = run_rows(slices, rows, versions);
+    if (!collator_) return {run_whole(*batch.front(), versions)};
+    slices_.clear();
+    for (const Request* request : batch) collator_->add_slices(*request, slices_);
+    const Slices all{slices_.data(), slices_.data() + slices_.size()};
+    // Where each request is one slice of one run, its reply can point into that run's outputs.
+    const auto same_request = [](const Slice& a, const Slice& b) { return a.request == b.request; };
+    const bool is_in_place = all.count() > 0 && next_run(all).last == all.last &&
+                             std::adjacent_find(all.first, all.last, same_request) == all.last;
+    Tensors rows = is_in_place ? run_slices(all, versions) : run_and_assemble(all, versions);
+
     std::vector<Tensors> replies;
     replies.reserve(batch.size());
-    for (const Slice& slice : slices) {
-      for (Tensor& output : outputs) output.shape[0] = slice.rows;
-      replies.push_back(outputs);
-      for (Tensor& output : outputs) output.data = row_at(output, slice.rows);
+    const Slice* slice = all.first;
+    for (const Request* request : batch) {
+      const Shape axes = collator_->row_axes(*request);
+      int64_t room = element_count(axes);
+      if (is_in_place && room > 0) room = slice++->size;
+      Tensors& reply = replies.emplace_back(rows);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        reply[i].shape.insert(reply[i].shape.begin(), axes.begin(), axes.end());
+        rows[i].data = bytes_of(rows[i]) + room * byte_count(rows[i]);
+      }
     }
     return replies;
   }
 
   void warm_up() override {
     if (!compiled_) return;
-    std::vector<int64_t> sizes{compiled_->padded_rows(1)};
-    // A runner that pads has something to prepare for each padded size.
-    const bool pads = program_.is_batched && compiled_->padded_rows(3) != 3;
-    while (pads && sizes.back() < program_.max_size) {
-      sizes.push_back(compiled_->padded_rows(sizes.back() + 1));
+    if (!collator_) {
+      // The size of a free axis would be a guess.
+      if (!program_.has_free_axes()) run_zeros(inputs_);
+      return;
     }
-    // The largest comes first, so that the others fit into the memory that it takes.
-    std::for_each(sizes.rbegin(), sizes.rend(), [&](int64_t rows) { run_zeros(rows); });
+    std::set<std::vector<Shape>> done;
+    for (const int64_t fewest : kFewest) {
+      std::vector<Tensors> buckets = collator_->buckets(compiled_padding(fewest));
+      // The largest comes first, so that the others fit into the memory that it takes.
+      std::for_each(buckets.rbegin(), buckets.rend(), [&](Tensors& inputs) {
+        std::vector<Shape> shapes;
+        for (const Tensor& input : inputs) shapes.push_back(input.shape);
+        if (done.insert(shapes).second) run_zeros(inputs);
+      });
+    }
   }
 
  private:
-  // Does nothing if an axis other than the batch is free, since its size would be a guess.
-  void run_zeros(int64_t rows) {
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      Shape& shape = inputs_[i].shape = program_.inputs[i].shape;
-      if (program_.is_batched) shape[0] = rows;
-      if (std::count(shape.begin(), shape.end(), kDynamic) > 0) return;
-    }
-    if (!all_hold(program_.compiled->guards, inputs_)) return;
-    compiled_->place(inputs_);
-    for (const Tensor& input : inputs_) std::memset(input.data, 0, byte_count(input));
+  // An axis is padded to 2 only if the compiled code has a guard against 1.
+  static constexpr int64_t kFewest[] = {1, 2};
+
+  Padding compiled_padding(int64_t fewest) const {
+    return {fewest, true, compiled_->replays_graphs()};
+  }
+
+  void run_zeros(Tensors& inputs) {
+    if (!all_hold(program_.compiled->guards, inputs)) return;
+    compiled_->place(inputs);
+    for (const Tensor& input : inputs) std::memset(input.data, 0, byte_count(input));
     TableVersions versions(model_.tables());
-    compiled_->run(inputs_, 0, versions);
+    compiled_->run(inputs, 0, versions);
   }
 
   Tensors run_whole(const Request& request, TableVersions& versions) {
@@ -163,12 +147,27 @@ class GraphWorker final : public Worker {
     return without_flags(runner.run(inputs_, 0, versions));
   }
 
-  // The outputs may have more than `rows` rows.
-  Tensors run_rows(const std::vector<Slice>& slices, int64_t rows, TableVersions& versions) {
-    Runner& runner = runner_for(*slices.front().request, rows);
-    gather(runner, slices, rows);
+  // Returns the first slices, as many as fit one run.
+  Slices next_run(Slices remaining) const {
+    const Slice* last = remaining.first;
+    for (int64_t size = 0; last != remaining.last && (size += last->size) <= program_.max_size;)
+      ++last;
+    return {remaining.first, last};
+  }
+
+  // Each of the returned tensors is the first row of an output, and the other rows follow it.
+  Tensors run_slices(Slices slices, TableVersions& versions) {
+    Shape axes;
+    Runner& runner = runner_for(slices, axes);
+    {
+      const NvtxRange range("hotrow: gather inputs");
+      runner.place(inputs_);
+      collator_->fill(slices, inputs_);
+    }
     const NvtxRange range("hotrow: compute");
-    const int64_t padded_rows = inputs_.front().shape[0];
+    const int64_t padded_rows = element_count(axes);
+    int64_t rows = 0;
+    for (const Slice& slice : slices) rows += slice.size;
     Tensors outputs = runner.run(inputs_, rows, versions);
     // The padding's lookups were skipped, which may have caused the fault. This run has them.
     if (rows < padded_rows && fault_in(outputs)) {
@@ -176,69 +175,70 @@ class GraphWorker final : public Worker {
     }
     outputs = without_flags(std::move(outputs));
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!outputs[i].shape.empty() && outputs[i].shape[0] == padded_rows) continue;
-      fail("output ", program_.outputs[i].name, " has shape ", describe(outputs[i].shape),
-           " for a batch of ", padded_rows, " rows, so this model cannot be batched");
+      Shape& shape = outputs[i].shape;
+      if (shape.size() < axes.size() || !std::equal(axes.begin(), axes.end(), shape.begin())) {
+        fail("output ", program_.outputs[i].name, " has shape ", describe(shape),
+             " for a batch of ", padded_rows, " rows, so this model cannot be batched");
+      }
+      shape.erase(shape.begin(), shape.begin() + axes.size());
     }
     return outputs;
   }
 
-  // Also sets the inputs' shapes, with the padding that the chosen runner needs.
-  Runner& runner_for(const Request& example, int64_t rows) {
-    const auto set_shapes = [&](int64_t first_axis) {
-      for (size_t i = 0; i < inputs_.size(); ++i) {
-        inputs_[i].shape = example[i].shape;
-        inputs_[i].shape[0] = first_axis;
-      }
-    };
-    if (compiled_) set_shapes(compiled_->padded_rows(rows));
-    if (compiled_takes_inputs()) return *compiled_;
-    set_shapes(rows);
+  // Also sets the inputs' shapes and the outputs' `axes`, with the padding that the runner needs.
+  Runner& runner_for(Slices slices, Shape& axes) {
+    for (const int64_t fewest : kFewest) {
+      if (!compiled_) break;
+      axes = collator_->set_shapes(slices, compiled_padding(fewest), inputs_);
+      if (compiled_takes_inputs()) return *compiled_;
+    }
+    axes = collator_->set_shapes(slices, {}, inputs_);
     return onnx_runner();
   }
 
-  void gather(Runner& runner, const std::vector<Slice>& slices, int64_t rows) {
-    const NvtxRange range("hotrow: gather inputs");
-    runner.place(inputs_);
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const size_t bytes = row_bytes(inputs_[i]);
-      auto* next = static_cast<std::byte*>(inputs_[i].data);
-      for (const Slice& slice : slices) {
-        (*slice.request)[i].copy_to(next, slice.first * bytes, slice.rows * bytes);
-        next += slice.rows * bytes;
-      }
-      fill_padding(inputs_[i], rows);
-    }
-  }
-
-  Tensors run_split(const Request& request, TableVersions& versions) {
-    const int64_t total = rows_of(request);
+  // Returns the same as run_slices, but with no padding between the slices' rows.
+  Tensors run_and_assemble(Slices all, TableVersions& versions) {
+    if (all.count() == 0) return declared_rows();
+    int64_t total = 0, done = 0;
+    for (const Slice& slice : all) total += slice.rows;
     Tensors whole;
-    for (int64_t first = 0; first < total; first += program_.max_size) {
-      const int64_t rows = std::min(program_.max_size, total - first);
-      const Tensors part = run_rows({{&request, first, rows}}, rows, versions);
-      if (first == 0) {
-        whole = part;
-        for (Tensor& output : whole) output.shape[0] = total;
-        pack_into(split_outputs_.reserve(packed_size(whole)), whole);
-      }
-      for (size_t i = 0; i < whole.size(); ++i) {
-        if (row_bytes(part[i]) != row_bytes(whole[i])) {
-          fail("the rows of output ", program_.outputs[i].name, " differ in size");
+    for (Slices run = next_run(all); run.count() > 0; run = next_run({run.last, all.last})) {
+      const Tensors part = run_slices(run, versions);
+      if (whole.empty()) whole = reserve_rows(part, total);
+      int64_t position = 0;
+      for (const Slice& slice : run) {
+        for (size_t i = 0; i < whole.size(); ++i) {
+          if (part[i].shape != whole[i].shape) {
+            fail("the rows of output ", program_.outputs[i].name, " differ in size");
+          }
+          const size_t row = byte_count(part[i]);
+          if (row == 0) continue;
+          std::memcpy(bytes_of(whole[i]) + done * row, bytes_of(part[i]) + position * row,
+                      slice.rows * row);
         }
-        std::memcpy(row_at(whole[i], first), part[i].data, rows * row_bytes(part[i]));
+        done += slice.rows;
+        position += slice.size;
       }
     }
     return whole;
   }
 
-  Tensors empty_outputs() const {
-    Tensors outputs;
+  Tensors reserve_rows(Tensors rows, int64_t count) {
+    for (Tensor& tensor : rows) tensor.shape.insert(tensor.shape.begin(), count);
+    pack_into(assembled_.reserve(packed_size(rows)), rows);
+    for (Tensor& tensor : rows) tensor.shape.erase(tensor.shape.begin());
+    return rows;
+  }
+
+  // Requests without rows never reach a runner, so their outputs' free axes are empty too.
+  Tensors declared_rows() const {
+    Tensors rows;
     for (const TensorSpec& spec : program_.outputs) {
-      Shape& shape = outputs.emplace_back(Tensor{spec.type, spec.shape, nullptr}).shape;
+      Shape shape(spec.shape.begin() + program_.plan.candidate_axis + 1, spec.shape.end());
       std::replace(shape.begin(), shape.end(), kDynamic, int64_t{0});
+      rows.push_back({spec.type, shape, nullptr});
     }
-    return outputs;
+    return rows;
   }
 
   const std::string* fault_in(const Tensors& outputs) const {
@@ -268,9 +268,11 @@ class GraphWorker final : public Worker {
 
   const GraphModel& model_;
   const Program& program_;
+  const std::unique_ptr<Collator> collator_;
   std::unique_ptr<Runner> compiled_, onnx_;
+  std::vector<Slice> slices_;
   Tensors inputs_;
-  HostBuffer split_outputs_;
+  HostBuffer assembled_;
 };
 
 std::unique_ptr<Worker> GraphModel::new_worker(int device) const {

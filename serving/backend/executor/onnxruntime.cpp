@@ -161,9 +161,9 @@ const Runtime& runtime_in(const std::string& library) {
   return only;
 }
 
-std::vector<const char*> names_of(const std::vector<TensorSpec>& specs) {
+std::vector<const char*> names_of(const std::vector<std::string>& strings) {
   std::vector<const char*> names;
-  for (const TensorSpec& spec : specs) names.push_back(spec.name.c_str());
+  for (const std::string& name : strings) names.push_back(name.c_str());
   return names;
 }
 
@@ -219,8 +219,8 @@ OnnxModel::OnnxModel(const Program& program) {
   ort::Session* session = nullptr;
   call_checked(ort::CreateSessionFromArray, runtime.environment, graph.model.data(),
                graph.model.size(), runtime.options, &session);
-  loaded_.reset(new Loaded{runtime, graph.lookups, names_of(program.inputs),
-                           names_of(program.outputs), Owned<ort::Session>(session)});
+  loaded_.reset(new Loaded{runtime, graph.lookups, names_of(graph.inputs), names_of(graph.outputs),
+                           Owned<ort::Session>(session)});
 }
 
 OnnxModel::~OnnxModel() = default;

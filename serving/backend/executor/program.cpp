@@ -1,13 +1,16 @@
 #include "backend/executor/program.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
+
+#include "backend/executor/encoder/input_encoder.h"
 
 namespace hotrow::executor {
 namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 template <typename Parse>
 auto parse_each(const Json& list, Parse parse) {
@@ -38,6 +41,26 @@ InteractionSpec parse_interaction(const Json& node) {
   return {node.at("table"), node.at("keys_per_sample"), node.at("columns"), node.at("is_by_row")};
 }
 
+JaggedInput parse_jagged(const Json& jagged) {
+  const std::map<std::string, BoundsKind> kinds{{"lengths", BoundsKind::kLengths},
+                                                {"starts", BoundsKind::kStarts},
+                                                {"offsets", BoundsKind::kOffsets}};
+  return {jagged.at("values"), jagged.at("bounds"), kinds.at(jagged.at("kind"))};
+}
+
+BatchPlan parse_plan(const Json& plan) {
+  const std::map<std::string, Layout> layouts{
+      {"whole", Layout::kWhole}, {"rows", Layout::kRows}, {"groups", Layout::kGroups}};
+  return {layouts.at(plan.at("layout")),
+          parse_each(plan.at("jagged"), parse_jagged),
+          plan.at("padded"),
+          plan.at("shared"),
+          plan.at("candidate_axis"),
+          plan.at("is_stacked"),
+          plan.at("group_size"),
+          plan.at("most_candidates")};
+}
+
 // An expression is a number, or a list of an operator's name and its arguments.
 Expression parse_expression(const Json& json) {
   if (json.is_number()) return {Expression::Operator::kConstant, json, {}};
@@ -66,6 +89,16 @@ CompiledGraph parse_compiled(const Json& json, std::string weights) {
 
 }  // namespace
 
+bool Program::has_free_axes() const {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Shape& shape = inputs[i].shape;
+    size_t batch_axes = plan.layout == Layout::kWhole ? 0 : 1;
+    if (!plan.is_shared(i)) batch_axes += plan.candidate_axis;
+    if (std::count(shape.begin() + batch_axes, shape.end(), kDynamic) > 0) return true;
+  }
+  return !plan.jagged.empty();
+}
+
 Program Program::parse(const std::string& text, std::string onnx_model, std::string weights) {
   try {
     const Json json = Json::parse(text);
@@ -74,18 +107,20 @@ Program Program::parse(const std::string& text, std::string onnx_model, std::str
     }
     Program program{parse_each(json.at("inputs"), parse_spec),
                     parse_each(json.at("outputs"), parse_spec),
-                    json.at("is_batched"),
+                    parse_plan(json.at("plan")),
                     json.at("max_size"),
                     json.at("sample_keys"),
+                    json.at("marks_unknown_items"),
                     {},
                     {}};
     if (const Json& onnx = json.at("onnx"); !onnx.is_null()) {
-      program.onnx = {onnx.at("library"), std::move(onnx_model),
-                      parse_lookup_nodes(onnx.at("lookups"))};
+      program.onnx = {onnx.at("library"), std::move(onnx_model), onnx.at("inputs"),
+                      onnx.at("outputs"), parse_lookup_nodes(onnx.at("lookups"))};
     }
     if (const Json& compiled = json.at("compiled"); !compiled.is_null()) {
       program.compiled = parse_compiled(compiled, std::move(weights));
     }
+    if (json.contains("encoder")) program.encoder = std::make_shared<InputEncoder>(json["encoder"]);
     return program;
   } catch (const Json::exception& error) {
     fail("the program is damaged: ", error.what());

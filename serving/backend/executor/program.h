@@ -2,6 +2,7 @@
 // serving/runtimes/program.py writes it.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "backend/executor/guards.h"
@@ -39,6 +40,7 @@ struct InteractionSpec {
 struct OnnxGraph {
   std::string library;  // The path of libonnxruntime.
   std::string model;    // The serialised graph, with one node of our own for each lookup.
+  std::vector<std::string> inputs, outputs;  // The names that they have in that graph.
   LookupNodes lookups;
 };
 
@@ -53,19 +55,54 @@ struct CompiledGraph {
   std::vector<std::string> faults;
 };
 
+// collator.h describes the layouts of a batch. Under kWhole, each request runs alone as it is.
+enum class Layout { kWhole, kRows, kGroups };
+enum class BoundsKind { kLengths, kStarts, kOffsets };
+
+// Inputs are given by their positions.
+struct JaggedInput {
+  std::vector<size_t> values;
+  size_t bounds;
+  BoundsKind kind;
+};
+
+struct BatchPlan {
+  bool is_shared(size_t input) const { return std::count(shared.begin(), shared.end(), input); }
+  bool is_padded(size_t input) const { return std::count(padded.begin(), padded.end(), input); }
+
+  Layout layout;
+  std::vector<JaggedInput> jagged;
+  // The histories, whose second axis may be padded.
+  std::vector<size_t> padded;
+  // The rest is for groups.
+  std::vector<size_t> shared;
+  size_t candidate_axis;
+  // Whether the graph has the leading axis. If not, a batch is one group of one request.
+  bool is_stacked;
+  int64_t group_size, most_candidates;
+};
+
+class InputEncoder;
+
 struct Program {
   static Program parse(const std::string& json, std::string onnx_model, std::string weights);
 
+  // Whether some input has a free axis besides that of the rows or candidates.
+  bool has_free_axes() const;
+
   std::vector<TensorSpec> inputs, outputs;
-  // Whether requests may be split, joined and padded along their first axis.
-  bool is_batched;
+  BatchPlan plan;
   // The most rows in a batch or, for bare tables, the most bytes in a reply.
   int64_t max_size;
   // For bare tables: the keys that one sample has in all of them.
   int64_t sample_keys;
+  // Whether the last output is false for each item that the catalogue lacks.
+  bool marks_unknown_items;
   // Bare tables have neither graph.
   std::optional<OnnxGraph> onnx;
   std::optional<CompiledGraph> compiled;
+  // If it is set, callers send its raw inputs, from which it makes `inputs`.
+  std::shared_ptr<const InputEncoder> encoder{};
 };
 
 }  // namespace hotrow::executor

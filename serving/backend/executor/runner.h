@@ -1,21 +1,16 @@
 // A runner takes one batch at a time through a session: it owns the buffers on the way.
 #pragma once
 
-#include <algorithm>
-
 #include "backend/executor/tables.h"
 
 namespace hotrow::executor {
-
-// Compiled code often has a guard against a batch of one row.
-constexpr int64_t kFewestRows = 2;
 
 class Runner {
  public:
   virtual ~Runner() = default;
 
-  // How many rows the session will see for a batch of this many. The rest are padding.
-  virtual int64_t padded_rows(int64_t rows) const { return std::max(rows, kFewestRows); }
+  // Whether it prepares for each set of shapes, so that batches should be padded to few of them.
+  virtual bool replays_graphs() const { return false; }
   // Points the inputs, which have their padded shapes, at host memory for the caller to fill.
   virtual void place(Tensors& inputs) = 0;
   // The outputs are in host memory, and valid until the next call of either method. Lookups may

@@ -20,6 +20,7 @@ enum class DataType : int32_t {
   kInt16 = 5,
   kInt32 = 6,
   kInt64 = 7,
+  kString = 8,  // Only a raw input has this type, and it never reaches a session.
   kBool = 9,
   kFloat16 = 10,
   kFloat64 = 11,

@@ -24,6 +24,13 @@ inline size_t byte_count(DataType type, const Shape& shape) {
   return size_of(type) * element_count(shape);
 }
 inline size_t byte_count(const Tensor& tensor) { return byte_count(tensor.type, tensor.shape); }
+// The size of one entry along the axis before `axis`.
+inline size_t bytes_from_axis(DataType type, const Shape& shape, size_t axis) {
+  size_t bytes = size_of(type);
+  for (; axis < shape.size(); ++axis) bytes *= shape[axis];
+  return bytes;
+}
+inline std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tensor.data); }
 inline size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
 // The size of a buffer that holds the tensors one after another, each of them aligned.

@@ -16,7 +16,7 @@ constexpr int kInternalCode = 1, kInvalidArgumentCode = 3, kCancelledCode = 7;
 constexpr int kCpuMemory = 0, kGpuMemory = 2;
 constexpr uint32_t kReleaseAll = 1, kFinalResponse = 1;
 constexpr int kTypeBool = 1, kTypeUint8 = 2, kTypeInt8 = 6, kTypeInt16 = 7, kTypeInt32 = 8,
-              kTypeInt64 = 9, kTypeFp16 = 10, kTypeFp32 = 11, kTypeFp64 = 12;
+              kTypeInt64 = 9, kTypeFp16 = 10, kTypeFp32 = 11, kTypeFp64 = 12, kTypeBytes = 13;
 
 extern "C" {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/executor/encoder/input_encoder.h"
 #include "core/base/log.h"
 
 #ifdef HOTROW_WITH_CUDA
@@ -23,7 +24,7 @@ int triton_type(DataType type) {
       {DataType::kInt32, kTypeInt32},  {DataType::kFloat16, kTypeFp16},
       {DataType::kBool, kTypeBool},    {DataType::kUint8, kTypeUint8},
       {DataType::kInt8, kTypeInt8},    {DataType::kInt16, kTypeInt16},
-      {DataType::kFloat64, kTypeFp64},
+      {DataType::kFloat64, kTypeFp64}, {DataType::kString, kTypeBytes},
   };
   for (const auto& [ours, theirs] : kTypes) {
     if (ours == type) return theirs;
@@ -83,8 +84,11 @@ void Call::read(const executor::Model& model) {
   if (timeout > 0 && timeout < kLongestTimeoutMicroseconds) {
     deadline_ = arrival_ + std::chrono::microseconds(timeout);
   }
-  inputs_.reserve(model.program().inputs.size());
-  for (const auto& spec : model.program().inputs) inputs_.push_back(read_input(spec));
+  const auto& encoder = model.program().encoder;
+  const auto& specs = encoder ? encoder->raw_inputs() : model.program().inputs;
+  inputs_.reserve(specs.size());
+  for (const auto& spec : specs) inputs_.push_back(read_input(spec));
+  if (encoder) inputs_ = encoder->encode(inputs_, downloads_);
   size_ = model.check(inputs_);
 }
 

@@ -62,7 +62,7 @@ class Call {
   const Clock::time_point arrival_ = Clock::now();
   Clock::time_point deadline_ = Clock::time_point::max();
   executor::Request inputs_;
-  // Copies of the inputs that arrived in GPU memory.
+  // Copies of the inputs that arrived in GPU memory, and the keys that were made from strings.
   std::vector<std::unique_ptr<std::byte[]>> downloads_;
   int64_t size_ = 0;
 };

@@ -33,6 +33,10 @@ Scheduler::Scheduler(std::string name, uint64_t version, const executor::Model& 
                              [](const auto& table) { return table.config.is_tiered(); })),
       waiting_gauge_("hotrow_requests_waiting", "Requests in the queue",
                      {{"model", name_}, {"version", std::to_string(version)}}, 0) {
+  if (model.program().marks_unknown_items) {
+    unknown_items_ =
+        model_counter("hotrow_unknown_items_total", "Candidates that the catalogue lacks", name_);
+  }
   for (const PlacedWorker& placed : workers_) idle_.push_back(&placed);
   for (size_t i = 0; i < workers_.size(); ++i) threads_.emplace_back([this] { keep_working(); });
   threads_.emplace_back([this] { keep_expiring(); });
@@ -202,11 +206,7 @@ bool Scheduler::refuse_if_late(Call& call, Clock::time_point now) {
 }
 
 void Scheduler::refuse_for_overload(Call& call, const std::string& why) {
-  try {
-    count_refusal(name_);
-  } catch (const std::exception&) {
-    // Triton's metrics are turned off.
-  }
+  count_refusal(name_);
   call.refuse(
       {kUnavailableCode, concat("model '", name_, "' is overloaded: ", why, "; try again")});
 }
@@ -236,9 +236,22 @@ void Scheduler::run(const PlacedWorker& placed, Call* const* calls, size_t count
   times.compute_end = Clock::now();
   const executor::NvtxRange range("hotrow: reply");
   for (size_t i = 0; i < count; ++i) {
+    if (unknown_items_) count_unknown_items(replies[i].back());
     calls[i]->answer(model_.program(), replies[i], placed.device, times);
   }
-  calls[0]->report_batch(model_.program().is_batched ? size : count, times);
+  calls[0]->report_batch(model_.program().plan.layout == executor::Layout::kRows ? size : count,
+                         times);
+}
+
+void Scheduler::count_unknown_items(const executor::Tensor& is_found) const noexcept {
+  const auto* flags = static_cast<const uint8_t*>(is_found.data);
+  try {
+    if (const auto unknown = std::count(flags, flags + executor::byte_count(is_found), 0)) {
+      unknown_items_->add(unknown);
+    }
+  } catch (const std::exception& error) {
+    log_error(error.what());
+  }
 }
 
 void Scheduler::keep_expiring() {

@@ -65,6 +65,7 @@ class Scheduler {
   bool is_late(const Call& call, Clock::time_point now) const;
   void refuse_for_overload(Call& call, const std::string& why);
   void run(const PlacedWorker& placed, Call* const* calls, size_t count);
+  void count_unknown_items(const executor::Tensor& is_found) const noexcept;
   void keep_working();
   void keep_expiring();
 
@@ -75,6 +76,7 @@ class Scheduler {
   const bool has_tiers_;
   // Triton's own count of pending requests leaves out those that a backend has taken.
   const Gauge waiting_gauge_;
+  const Counter* unknown_items_ = nullptr;
 
   std::mutex mutex_;
   std::condition_variable has_work_, stopping_;

@@ -40,6 +40,8 @@ def _compile(
     # PyTorch 2.11 assumes the same when it asks whether a tensor has its channels last, so the code
     # would refuse a decoder's single token. No operator of ours gains from that layout.
     FakeTensor.is_contiguous = _is_in_row_order  # type: ignore[method-assign, assignment]
+    # cuDNN's attention compiles a kernel for each new shape, while a request waits.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     trace = trace_graph(lowered, device)
     search_path = [str(adapter.parent), *filter(None, [os.environ.get("LIBRARY_PATH")])]
     os.environ["LIBRARY_PATH"] = os.pathsep.join(search_path)

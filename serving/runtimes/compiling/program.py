@@ -7,6 +7,7 @@ import torch
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import GRAPH
+from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.runtimes.compiling.code import compiled_code
@@ -18,9 +19,12 @@ from hotrow.serving.runtimes.program import Program, describe_lookup, onnx_progr
 _ALIGNMENT = 256
 
 
-def lower_bundle(bundle: Bundle, precision: Precision, gpu: int | None) -> LoweredGraph:
-    path, is_batched = bundle.folder / GRAPH, bundle.manifest.is_batched
-    return LoweredGraph(path, precision, on_gpu=gpu is not None, is_batched=is_batched)
+def lower_bundle(
+    bundle: Bundle, precision: Precision, gpu: int | None, *, for_executor: bool = True
+) -> LoweredGraph:
+    """The executor's graph takes whole batches, and any other takes the bundle's own inputs."""
+    signature = with_batching_verdict(bundle).manifest if for_executor else None
+    return LoweredGraph(bundle.folder / GRAPH, precision, gpu is not None, signature)
 
 
 def _packed_weights(lowered: LoweredGraph) -> bytes:
@@ -64,6 +68,6 @@ def compiled_program(
         ],
         **_describe_nodes(lowered),
     }
-    program = onnx_program(bundle, max_batch)
+    program = onnx_program(with_batching_verdict(bundle), max_batch, on_gpu=lowered.on_gpu)
     description = program.description | {"compiled": compiled}
     return dataclasses.replace(program, description=description, weights=_packed_weights(lowered))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from hotrow.graph_surgery.passes.batching.masking import IS_PRESENT
+from hotrow.graph_surgery.passes.batching.plan import OFFSETS
 from hotrow.serving.runtimes.compiling.custom_operators import TracedKernels, UntraceableError
 from hotrow.serving.runtimes.lowering.evaluator import Evaluator
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
@@ -16,6 +18,7 @@ from hotrow.serving.runtimes.lowering.tensors import torch_dtype
 # Kernels are tuned for the sizes in the trace. They are primes, so that they equal no layer's size
 # by chance. The later ones are for models that take only short sequences.
 _EXAMPLE_ROWS, _EXAMPLE_LENGTHS = 509, (47, 13, 3)
+_EXAMPLE_REQUESTS, _EXAMPLE_GROUPS, _EXAMPLE_VALUES = 7, 53, 2503
 
 
 class _Module(torch.nn.Module):
@@ -49,12 +52,27 @@ def _is_free(size: Any) -> bool:
     return not isinstance(size, int) or size <= 0
 
 
+def _example_first_size(lowered: LoweredGraph, name: str, length: int) -> int:
+    plan = lowered.plan
+    if plan.layout == "whole":
+        return length
+    if plan.is_stacked:
+        return _EXAMPLE_REQUESTS if name in (*plan.shared, IS_PRESENT) else _EXAMPLE_GROUPS
+    if any(name in each.values for each in plan.jagged):
+        return _EXAMPLE_VALUES
+    return _EXAMPLE_ROWS + name.startswith(OFFSETS)
+
+
 def _example_shapes(lowered: LoweredGraph) -> Iterator[list[list[int]]]:
     seen = []
     for length in _EXAMPLE_LENGTHS:
-        first = _EXAMPLE_ROWS if lowered.is_batched else length
         shapes = [
-            [(length if axis else first) if _is_free(n) else n for axis, n in enumerate(x.shape)]
+            [
+                (length if axis else _example_first_size(lowered, x.name, length))
+                if _is_free(n)
+                else n
+                for axis, n in enumerate(x.shape)
+            ]
             for x in lowered.graph.inputs
         ]
         if shapes not in seen:
@@ -106,7 +124,7 @@ def trace_graph(lowered: LoweredGraph, device: torch.device) -> Trace:
         except Exception as error:  # PyTorch's exceptions share no base class.
             failures.append(str(error).strip().partition("\n")[0] or repr(error))
             continue
-        if not lowered.is_batched:
+        if lowered.plan.layout == "whole":
             _check_no_broadcast_is_lost(lowered, trace)
         return trace
     raise UntraceableError(f"PyTorch cannot trace it: {failures[0]}")

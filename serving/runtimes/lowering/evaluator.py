@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import onnx_graphsurgeon as gs
 import torch
@@ -12,12 +12,19 @@ from torch.nn import functional
 from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP
+from hotrow.serving.runtimes.lowering.attention import (
+    ATTENTION,
+    attend,
+    count_broadcast_axes,
+    with_shared_operands,
+)
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.linear import LINEAR
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
+from hotrow.serving.runtimes.lowering.scatters import SHAPED_BY_VALUES
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
-from hotrow.serving.runtimes.lowering.tensors import Faults, in_row_order
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Faults, in_row_order, torch_dtype
 
 Value = Tensor | Static
 Values = dict[str, Value]
@@ -86,7 +93,7 @@ class Evaluator:
         inputs = [values[tensor.name] if tensor.name else None for tensor in node.inputs]
         if node.op in CONTROL_FLOW:
             return self._control_flow(node, inputs, values)
-        if node.op not in (LOOKUP, INTERACTION, LINEAR):
+        if node.op not in (LOOKUP, INTERACTION, LINEAR, ATTENTION):
             return self._standard_operator(node, inputs)
         tensors = {tensor.name: self.on_device(values[tensor.name]) for tensor in node.inputs}
         if node.op == LOOKUP:
@@ -96,13 +103,21 @@ class Evaluator:
         arguments = [tensors[tensor.name] for tensor in node.inputs]
         if node.op == LINEAR:
             return [self._linear(node, *arguments)]
+        if node.op == ATTENTION:
+            queries, keys, contents = (
+                each.to(torch_dtype(node.outputs[0].dtype)) for each in arguments
+            )
+            return [attend(queries, keys, contents, node.attrs["scale"])]
         keys, dense = arguments
         if keys.shape[0] != dense.shape[0]:
             raise ValueError(f"{keys.shape[0]} rows of keys meet {dense.shape[0]} dense rows")
         return [self._kernels.interact(node, keys.contiguous(), dense.contiguous())]
 
     def _standard_operator(self, node: gs.Node, inputs: list[Any]) -> Sequence[Value]:
-        attributes = self._lowered.attributes_of(node, self.faults, self._device, inputs[0])
+        first = inputs[0] if inputs else None
+        attributes = self._lowered.attributes_of(node, self.faults, self._device, first)
+        if node.op in SHAPED_BY_VALUES:
+            self._kernels.allow_reading_values(node)
         if node.op in SIZE_RULES:
             return [SIZE_RULES[node.op](attributes, inputs[0])]
         is_static = not any(isinstance(value, Tensor) for value in inputs)
@@ -118,13 +133,26 @@ class Evaluator:
                 arguments.append(self._as_list(node, value))
             else:
                 arguments.append(self.on_device(value))
+        if node.attrs.get("is_in_range"):
+            return [arguments[0].index_select(0, arguments[1])]
         if node.op == "MatMul" and min(each.ndim for each in arguments) > 1:
-            a, b = arguments
-            larger, columns = (a, b.shape[-1]) if a.ndim >= b.ndim else (b.mT, a.shape[-2])
-            if self._writes_as_sum(larger, columns):
-                return [_product_as_sum(a, b)]
+            return [self._matmul(attributes, *arguments)]
         found = OPERATORS[node.op](attributes, *arguments)
         return [found] if isinstance(found, Tensor) else found
+
+    def _matmul(self, attributes: Attributes, a: Tensor, b: Tensor) -> Tensor:
+        larger, columns = (a, b.shape[-1]) if a.ndim >= b.ndim else (b.mT, a.shape[-2])
+        if self._writes_as_sum(larger, columns):
+            return _product_as_sum(a, b)
+
+        def multiply(left: Tensor, right: Tensor) -> Tensor:
+            return cast(Tensor, OPERATORS["MatMul"](attributes, left, right))
+
+        if min(a.ndim, b.ndim) == 2:
+            return multiply(a, b)
+        if count_broadcast_axes(a, b) > count_broadcast_axes(b, a):
+            return with_shared_operands(multiply, b.mT, a.mT).mT
+        return with_shared_operands(multiply, a, b)
 
     def _as_list(self, node: gs.Node, value: Value) -> list[Any]:
         if isinstance(value, Static):

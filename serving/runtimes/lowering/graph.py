@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
+from hotrow.bundle.signature import Signature
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.axes.facts import Content
 from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
@@ -26,18 +27,24 @@ from hotrow.graph_surgery.ir.nodes import (
     constants_of,
     reads,
     scalar_value,
+    upstream,
 )
 from hotrow.graph_surgery.ir.protos import import_graph, read_self_contained_model
+from hotrow.graph_surgery.passes.batching.masking import IS_PRESENT
+from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
+from hotrow.serving.runtimes.lowering.attention import ATTENTION, fuse_attention
 from hotrow.serving.runtimes.lowering.linear import (
     LINEAR,
     fuse_linear_layers,
     narrow_linear_weights,
 )
-from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
+from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS, WITH_ALL_OUTPUTS
+from hotrow.serving.runtimes.lowering.sequences import SEQUENCES
 from hotrow.serving.runtimes.lowering.shaping import SELECT
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, Static
 from hotrow.serving.runtimes.lowering.tensors import Faults, to_tensor
+from hotrow.serving.runtimes.program import group_size
 
 
 def _check_operators(graph: gs.Graph) -> None:
@@ -45,7 +52,7 @@ def _check_operators(graph: gs.Graph) -> None:
     if lacking := sorted({node.op for _, node in all_nodes(graph)} - known):
         raise HotrowError(f"the torch runtime has no operator {', '.join(lacking)}")
     for scope, node in all_nodes(graph, *OPERATORS):
-        further = node.outputs[1:] if node.op not in ("Split", "TopK") else []
+        further = node.outputs[1:] if node.op not in WITH_ALL_OUTPUTS else []
         if any(t.name and (t.outputs or t in scope.outputs) for t in further):
             raise HotrowError(f"the torch runtime has only the first output of {node.op}")
         if node.op == "Cast" and node.attrs["to"] == onnx.TensorProto.STRING:
@@ -64,6 +71,19 @@ def _keys_grouped_by_row(graph: gs.Graph) -> set[str]:
         if rows is not None and rows.index == 0 and rows.outer == ONE:
             names.add(tensor.name)
     return names
+
+
+def _specialise_batch_index(graph: gs.Graph, plan: BatchPlan, size: int) -> None:
+    """The executor's groups all have one size, and its index is always in range."""
+    if not plan.is_stacked:
+        return
+    *inputs, index = graph.inputs
+    for tensor in inputs:
+        if tensor.name not in (*plan.shared, IS_PRESENT):
+            tensor.shape[1 + plan.candidate_axis] = size
+    for node in index.outputs:
+        if node.op == "Gather":
+            node.attrs["is_in_range"] = True
 
 
 def _specialise_constant_operands(graph: gs.Graph) -> None:
@@ -100,16 +120,25 @@ def _sources_of_shapes(graph: gs.Graph) -> set[str]:
 class LoweredGraph:
     """Compiled code depends on `graph` and `static_constants`, and takes `weights` as arguments."""
 
-    def __init__(self, path: Path, precision: Precision, *, on_gpu: bool, is_batched: bool) -> None:
-        self.path, self.precision = path, precision
-        self.on_gpu, self.is_batched = on_gpu, is_batched
-        self.graph = graph = import_graph(read_self_contained_model(path))
+    def __init__(
+        self, path: Path, precision: Precision, on_gpu: bool, signature: Signature | None
+    ) -> None:
+        """With a `signature`, the graph is rewritten to take the executor's batches."""
+        self.path, self.precision, self.on_gpu, self._signature = path, precision, on_gpu, signature
+        graph, self.plan = import_graph(read_self_contained_model(path)), BatchPlan("whole")
         _check_operators(graph)
-        self.keys_by_row = _keys_grouped_by_row(graph) if on_gpu and is_batched else set()
+        if signature is not None:
+            graph, self.plan = plan_batches(graph, signature)
+        self.graph = graph
+        skips_padding = on_gpu and self.plan.layout == "rows" and not self.plan.jagged
+        self.keys_by_row = _keys_grouped_by_row(graph) if skips_padding else set()
+        _specialise_batch_index(graph, self.plan, group_size(on_gpu))
+        if precision != "fp32":  # The fused kernels gain little without a GPU's 16-bit units.
+            fuse_attention(graph, self._scalar_of)
         fuse_linear_layers(graph, aligns=on_gpu and precision != "fp32")
         if not on_gpu:
             expand_interactions(graph)
-        lower_precision(graph, precision, self_casting=[LINEAR])
+        lower_precision(graph, precision, self_casting=[LINEAR, ATTENTION])
         narrow_linear_weights(graph)
         _specialise_constant_operands(graph)
         graph.cleanup()
@@ -131,7 +160,7 @@ class LoweredGraph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the file again, since a graph is too deep for pickle."""
-        return _reopen, (self.path, self.precision, self.on_gpu, self.is_batched)
+        return LoweredGraph, (self.path, self.precision, self.on_gpu, self._signature)
 
     def _fold_constants(self) -> dict[str, Tensor]:
         """Compute once what follows from constants alone. Returns the constants that are read."""
@@ -149,8 +178,22 @@ class LoweredGraph:
         read = [tensor for node in remaining for tensor in reads(node)] + self.graph.outputs
         return {tensor.name: values[tensor.name] for tensor in read if tensor.name in values}
 
+    def _scalar_of(self, tensor: gs.Tensor) -> float | None:
+        nodes = upstream([tensor])
+        read = [tensor, *(each for node in nodes for each in node.inputs)]
+        if any(each.name and not each.inputs and constant_value(each) is None for each in read):
+            return None
+        values = {t.name: to_tensor(t.values) for t in read if isinstance(t, gs.Constant)}
+        for node in nodes:
+            results = self._evaluate_constant(node, values) or []
+            values.update(zip((each.name for each in node.outputs), results, strict=False))
+        value = values.get(tensor.name)
+        return float(value) if value is not None and value.numel() == 1 and value.ndim < 2 else None
+
     def _evaluate_constant(self, node: gs.Node, values: dict[str, Tensor]) -> list[Tensor] | None:
         if node.op not in OPERATORS or not all(t.name in values for t in node.inputs if t.name):
+            return None
+        if node.op in SEQUENCES:  # A weight must be a tensor.
             return None
         arguments: list[Any] = [values.get(tensor.name) for tensor in node.inputs]
         for position in LIST_INPUTS.get(node.op, ()):
@@ -182,7 +225,7 @@ class LoweredGraph:
 
     def fingerprint(self) -> str:
         """A digest of all that compiled code depends on. Names and weights are no part of it."""
-        digest = hashlib.sha256(repr((self.graph.opset, self.is_batched)).encode())
+        digest = hashlib.sha256(repr((self.graph.opset, self.plan.layout)).encode())
         for part in self._describe(self.graph, {}):
             digest.update(repr(part).encode())
         return digest.hexdigest()
@@ -212,7 +255,3 @@ class LoweredGraph:
 
 # Only the executor reads these attributes of a lookup. The last changes whenever a table grows.
 _EXECUTOR_ATTRIBUTES = ("ps_config_file", "model_name", "bundle_id", "table_id", "negative_offset")
-
-
-def _reopen(path: Path, precision: Precision, on_gpu: bool, is_batched: bool) -> LoweredGraph:
-    return LoweredGraph(path, precision, on_gpu=on_gpu, is_batched=is_batched)

@@ -1,5 +1,6 @@
 """A model's config.pbtxt."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,12 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from hotrow.bundle.signature import DYNAMIC, TensorSpec
-from hotrow.common.triton_protocol import MAX_ROWS_PARAMETER, TRITON_TYPES
+from hotrow.common.triton_protocol import (
+    ITEM_KEY_PARAMETER,
+    MAX_ROWS_PARAMETER,
+    SHARED_PARAMETER,
+    TRITON_TYPES,
+)
 from hotrow.features.encoding.encoder import FEATURES_PARAMETER, encoding_of
 from hotrow.serving.triton.repository.deployment import Deployment
 
@@ -99,11 +105,15 @@ def _parameters(deployment: Deployment, view: Path) -> dict[str, object]:
     if not (bundle := deployment.bundle):
         return parameters | {"hps_config": deployment.source}
     parameters |= {"bundle": bundle.folder, "bundle_id": bundle.manifest.id}
+    if bundle.manifest.shared:
+        parameters[SHARED_PARAMETER] = json.dumps(bundle.manifest.shared)
+    if bundle.manifest.items:
+        parameters[ITEM_KEY_PARAMETER] = bundle.manifest.items.key
     if deployment.max_rows:
         parameters[MAX_ROWS_PARAMETER] = deployment.max_rows
     if precision := settings.precision:
         parameters["precision"] = precision
-    if encoding := encoding_of(bundle):
+    if (encoding := encoding_of(bundle)) and not bundle.manifest.encoded_inputs:
         # Clients encode raw rows themselves, with the settings of the model that is being served.
         parameters[FEATURES_PARAMETER] = encoding.model_dump_json()
     return parameters

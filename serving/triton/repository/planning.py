@@ -10,6 +10,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CONFIG, TEXT
 from hotrow.bundle.signature import DYNAMIC, Signature, TensorSpec
 from hotrow.common.errors import HotrowError, require
+from hotrow.features.encoding.raw_columns import with_raw_columns
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
 from hotrow.hps_config.config import HpsConfig, read_config
@@ -74,6 +75,8 @@ class ServeOverrides:
     """Keys of serving.json."""
     ensemble_of: Callable[[Bundle], Ensemble | None] = _no_ensemble
     """Lets a layer above this one put steps around a bundle's graph."""
+    raw_columns: bool = False
+    """Whether models from `hotrow train` take their log's columns in place of keys."""
 
     def with_settings(self, **values: Any) -> Self:
         """A copy with these settings too. A value of None changes nothing."""
@@ -94,6 +97,8 @@ def _choose_plan(
     bundle: Bundle, settings: ServingSettings, capabilities: Capabilities, ensemble: Ensemble | None
 ) -> _Choice:
     """Fails, with the reason, unless Triton's own TensorRT backend can serve the bundle."""
+    if bundle.manifest.encoded_inputs:
+        raise HotrowError("TensorRT cannot turn raw ids into keys")
     if why := capabilities.why_no_gpu():
         raise HotrowError(why)
     if ensemble and ensemble.why_no_plan:
@@ -162,6 +167,8 @@ def deploy_bundle(
     bundle.check_stores_allowed()
     _check_updates_can_reach(bundle)
     bundle = with_batching_verdict(bundle)
+    if overrides.raw_columns:
+        bundle = with_raw_columns(bundle)
     settings = ServingSettings.of(bundle).changed(**overrides.settings)
     ensemble = overrides.ensemble_of(bundle)
     signature = ensemble.signature if ensemble else bundle.manifest
@@ -176,7 +183,7 @@ def deploy_bundle(
     if is_batched and has_inner_axes and settings.max_batch != 0:
         max_batch = choice.batch_limit
     max_rows = None
-    if is_batched and not max_batch and choice.executor == "tensorrt_plan":
+    if bundle.manifest.can_split and not max_batch and choice.executor == "tensorrt_plan":
         max_rows = choice.batch_limit
     reasons = choice.reasons
     is_native = choice.executor in ("torch", "onnxruntime") and not ensemble
@@ -186,6 +193,14 @@ def deploy_bundle(
         require("torch", "torch")
         if why := why_not_compiled(bundle, settings.precision or "fp32", gpus):
             is_native, reasons = False, [*reasons, f"not compiled: {why}"]
+    if bundle.manifest.encoded_inputs and not is_native:
+        if overrides.runtime != "auto" or overrides.gpus or not capabilities.is_this_machine:
+            raise HotrowError(
+                f"{bundle.folder}: only hotrow's native backend turns raw ids into keys, with the "
+                f"onnxruntime or the compiled torch runtime ({'; '.join(reasons)})"
+            )
+        on_cpu = dataclasses.replace(overrides, runtime="onnxruntime")
+        return dataclasses.replace(deploy_bundle(bundle, on_cpu, capabilities), reasons=reasons)
     if bundle.manifest.why_unbatched:
         reasons = [*reasons, f"each request runs alone: {bundle.manifest.why_unbatched}"]
     return Deployment(

@@ -3,7 +3,9 @@
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.graph_surgery.passes.batching.plan import BatchPlan
 from hotrow.serving.runtimes.base import Precision
+from hotrow.serving.runtimes.encoding import program_with_encoder, without_encoder
 from hotrow.serving.runtimes.program import Program, onnx_program
 from hotrow.serving.triton.repository.deployment import Deployment
 
@@ -32,16 +34,19 @@ def _tables_program(deployment: Deployment) -> Program:
     widths = np.array(model.embedding_vecsize_per_table)
     keys = np.array(model.maxnum_catfeature_query_per_table_per_sample or 0)
     full_reply = deployment.max_batch * int((widths * keys).sum()) * np.float32().nbytes
-    # The first axis of a request is no batch, so requests are never joined along it.
-    signature = deployment.signature.model_copy(update={"independent_rows": False})
     limit = max(_LEAST_REPLY_LIMIT, full_reply)
-    return Program.of(signature, limit, sample_keys=int(keys.sum()))
+    # The first axis of a request is no batch, so requests are never joined along it.
+    return Program.of(deployment.signature, BatchPlan("whole"), limit, sample_keys=int(keys.sum()))
 
 
 def program_of(deployment: Deployment) -> Program:
-    bundle, max_batch = deployment.bundle, deployment.settings.max_batch
-    if bundle is None:
+    if (bundle := deployment.bundle) is None:
         return _tables_program(deployment)
+    return program_with_encoder(bundle, _graph_program(deployment, without_encoder(bundle)))
+
+
+def _graph_program(deployment: Deployment, bundle: Bundle) -> Program:
+    max_batch = deployment.settings.max_batch
     if deployment.executor == "onnxruntime":
         return onnx_program(bundle, max_batch)
     from hotrow.serving.runtimes.compiling.program import compiled_program, lower_bundle

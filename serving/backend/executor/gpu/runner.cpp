@@ -20,10 +20,6 @@
 namespace hotrow::executor {
 namespace {
 
-// A smaller batch costs no less, unless its rows are sequences.
-constexpr int64_t kSmallestBucket = 32;
-// Above this size, padding to a power of two would waste time, so there are buckets in between.
-constexpr int64_t kLargestCoarseBucket = 256;
 // Where axes other than the batch vary, a shape gets a graph once it recurs, while there is room.
 constexpr size_t kMostGraphs = 256, kMostShapesRemembered = 4096;
 // The count of live rows lies in front of the inputs, so that the same copy takes it to the GPU.
@@ -31,12 +27,6 @@ constexpr size_t kHeaderBytes = kAlignment;
 
 // Freeing GPU memory can invalidate another thread's capture.
 std::mutex capture_mutex;
-
-bool has_free_axes(const Program& program) {
-  return std::any_of(program.inputs.begin(), program.inputs.end(), [&](const TensorSpec& spec) {
-    return std::count(spec.shape.begin() + program.is_batched, spec.shape.end(), kDynamic) > 0;
-  });
-}
 
 class PrivatePoolScope {
  public:
@@ -61,7 +51,7 @@ class GpuRunner final : public Runner {
       : program_(program),
         gpu_(gpu),
         can_capture_(!gpu.has_tiers()),
-        has_free_axes_(has_free_axes(program)),
+        has_free_axes_(program.has_free_axes()),
         stream_(gpu.device),
         host_inputs_(gpu.device),
         host_outputs_(gpu.device),
@@ -76,13 +66,7 @@ class GpuRunner final : public Runner {
     device_inputs_.reset();
   }
 
-  int64_t padded_rows(int64_t rows) const override {
-    if (!can_capture_) return Runner::padded_rows(rows);
-    int64_t bucket = has_free_axes_ ? kFewestRows : kSmallestBucket;
-    while (bucket < rows) bucket *= 2;
-    if (bucket > kLargestCoarseBucket && bucket / 4 * 3 >= rows) bucket = bucket / 4 * 3;
-    return std::max(Runner::padded_rows(rows), std::min(bucket, program_.max_size));
-  }
+  bool replays_graphs() const override { return can_capture_; }
 
   void place(Tensors& inputs) override {
     if (host_inputs_.grow_to(kHeaderBytes + packed_size(inputs)) || !device_inputs_) {
@@ -130,7 +114,7 @@ class GpuRunner final : public Runner {
     Tensors arguments = inputs;
     pack_into(on_gpu + kHeaderBytes, arguments);
     GpuLookups lookups(gpu_, program_.compiled->lookups, stream_);
-    if (program_.is_batched) {
+    if (program_.plan.layout == Layout::kRows) {
       lookups.skip_padding(reinterpret_cast<const int32_t*>(on_gpu), inputs.front().shape[0]);
     }
     const Tensors results = session_->run(arguments, lookups);

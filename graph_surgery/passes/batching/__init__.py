@@ -1,0 +1,1 @@
+"""Rewrites a bundle's graph, as it is loaded, so that one run answers several requests."""
