@@ -1,5 +1,6 @@
 """Describes how a graph's inputs are made from the raw ones that callers send, such as strings."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -35,3 +36,10 @@ class EncodedInput(TensorSpec):
     sources: list[Source] = Field(default_factory=list)
     examples: list[str] = Field(default_factory=list)
     """Some strings that the model knows, from which requests are made up."""
+
+
+def names_in_graph(raw_names: Sequence[str], encoded: Sequence[EncodedInput]) -> list[str]:
+    """Name the graph's inputs that are made from these raw ones."""
+    if not encoded:
+        return list(raw_names)
+    return [e.name for e in encoded if (e.sources[0].input if e.sources else e.name) in raw_names]

@@ -14,6 +14,7 @@ from hotrow.features.encoding.encoder import (
     Encoding,
     encoding_of,
 )
+from hotrow.features.encoding.sides import input_of_each_column
 
 
 def _sources(encoding: Encoding) -> dict[str, list[Source]]:
@@ -27,11 +28,8 @@ def _sources(encoding: Encoding) -> dict[str, list[Source]]:
         bag.input: [Source(input=bag.name.lower(), function="log_bag", seed=seed(bag.name))]
         for bag in encoding.bag_columns
     }
-    sources[KEY_INPUT] = [
-        Source(input=name.lower(), function="log_id", seed=seed(name))
-        for name in encoding.id_columns
-    ]
-    sources[DENSE_INPUT] = [
+    ids = [Source(input=n.lower(), function="log_id", seed=seed(n)) for n in encoding.id_columns]
+    numbers = [
         Source(
             input=column.name.lower(),
             function="standardise",
@@ -42,14 +40,18 @@ def _sources(encoding: Encoding) -> dict[str, list[Source]]:
         )
         for column in encoding.dense_columns
     ]
+    owners = input_of_each_column(encoding)
+    for name, source in zip(owners[KEY_INPUT] + owners[DENSE_INPUT], ids + numbers, strict=True):
+        sources.setdefault(name, []).append(source)
     return sources
 
 
-def _raw_spec(source: Source) -> TensorSpec:
+def _raw_spec(source: Source, made: TensorSpec) -> TensorSpec:
+    width = DYNAMIC if source.function == "log_bag" else 1
     return TensorSpec(
         name=source.input,
         dtype="float64" if source.function == "standardise" else "string",
-        shape=[DYNAMIC, DYNAMIC if source.function == "log_bag" else 1],
+        shape=[made.shape[0], width][: len(made.shape)],
     )
 
 
@@ -63,15 +65,16 @@ def with_raw_columns(bundle: Bundle) -> Bundle:
             f"{bundle.folder} has no {FEATURES}, so it has no raw columns; "
             "only a model from `hotrow train` has them"
         )
-    if manifest.shared or manifest.items:
-        raise HotrowError(
-            f"{bundle.folder}: a model with shared inputs or a catalogue cannot take raw columns"
-        )
     sources = _sources(encoding)
     encoded = [
         EncodedInput(name=spec.name, dtype=spec.dtype, shape=spec.shape, sources=sources[spec.name])
         for spec in manifest.inputs
     ]
-    inputs = [_raw_spec(source) for each in encoded for source in each.sources]
-    changes = {"inputs": inputs, "encoded_inputs": encoded}
+    changes: dict[str, object] = {
+        "inputs": [_raw_spec(source, each) for each in encoded for source in each.sources],
+        "encoded_inputs": encoded,
+        "shared": [source.input for name in manifest.shared for source in sources[name]],
+    }
+    if items := manifest.items:
+        changes["items"] = items.model_copy(update={"key": sources[items.key][0].input})
     return replace(bundle, manifest=manifest.model_copy(update=changes))

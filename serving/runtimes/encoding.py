@@ -6,13 +6,14 @@ serving/backend/executor/encoder/input_encoder.cpp reads the description that is
 import functools
 import json
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.encoded_inputs import names_in_graph
 from hotrow.bundle.signature import Arrays, TensorSpec
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
@@ -68,14 +69,17 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
 
 def without_encoder(bundle: Bundle) -> Bundle:
     """Return the bundle with the inputs of its graph, which is how runtimes see it."""
-    if not bundle.manifest.encoded_inputs:
+    manifest, encoded = bundle.manifest, bundle.manifest.encoded_inputs
+    if not encoded:
         return bundle
-    inputs = [
-        TensorSpec.model_validate(spec.model_dump(include=set(TensorSpec.model_fields)))
-        for spec in bundle.manifest.encoded_inputs
-    ]
-    changes = {"inputs": inputs, "encoded_inputs": []}
-    return replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
+    changes: dict[str, object] = {
+        "inputs": [TensorSpec(name=e.name, dtype=e.dtype, shape=e.shape) for e in encoded],
+        "encoded_inputs": [],
+        "shared": names_in_graph(manifest.shared, encoded),
+    }
+    if items := manifest.items:
+        changes["items"] = items.model_copy(update={"key": names_in_graph([items.key], encoded)[0]})
+    return replace(bundle, manifest=manifest.model_copy(update=changes))
 
 
 def program_with_encoder(bundle: Bundle, program: Program) -> Program:
@@ -110,6 +114,10 @@ class EncodingRuntime(Runtime):
 
     def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         return self._run(self._bundle.manifest.conform(inputs))
+
+    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
+        checked = map(self._bundle.manifest.conform, requests)
+        return self._runtime.predict_many([self._encoder.encode(inputs) for inputs in checked])
 
     def trace(self, inputs: Arrays) -> Arrays:
         return self._runtime.trace(self._encoder.encode(inputs))

@@ -1,7 +1,7 @@
 """`hotrow serve`."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -63,6 +63,12 @@ def serve(
         Path | None,
         typer.Option(metavar="HPS.json", help="Serve its tables alone, as HPS's backend did."),
     ] = None,
+    raw_columns: Annotated[
+        bool,
+        typer.Option(
+            "--raw-columns", help="Take the log's columns, and turn them into keys on the server."
+        ),
+    ] = False,
     *,
     address: _AddressOptions,
     devices: _DeviceOptions,
@@ -76,6 +82,8 @@ def serve(
         raise HotrowError("name a BUNDLE to serve, or give --hps-config HPS.json")
     if output.repository and not output.write_only:
         raise HotrowError("--repository goes with --write-only")
+    if not bundles and raw_columns:
+        raise HotrowError("--raw-columns goes with a BUNDLE from `hotrow train`")
     if not bundles and (devices.runtime != "auto" or model.precision):
         raise HotrowError("--runtime and --precision go with a BUNDLE; bare tables have no model")
     from hotrow.pipelines.serving import open_sources, serve_overrides, serve_until_stopped
@@ -87,7 +95,7 @@ def serve(
     )
     options = ServeOptions(
         address=Address(**asdict(address)),
-        overrides=overrides,
+        overrides=replace(overrides, raw_columns=raw_columns),
         save_hot_keys=triton.save_hot_keys,
         verbose=triton.verbose or logging.getLogger(__name__).isEnabledFor(logging.DEBUG),
         drain_seconds=triton.drain_seconds,

@@ -6,6 +6,7 @@ from typing import get_args
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.trust import granted
 from hotrow.common.errors import HotrowError
+from hotrow.features.encoding.raw_columns import with_raw_columns
 from hotrow.serving.runtimes.base import Precision, Runtime, RuntimeName
 from hotrow.serving.runtimes.choice import choose_runtime
 from hotrow.text.description import Description
@@ -23,6 +24,7 @@ def load(
     *,
     device: int | None = None,
     precision: Precision | None = None,
+    raw_columns: bool = False,
     trust_engine: bool = False,
     trust_stores: bool = False,
 ) -> Runtime:
@@ -36,11 +38,14 @@ def load(
     need the torch runtime, or an engine built in that precision. `trust_engine` allows an engine
     that was built elsewhere to run. `trust_stores` allows the bundle to use the Redis, RocksDB or
     Kafka that it names.
+
+    With `raw_columns`, a model from `hotrow train` takes its log's columns in place of keys.
     """
     _check_choice("runtime", runtime, get_args(RuntimeName))
     _check_choice("precision", precision or "fp32", get_args(Precision))
     opened = Bundle.open(bundle, granted(engine=trust_engine, stores=trust_stores))
     opened.check_stores_allowed()
-    chosen = choose_runtime(opened, runtime, device, precision)
+    raw = with_raw_columns(opened) if raw_columns else opened
+    chosen = choose_runtime(raw, runtime, device, precision)
     description = Description.of(opened.folder)
     return TextModel(opened, description, chosen) if description else chosen
