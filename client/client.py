@@ -1,21 +1,25 @@
 """`hotrow.Client`: checks a call's inputs, and splits it or coalesces it with others."""
 
 import asyncio
+import functools
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from hotrow.bundle.shared_rows import requests_of
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.coalescing import MAX_COALESCED_ROWS, Coalescer
 from hotrow.client.executor import DaemonExecutor
+from hotrow.client.ranking import RankCall, Ranking, Score
 from hotrow.client.served import ServedModel, Statistics
 from hotrow.client.session import MAX_TIMEOUT_SECONDS, Reply, Session
 from hotrow.client.transports.base import Certificates, Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
 
 FilePath = str | os.PathLike[str]
+_Encode = Callable[[ServedModel], Mapping[str, Any]]
 
 _ENCODING_ATTEMPTS = 3
 _MAPPINGS = (dict, Mapping)  # Checking for a dict first is much faster than the abstract class.
@@ -74,25 +78,50 @@ class Client:
         """
         if isinstance(inputs, _MAPPINGS):
             return self._infer(inputs).outputs
-        # If a new version answers that encodes raw columns differently, they are encoded again.
-        for _ in range(_ENCODING_ATTEMPTS):
-            served = self._served
-            reply = self._infer(_encode(inputs, served))
-            if reply.served.features == served.features:
-                return reply.outputs
-        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+        return self._infer_encoded(functools.partial(_encode, inputs), self._infer_rows).outputs
 
     async def predict_async(self, inputs: Any) -> Arrays:
         """The same as `predict`, but without blocking the event loop."""
         if isinstance(inputs, _MAPPINGS):
             return (await self._infer_async(inputs)).outputs
-        for _ in range(_ENCODING_ATTEMPTS):
-            served = self._served
-            arrays = await asyncio.to_thread(_encode, inputs, served)
-            reply = await self._infer_async(arrays)
-            if reply.served.features == served.features:
-                return reply.outputs
-        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+        encode = functools.partial(_encode, inputs)
+        return (await self._infer_encoded_async(encode, self._infer_rows_async)).outputs
+
+    def rank(
+        self,
+        shared: Mapping[str, Any],
+        candidates: Any,
+        top_k: int | None = None,
+        *,
+        score: Score = None,
+    ) -> Ranking:
+        """Score the candidates for one user, and return the `top_k` best, or all, best first.
+
+        `shared` has the inputs that are the same for all candidates, or a trained model's raw
+        columns. `candidates` are ids, or a dict or table of what differs between them. `score` is
+        the output to sort by, the first by default, or a function that computes it from them all.
+        Ties keep their order, and items that the server's catalogue lacks come last.
+        """
+        call = RankCall(shared, candidates, top_k, score)
+        if not call.count:
+            return call.nothing()
+        return call.sort(*self._infer_encoded(call.request, self._infer))
+
+    async def rank_async(
+        self,
+        shared: Mapping[str, Any],
+        candidates: Any,
+        top_k: int | None = None,
+        *,
+        score: Score = None,
+    ) -> Ranking:
+        """The same as `rank`, but without blocking the event loop."""
+        call = RankCall(shared, candidates, top_k, score)
+        if not call.count:
+            return call.nothing()
+        if call.is_raw(self._served):
+            return call.sort(*await self._infer_encoded_async(call.request, self._infer_async))
+        return call.sort(*await self._infer_async(call.request(self._served)))
 
     def statistics(self) -> Statistics:
         """Return the server's totals for this model. `mean_batch` shows how well it batches."""
@@ -120,6 +149,43 @@ class Client:
 
     def _should_coalesce(self, rows: int) -> bool:
         return rows <= MAX_COALESCED_ROWS and self._joins_calls and self._served.can_coalesce
+
+    def _infer_encoded(self, encode: _Encode, infer: Callable[[Any], Reply]) -> Reply:
+        """If a new version answers that encodes raw columns differently, encode them again."""
+        for _ in range(_ENCODING_ATTEMPTS):
+            served = self._served
+            reply = infer(encode(served))
+            if reply.served.features == served.features:
+                return reply
+        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+
+    async def _infer_encoded_async(
+        self, encode: _Encode, infer: Callable[[Any], Awaitable[Reply]]
+    ) -> Reply:
+        for _ in range(_ENCODING_ATTEMPTS):
+            served = self._served
+            reply = await infer(await asyncio.to_thread(encode, served))
+            if reply.served.features == served.features:
+                return reply
+        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+
+    def _infer_rows(self, rows: Arrays) -> Reply:
+        """A table has the shared inputs in each row, so it may stand for several requests."""
+        if not self._served.signature.shared:
+            return self._infer(rows)
+        if not (requests := requests_of(self._served.signature, rows)):
+            return Reply(self._served.signature.empty_outputs(), self._served)
+        for _ in range(_ENCODING_ATTEMPTS):
+            replies = self._executor.map(self._session.infer, requests)
+            self._served = replies[-1].served
+            if all(reply.served.identity == self._served.identity for reply in replies):
+                return Reply(join_batches([reply.outputs for reply in replies]), self._served)
+        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+
+    async def _infer_rows_async(self, rows: Arrays) -> Reply:
+        if self._served.signature.shared:
+            return await asyncio.to_thread(self._infer_rows, rows)
+        return await self._infer_async(rows)
 
     def _infer(self, inputs: Mapping[str, Any]) -> Reply:
         arrays, rows = self._served.conform(inputs)

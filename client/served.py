@@ -1,5 +1,7 @@
 """A served model's metadata and statistics, as the server reports them."""
 
+import functools
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
@@ -10,8 +12,14 @@ import numpy as np
 from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, split
 from hotrow.client.transports.base import Connection
 from hotrow.common.errors import HotrowError
-from hotrow.common.triton_protocol import MAX_ROWS_PARAMETER, NUMPY_TYPES, Json
-from hotrow.features.encoding.encoder import FEATURES_PARAMETER
+from hotrow.common.triton_protocol import (
+    ITEM_KEY_PARAMETER,
+    MAX_ROWS_PARAMETER,
+    NUMPY_TYPES,
+    SHARED_PARAMETER,
+    Json,
+)
+from hotrow.features.encoding.encoder import FEATURES_PARAMETER, Encoding
 
 _NO_LIMIT = 2**31
 
@@ -30,6 +38,11 @@ def _spec(tensor: Json, url: str) -> Json:
     }
 
 
+def _with_an_axis(value: Any) -> Any:
+    is_scalar = np.isscalar(value) or getattr(value, "ndim", None) == 0
+    return np.reshape(value, 1) if is_scalar else value
+
+
 def is_ensemble_step(name: str) -> bool:
     """Whether a Triton model is one step of a text model, which callers do not use directly."""
     return re.fullmatch(r".+\.\d+\.(tokenise|model|answer)", name) is not None
@@ -45,11 +58,16 @@ class ServedModel:
         self.is_batched = bool(config.get("max_batch_size"))
         """Whether rows may be split and joined. A dynamic first axis alone does not prove it."""
         specs = {side: [_spec(t, url) for t in metadata[side]] for side in ("inputs", "outputs")}
-        self.signature = Signature.model_validate({**specs, "independent_rows": self.is_batched})
         self.parameters: dict[str, str] = {
             key: value.get("string_value", "")
             for key, value in config.get("parameters", {}).items()
         }
+        shared = json.loads(self.parameters.get(SHARED_PARAMETER, "[]"))
+        self.signature = Signature.model_validate(
+            {**specs, "independent_rows": self.is_batched, "shared": shared}
+        )
+        self.item_key = self.parameters.get(ITEM_KEY_PARAMETER, "")
+        """The input by which the server looks up the items' features, or "" if it holds none."""
         self.identity = [self.parameters.get(key, "") for key in ("bundle_id", "frozen_tables")]
         """Identifies the model across servers, which may give it different version numbers."""
         self.features = self.parameters.get(FEATURES_PARAMETER, "")
@@ -83,6 +101,11 @@ class ServedModel:
         )
         """Whether any two calls can be concatenated into one request."""
 
+    @functools.cached_property
+    def encoding(self) -> Encoding:
+        """Only a model that has `features` has one."""
+        return Encoding.parse(self.features, "the served model's features")
+
     def statistics(self, connection: Connection) -> "Statistics":
         return Statistics.of(connection.statistics(self._scoring_model))
 
@@ -102,6 +125,9 @@ class ServedModel:
                 arrays[name] = array
             else:
                 return arrays, rows
+        # Triton has no scalars, so it declares the shape [1] for one.
+        if ones := [s.name for s in self.signature.inputs if s.shape == [1] and s.name in inputs]:
+            inputs = {**inputs, **{name: _with_an_axis(inputs[name]) for name in ones}}
         arrays = self.signature.conform(inputs)
         if not self.is_batched:
             return arrays, None

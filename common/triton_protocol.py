@@ -17,3 +17,7 @@ TRITON_TYPES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
 
 MAX_ROWS_PARAMETER = "max_rows"
 """The model parameter with the row limit of a model for which Triton declares no batch axis."""
+SHARED_PARAMETER = "shared"
+"""The model parameter that lists, in JSON, the inputs that a request sends only once."""
+ITEM_KEY_PARAMETER = "item_key"
+"""The model parameter that names the input by which the server looks up the items' features."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from hotrow.bundle.shared_rows import requests_of
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.served import ServedModel, Statistics
 from hotrow.client.session import Session
@@ -85,10 +86,12 @@ class Servers:
             return None
 
     def predict(self, inputs: Arrays) -> Arrays:
-        arrays, rows = self.served.conform(inputs)
-        if rows == 0:
+        if self.served.signature.shared:
+            pieces = requests_of(self.served.signature, inputs)
+        else:
+            pieces = self.served.requests(*self.served.conform(inputs))
+        if not pieces:
             return self.served.signature.empty_outputs()
-        pieces = self.served.requests(arrays, rows)
         return join_batches(list(self._pool.map(self._infer, pieces)))
 
     def traffic(self) -> Traffic:

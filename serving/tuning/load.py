@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -21,11 +22,10 @@ import httptools
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.bundle.signature import Arrays, split
+from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import Endpoint
 from hotrow.client.transports.http import Response, infer_message
 from hotrow.common.errors import HotrowError
-from hotrow.serving.tuning.workload import count_rows
 
 # One process sends some 40,000 requests a second, which keeps about four of Triton's cores busy.
 _CORES_PER_SENDER = 4
@@ -113,16 +113,15 @@ def _send_load(
 
 
 class Load:
-    """Sends `inputs` in requests of `rows` rows, in a cycle."""
+    """Sends `requests`, which have `rows` rows each, in a cycle."""
 
-    def __init__(self, url: str, model: str, inputs: Arrays, rows: int, scratch: Path) -> None:
+    def __init__(
+        self, url: str, model: str, requests: Sequence[Arrays], rows: int, scratch: Path
+    ) -> None:
         self._endpoint, self.rows, self._file = Endpoint.parse(url), rows, scratch / "requests"
-        self._count = count_rows(inputs) // rows
-        if not self._count:
-            raise HotrowError(f"a request needs {rows} rows, but the data has {count_rows(inputs)}")
-        sizes = [0]
+        self._count, sizes = len(requests), [0]
         with self._file.open("wb") as file:
-            for request in split(inputs, self._count * rows, rows):
+            for request in requests:
                 sizes.append(file.write(b"".join(infer_message(self._endpoint, model, request))))
         self._bounds = np.cumsum(sizes)
         self._senders = max(1, len(os.sched_getaffinity(0)) // _CORES_PER_SENDER)

@@ -71,16 +71,17 @@ def candidates(first: Deployment, rows: int, budget: Budget) -> Iterator[tuple[s
     if first.is_native:
         # Fewer workers take larger batches, and leave more cores to the server's other threads.
         yield "instances", [count for count in (2, 1) if count < first.instances]
-    if first.max_batch:
+    model, limit = first.served_config().models[0], first.max_batch
+    if first.is_native and first.signature.shared:  # The backend joins these requests by itself.
+        limit = model.max_batch_size
+    if limit:
         yield "queue_delay_us", [round(budget.p99_ms * 1000 * share) for share in (0.02, 0.1, 0.25)]
-        limit = first.max_batch
         yield "max_batch", [size for size in (128 * rows, 32 * rows) if size < limit]
         # An engine's limit is fixed, and a larger batch helps only if the callers can fill it.
         if first.executor != "tensorrt_plan" and limit < rows * _MAX_CONCURRENCY:
             yield "max_batch", [4 * limit, 16 * limit]
     if first.gpus and first.executor == "torch":
         yield "precision", ["fp16"]
-    model = first.served_config().models[0]
     if first.gpus and not model.gpucache_bytes_per_table:  # A budget in bytes is a limit.
         share = model.gpucacheper
         larger = {min(1.0, max(share, 0.01) * factor) for factor in (2, 4, 8)}

@@ -11,6 +11,7 @@ import numpy as np
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
+from hotrow.bundle.shared_rows import count_rows
 from hotrow.bundle.signature import Arrays, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
@@ -26,7 +27,11 @@ from hotrow.serving.tuning.perf_analyzer import (
     run_perf_analyzer,
 )
 from hotrow.serving.tuning.search import Budget, Measure, Search, Trial, candidates
-from hotrow.serving.tuning.workload import count_rows, export_for_perf_analyzer
+from hotrow.serving.tuning.workload import (
+    cut_into_requests,
+    export_for_perf_analyzer,
+    export_requests_for_perf_analyzer,
+)
 from hotrow.serving.verify.comparison import compare
 
 logger = logging.getLogger(__name__)
@@ -61,8 +66,9 @@ class Outcome:
 class _CheckedServer:
     """A server that takes one set of settings after another, and whose answers are checked."""
 
-    def __init__(self, server: Server, bundle: Bundle, inputs: Arrays, load: Load, goal: Goal):
-        self._server, self._bundle, self._inputs = server, bundle, inputs
+    def __init__(self, server: Server, bundle: Bundle, calls: list[Arrays], load: Load, goal: Goal):
+        """Together, `calls` have the rows that `load` sends, in the same order."""
+        self._server, self._bundle, self._calls = server, bundle, calls
         self._load, self._tolerance = load, goal.tolerance
         self._expected = self._score_all()
 
@@ -79,8 +85,7 @@ class _CheckedServer:
 
     def _score_all(self) -> Arrays:
         with Client(self._server.address.url) as client:
-            batches = split(self._inputs, count_rows(self._inputs), _WARM_UP_ROWS)
-            return join_batches(list(map(client.predict, batches)))
+            return join_batches(list(map(client.predict, self._calls)))
 
     def _measure(self, concurrency: int, seconds: float) -> Point:
         point, samples = self._load.measure(concurrency, seconds)
@@ -121,6 +126,9 @@ def tune(
     defaults = _default_settings(bundle)
     overrides = overrides.with_settings(**defaults.changed(**_UNBOUNDED_QUEUE).model_dump())
     options = ServeOptions(Address.unused(), overrides, drain_seconds=0)
+    shared = bundle.manifest.shared
+    requests = cut_into_requests(inputs, shared, goal.rows)
+    calls = requests if shared else split(inputs, count_rows(inputs), _WARM_UP_ROWS)
     with (
         tempfile.TemporaryDirectory(prefix="hotrow-") as scratch,
         serving([bundle], options) as server,
@@ -130,10 +138,13 @@ def tune(
             raise HotrowError(
                 f"--request-rows is {goal.rows}, but the model's batch limit is {first.max_batch}"
             )
-        export_for_perf_analyzer(inputs, exported, bool(first.max_batch))
+        if shared:
+            export_requests_for_perf_analyzer(requests, exported)
+        else:
+            export_for_perf_analyzer(inputs, exported, bool(first.max_batch))
         url = server.address.url
-        with contextlib.closing(Load(url, first.name, inputs, goal.rows, Path(scratch))) as load:
-            checked = _CheckedServer(server, bundle, inputs, load, goal)
+        with contextlib.closing(Load(url, first.name, requests, goal.rows, Path(scratch))) as load:
+            checked = _CheckedServer(server, bundle, calls, load, goal)
             search = Search(checked.serve, goal.budget, _report)
             baseline, winner = search.run(defaults, candidates(first, goal.rows, goal.budget))
             if winner.best is None:
@@ -150,10 +161,13 @@ def tune(
             winner.best.concurrency,
         )
         by_perf_analyzer = None
-        if has_perf_analyzer() and (first.max_batch or goal.rows == 1):
+        if has_perf_analyzer() and (first.max_batch or shared or goal.rows == 1):
             try:
                 command = perf_analyzer_command(url, *arguments)
                 by_perf_analyzer = run_perf_analyzer(command, goal.budget.seconds)
+                if shared:  # It counts a whole request as one row.
+                    rate = by_perf_analyzer.rows_per_second * goal.rows
+                    by_perf_analyzer = dataclasses.replace(by_perf_analyzer, rows_per_second=rate)
             except HotrowError as error:
                 logger.info(str(error))
     served_as = dataclasses.replace(first, settings=winner.settings)

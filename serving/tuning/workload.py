@@ -1,23 +1,26 @@
 """The requests that tuning sends. Uniform keys would miss any cache, and so hide its effect."""
 
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.shared_rows import conform_rows, count_rows, request_of
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
-from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
+from hotrow.graph_surgery.analysis.sample_inputs import InputSampler
 from hotrow.serving.scoring.inputs import read_inputs
 from hotrow.serving.triton.repository.deployment import Ensemble
 
 _ROWS = 100_000
 _EXPORTED_ROWS = 4096
+_USERS = 200
 _POWER = 1.05
 # A prime beyond any table's size, so that multiplying by it shuffles the rows.
 _SHUFFLE = 2654435761
@@ -30,8 +33,24 @@ def pick_skewed(random: np.random.Generator, sizes: NDArray[np.int64]) -> NDArra
     return np.asarray(np.minimum(ranks, sizes - 1) * _SHUFFLE % sizes)
 
 
-def count_rows(inputs: Arrays) -> int:
-    return len(next(iter(inputs.values())))
+def draw_rows(bundle: Bundle, rows: int) -> Arrays:
+    """Make up rows. Each has shared inputs of its own, so requests cut from them differ in user."""
+    sampler, shared = InputSampler.for_bundle(bundle), bundle.manifest.shared
+    inputs = sampler.draw(rows, pick_skewed)
+    if not shared:
+        return inputs
+    random = np.random.default_rng(0)  # The sampler's own generator starts afresh in each draw.
+    users = [sampler.draw(1, lambda _, sizes: pick_skewed(random, sizes)) for _ in range(_USERS)]
+    user_of_row = random.integers(_USERS, size=rows)
+    return inputs | {n: np.concatenate([user[n] for user in users])[user_of_row] for n in shared}
+
+
+def cut_into_requests(inputs: Arrays, shared: Sequence[str], rows: int) -> list[Arrays]:
+    """Cut whole requests of `rows` rows. Each takes its shared inputs from its first row."""
+    total = count_rows(inputs)
+    if total < rows:
+        raise HotrowError(f"a request needs {rows} rows, but the data has {total}")
+    return [request_of(inputs, shared, end - rows, end) for end in range(rows, total + 1, rows)]
 
 
 def workload(bundle: Bundle, data: Path | None, ensemble: Ensemble | None = None) -> Arrays:
@@ -39,14 +58,14 @@ def workload(bundle: Bundle, data: Path | None, ensemble: Ensemble | None = None
     if ensemble:
         return ensemble.sample_inputs(data)
     manifest = with_batching_verdict(bundle).manifest
-    if not manifest.is_batched:
+    if not manifest.can_split:
         why = manifest.why_unbatched or "its rows are not known to be independent"
         raise HotrowError(f"{bundle.folder}: cannot tune a model that is not batched: {why}")
     if data is None:
-        return draw_inputs(bundle, _ROWS, pick_skewed)
+        return draw_rows(bundle, _ROWS)
     batches: list[Arrays] = []
     for inputs, _ in read_inputs(data, encoding_of(bundle)):
-        batches.append(bundle.manifest.conform(inputs))
+        batches.append(conform_rows(manifest, inputs))
         if sum(map(count_rows, batches)) >= _ROWS:
             break
     if not sum(map(count_rows, batches)):
@@ -54,21 +73,25 @@ def workload(bundle: Bundle, data: Path | None, ensemble: Ensemble | None = None
     return {name: array[:_ROWS] for name, array in join_batches(batches).items()}
 
 
+def _write_steps(steps: Iterable[Arrays], path: Path) -> None:
+    data = [
+        {name: {"content": a.ravel().tolist(), "shape": a.shape} for name, a in step.items()}
+        for step in steps
+    ]
+    with replacing_file(path) as draft:
+        draft.write_text(json.dumps({"data": data}))
+
+
 def export_for_perf_analyzer(inputs: Arrays, path: Path, has_batch_axis: bool = True) -> None:
     """Write a file for perf_analyzer's --input-data, with one row in each step.
 
     If Triton's model declares no batch axis, the shapes must include an axis for the row.
     """
-    row_axis = [] if has_batch_axis else [1]
-    steps = [
-        {
-            name: {
-                "content": array[row].ravel().tolist(),
-                "shape": [*row_axis, *array.shape[1:]],
-            }
-            for name, array in inputs.items()
-        }
-        for row in range(min(count_rows(inputs), _EXPORTED_ROWS))
-    ]
-    with replacing_file(path) as draft:
-        draft.write_text(json.dumps({"data": steps}))
+    rows = range(min(count_rows(inputs), _EXPORTED_ROWS))
+    indices = [(row, ...) if has_batch_axis else slice(row, row + 1) for row in rows]
+    _write_steps(({name: array[at] for name, array in inputs.items()} for at in indices), path)
+
+
+def export_requests_for_perf_analyzer(requests: Sequence[Arrays], path: Path) -> None:
+    """A model with shared inputs has no batch axis, so each step is a whole request."""
+    _write_steps(requests[:_EXPORTED_ROWS], path)

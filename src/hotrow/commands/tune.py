@@ -9,6 +9,8 @@ from hotrow.bundle.trust import granted
 from hotrow.commands.options import BundleArgument, Runtime, TrustEngine, TrustStores
 from hotrow.commands.serve_options import Gpus, parse_gpus
 
+_CANDIDATES = 500
+
 
 def tune(
     bundle: BundleArgument,
@@ -17,7 +19,14 @@ def tune(
         Path | None,
         typer.Option(help="A log or an .npz to replay. By default, keys follow a power law."),
     ] = None,
-    request_rows: Annotated[int, typer.Option(min=1, help="The rows in each request.")] = 1,
+    request_rows: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The rows in each request.",
+            show_default=f"1, or {_CANDIDATES} with shared inputs",
+        ),
+    ] = None,
     hourly_price: Annotated[
         float, typer.Option(min=0, help="This machine's price, for the cost of a million rows.")
     ] = 1.0,
@@ -44,7 +53,8 @@ def tune(
 
     opened = Bundle.open(bundle, granted(engine=trust_engine, stores=trust_stores))
     overrides = serve_overrides(runtime, parse_gpus(gpus))
-    goal = Goal(Budget(p99_ms, seconds), request_rows, tolerance)
+    rows = request_rows or (_CANDIDATES if opened.manifest.shared else 1)
+    goal = Goal(Budget(p99_ms, seconds), rows, tolerance)
     outcome = tune_bundle(opened, overrides, goal, data, hourly_price, out)
     print(headline(outcome, hourly_price))
     if point := outcome.by_perf_analyzer:
