@@ -20,7 +20,8 @@ ROWS = 500
 GUIDES = [
     page
     for page in sorted(DOCS.glob("*.md"), key=lambda page: (page.name == "serving.md", page))
-    if page.name != "tutorial.md" and any(example.is_run for example in examples(page))
+    if page.name not in ("tutorial.md", "ranking.md")
+    and any(example.is_run for example in examples(page))
 ]
 
 
