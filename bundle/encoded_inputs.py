@@ -20,6 +20,8 @@ class Source(Document):
     """SipHash's key."""
     seed: _Word | None = None
     """For a log's ids: the hash's state after the column's name."""
+    item: Annotated[int, Field(ge=0)] | None = None
+    """If it is set, only this place on the input's last axis is read."""
     mean: float | None = None
     deviation: float | None = None
     limit: float | None = None

@@ -63,3 +63,9 @@ def split_bags(values: pa.Array, separators: str, length: int) -> Cells:
         separates[list(separators.encode())] = True
         _split_cells(cells.data, cells.starts, cells.ends, separates, slots)
     return Cells(cells.data, slots[0], slots[1])
+
+
+def first_items(values: pa.Array, separators: str, length: int) -> tuple[Cells, NDArray[np.bool_]]:
+    """Split as `split_bags` does, and also tell which rows have more than `length` items."""
+    items = split_bags(values, separators, length + 1)
+    return items.select(range(length)), items.ends[:, length] > items.starts[:, length]

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from hotrow.features.encoding.parser import Parsed, Parser
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
 from hotrow.features.readers.rows import Chunk
+from hotrow.features.readers.times import TimeScales
 
 _MOST_THREADS = 16
 # A position combines a file's number with a chunk's, so resuming need not open the earlier files.
@@ -34,13 +35,14 @@ class Batch:
     """`inputs` and `parsed` hold only the good rows."""
     good: NDArray[np.bool_]
     kept: dict[str, pa.Array]
-    """`good` and `kept` cover every row. The kept columns are text, as the file has it."""
+    """`good` and `kept` cover every row."""
     bad: list[BadRow]
     position: int
     """Pass this as `start` to resume after this batch."""
     bytes_done: int
     read_seconds: float
     encode_seconds: float
+    blank_rows: int = 0
 
     @property
     def labels(self) -> NDArray[np.float32] | None:
@@ -53,6 +55,7 @@ class _FileEncoder:
     parser: Parser
     dialect: FileDialect
     kept: dict[str, int]
+    keeps_types: bool
     bytes_before: int
 
     def __call__(self, chunk: Chunk, position: int, read_seconds: float) -> Batch:
@@ -60,16 +63,18 @@ class _FileEncoder:
         rows = chunk.load()
         loaded = time.thread_time()
         parsed, good, bad = self.parser.parse(rows, self.dialect)
+        keep = rows.exact if self.keeps_types else rows.strings
         return Batch(
             self.encoding.inputs(parsed),
             parsed,
             good,
-            {name: rows.strings(column) for name, column in self.kept.items()},
+            {name: keep(column) for name, column in self.kept.items()},
             bad,
             position,
             self.bytes_before + chunk.bytes_done,
             read_seconds + loaded - started,
             time.thread_time() - loaded,
+            rows.blank_rows(),
         )
 
 
@@ -78,6 +83,7 @@ def _jobs(
     encoding: Encoding,
     bind: Callable[..., Parser],
     keep: Sequence[str],
+    keeps_types: bool,
     start: int,
     scale: int,
 ) -> Iterator[Callable[[], Batch]]:
@@ -89,7 +95,7 @@ def _jobs(
         chunks = part.chunks([*parser.columns, *kept.values()], scale)
         if first := next(chunks, None):
             dialect = parser.detect_dialect(first.load(), log.read_options.decimal)
-            encode = _FileEncoder(encoding, parser, dialect, kept, bytes_before)
+            encode = _FileEncoder(encoding, parser, dialect, kept, keeps_types, bytes_before)
             started = time.thread_time()
             numbered = enumerate(itertools.chain([first], chunks), number * _CHUNKS_PER_FILE + 1)
             for position, chunk in numbered:
@@ -124,6 +130,7 @@ def read_batches(
     encoding: Encoding,
     *,
     keep: Sequence[str] = (),
+    keep_types: bool = False,
     skip_bad_rows: bool = False,
     start: int = 0,
     need_labels: bool = False,
@@ -132,13 +139,25 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Yield a few thousand rows at a time, with the `keep` columns passed through.
 
+    Those are text for display, or with `keep_types` exactly what the file holds.
+
     `scale` multiplies the batch size, which reduces contention for the GIL on many cores. A
     `start` is valid only with the scale that produced it.
     """
     bind = functools.partial(Parser, encoding, label=need_labels or None, time=time_column)
-    for batch in _in_order(_jobs(log, encoding, bind, keep, start, scale)):
+    scales, blank_rows = TimeScales(), 0
+    for batch in _in_order(_jobs(log, encoding, bind, keep, keep_types, start, scale)):
         if batch.bad and not skip_bad_rows:
             more = f"{len(batch.bad) - 1:,} more follow nearby; " if len(batch.bad) > 1 else ""
             raise HotrowError(f"{batch.bad[0]} ({more}--skip-bad-rows sets such rows aside)")
+        if batch.parsed.times is not None:
+            scales.add(batch.parsed.times)
+        blank_rows += batch.blank_rows
         if len(batch.good):
-            yield batch
+            yield replace(batch, blank_rows=blank_rows)
+            blank_rows = 0
+    if scales.are_mixed:
+        raise HotrowError(
+            f"{log.path}: column {time_column} has both dates and a spreadsheet's numbers for "
+            "dates, such as 45352; export every row's time in one form"
+        )

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from hotrow.features.readers.ids import ROUNDED_ID
 from hotrow.features.readers.numbers import DecimalMark, decimal_mark
+from hotrow.features.readers.prices import CURRENCY, currencies_of, split_price
 from hotrow.features.readers.rows import Rows
 from hotrow.features.readers.typed import is_numeric
 
@@ -25,6 +26,8 @@ class FileDialect:
 
     A shorter id there has lost its leading zeros. In any other file it is just a short id.
     """
+    currencies: dict[int, str] = field(default_factory=dict)
+    """The currency of each column of numbers that has one."""
 
 
 def _matching(text: pa.Array, pattern: str) -> pa.Array:
@@ -38,7 +41,17 @@ def mark_of(rows: Rows, numbers: Sequence[int]) -> DecimalMark:
         if not is_numeric(rows.array(column)):
             found = _matching(rows.strings(column), "[.,]").unique()
             marked += found[: _NUMBERS_TRIED // len(numbers) + 1].to_pylist()
-    return decimal_mark(marked)
+    return decimal_mark(split_price(text)[0] for text in marked)
+
+
+def currency_of_each(rows: Rows, numbers: Sequence[int]) -> dict[int, str]:
+    currencies = {}
+    for column in numbers:
+        if not is_numeric(rows.array(column)):
+            priced = _matching(rows.strings(column), CURRENCY)[:_NUMBERS_TRIED]
+            if found := currencies_of(priced.to_pylist()):
+                currencies[column] = found[0]
+    return currencies
 
 
 def hex_widths_of(rows: Rows, ids: Sequence[int]) -> dict[int, int]:

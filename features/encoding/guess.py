@@ -1,5 +1,6 @@
 """Guesses what a column is for, from its name and some of its cells."""
 
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -10,28 +11,38 @@ import pyarrow as pa
 
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.bags import split_bags
+from hotrow.features.encoding.schema import LONGEST_BAG
 from hotrow.features.readers.cells import as_strings
 from hotrow.features.readers.names import canonical_name, declared_type
-from hotrow.features.readers.numbers import MISSING_WORDS, DecimalMark, read_number
+from hotrow.features.readers.numbers import MISSING_WORDS, TRUTH_WORDS, DecimalMark, read_number
+from hotrow.features.readers.prices import currencies_of, split_price
+from hotrow.features.readers.times import SERIAL_DAYS, looks_like_a_date
 
-Role = Literal["id", "number", "bag", "ignore"]
+Role = Literal["id", "number", "bag", "vector", "ignore"]
 IDENTIFIES_ROWS = "it identifies each row"
-ANY_SEPARATOR = "|;, "
+ANY_SEPARATOR = "|;,^ "
 
 _ID_NAME = re.compile(
     r"(^|_)(IDS?|UU?ID|GUID|KEY|CODE|ZIP|SKU|HASH|TYPE|CAT(EGORY)?|AD|CAMPAIGN)$"
     r"|(USER|ITEM|MOVIE|PRODUCT|CUSTOMER|SESSION|REQUEST)(ID)?$"
+)
+# Logs number these things, and the numbers may be as distinct as amounts are.
+_CODE_NAME = re.compile(
+    r"(^|_)(BRAND|CATE|GENRE|SELLER|VENDOR|MERCHANT|SHOP|STORE|MAKER|MANUFACTURER|MODEL|AUTHOR"
+    r"|ARTIST|ALBUM|PUBLISHER|ADVERTISER|CREATIVE|PLACEMENT|CHANNEL|SITE|APP|DEVICE|OS|IP|TAG"
+    r"|CITY|PROVINCE|STATE|REGION|COUNTRY|POSTCODE|ZIPCODE|OCCUPATION|SEGMENT|GROUP|CLASS|PID)_?\d*$"
 )
 _QUANTITY_NAME = re.compile(
     r"(^|_)(COUNT|CNT|NUM|N|TOTAL|SUM|AVG|MEAN|AMOUNT|AMN?T|QUANTITY|QTY|PRICE|COST|AGE|SCORE"
     r"|DURATION|LENGTH|DISTANCE|DAYS|SECONDS|MS|CLICKS|VIEWS|VISITS)(_|$)"
 )
 _TIME_NAME = re.compile(r"(^|_)(TIME(STAMP)?|TS|DATE(TIME)?|AT)(_M?S)?$")
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}")
+_DAY_NAME = re.compile(r"(^|_)(DAY|DT|CREATED|UPDATED)$")
 _CODE = re.compile(r"0\d+|-?\d{16,}")
-_NUMBER_WITH_A_UNIT = re.compile(r"-?[$€£¥₹] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[$€£¥₹%]| [^\W\d]{1,4})")
+_NUMBER_WITH_A_UNIT = re.compile(r"-?\d[\d.,]*( ?%| [^\W\d]{1,4})")
 _EARLIEST_STAMP = 1e7
 _FEW_VALUES = 16
+_VECTORS_TRIED = 200
 _SHORTEST_GUESSED_BAG, _LONGEST_GUESSED_BAG = 4, 64
 
 
@@ -76,6 +87,32 @@ def bag_length(cells: Counter[str], separators: str) -> int:
     return 1 << (longest - 1).bit_length()
 
 
+def vector_length(name: str, cells: Counter[str], separators: str) -> int:
+    """Return the number of items that nearly all cells have. The few others are then bad rows."""
+    some = pa.array(itertools.islice(cells, _VECTORS_TRIED), pa.string())
+    slots = split_bags(some, separators, LONGEST_BAG + 1)
+    lengths = Counter(
+        length for length in (slots.ends > slots.starts).sum(axis=1).tolist() if length
+    )
+    length, count = max(lengths.items(), key=lambda pair: pair[1], default=(0, 0))
+    if not 0 < length <= LONGEST_BAG or count < 0.95 * lengths.total():
+        raise HotrowError(
+            f"column {name} has lists of {min(lengths, default=0)} to {max(lengths, default=0)} "
+            f"numbers, but vectors need one length of at most {LONGEST_BAG:,}; give the column "
+            'the role "ignore" in a --schema file, or "bag" if its items are ids'
+        )
+    return length
+
+
+def _lists_fractions(cells: Counter[str]) -> bool:
+    some = Counter(itertools.islice(cells, _VECTORS_TRIED))
+    items, most = _items(some, bag_separators(some))
+    if most < 2 and not _is_listed(some):
+        return False
+    values = _numbers(count_cells(pa.array(items, pa.string())), ".")
+    return bool(values) and not all(value.is_integer() for value in values or ())
+
+
 def _is_bag(cells: Counter[str]) -> bool:
     """A bag's items recur in other cells, unlike the words of a name such as New York."""
     if _is_listed(cells):
@@ -84,7 +121,7 @@ def _is_bag(cells: Counter[str]) -> bool:
     if len(separators) > 1 or 10 * sum(separators in cell for cell in cells) < len(cells):
         return False
     items = _items(cells, separators)[0]
-    if separators == "|" or all(re.search(r"\d$", item) for item in items):
+    if separators in ("|", "^") or all(re.search(r"\d$", item) for item in items):
         return True
     return len(set(items)) < len(cells) or (len(items) > 4 * len(cells) > 2 * cells.total())
 
@@ -96,7 +133,7 @@ def _numbers(cells: Counter[str], mark: DecimalMark) -> Counter[float] | None:
     if cells.total() >= 20:
         allowed += 1
     for cell, count in cells.items():
-        if _CODE.fullmatch(cell) or cell.lower() in ("true", "false", "yes", "no"):
+        if _CODE.fullmatch(cell) or cell.lower() in TRUTH_WORDS:
             return None
         try:
             values[read_number(cell, mark or ("," if re.search(r",\d*$", cell) else "."))] += count
@@ -123,12 +160,36 @@ def _is_quantity(values: Counter[float]) -> bool:
 
 
 def _check_has_no_units(name: str, cells: Counter[str]) -> None:
-    """Amounts such as $12.50 would otherwise pass for ids, and their sizes would be lost."""
+    """Amounts such as 12 kg would otherwise pass for ids, and their sizes would be lost."""
     if len(cells) > _FEW_VALUES and all(_NUMBER_WITH_A_UNIT.fullmatch(cell) for cell in cells):
         raise HotrowError(
             f"column {name} has numbers with a unit, such as {next(iter(cells))!r}; remove the "
             'unit, or give the column the role "id" or "ignore" in a --schema file'
         )
+
+
+def _are_prices(name: str, cells: Counter[str], mark: DecimalMark) -> bool:
+    if not (currencies := currencies_of(cells)):
+        return False
+    amounts = Counter[str]()
+    for cell, count in cells.items():
+        amounts[split_price(cell)[0]] += count
+    if not _numbers(amounts, mark):
+        return False
+    if len(currencies) > 1:
+        raise HotrowError(
+            f"column {name} has amounts in {' and '.join(currencies[:3])}; convert them to one "
+            'currency, or give the column the role "id" or "ignore" in a --schema file'
+        )
+    return True
+
+
+def _is_time(words: str, cells: Counter[str], values: Counter[float] | None) -> bool:
+    if not values:
+        return all(map(looks_like_a_date, cells))
+    if SERIAL_DAYS[0] <= min(values) and max(values) < SERIAL_DAYS[1]:
+        return bool(_TIME_NAME.search(words) or _DAY_NAME.search(words))
+    return min(values) > _EARLIEST_STAMP and bool(_TIME_NAME.search(words))
 
 
 def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
@@ -139,17 +200,22 @@ def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
     if declared in ("token", "token_seq"):
         return Guess("id" if declared == "token" else "bag")
     values = _numbers(cells, mark)
-    is_timestamp = values and min(values) > _EARLIEST_STAMP and _TIME_NAME.search(words)
-    if is_timestamp or all(_DATE.match(cell) for cell in cells):
+    if _is_time(words, cells, values):
         return Guess("ignore", "it is a time; --time splits the rows by one")
     named_id = _ID_NAME.search(words)
-    if not named_id:
+    if not named_id and values is None:
+        if _are_prices(name, cells, mark):
+            return Guess("number")
         _check_has_no_units(name, cells)
+    if values is None and _lists_fractions(cells):
+        return Guess("vector")
     if values is None and _is_bag(cells):
         return Guess("bag")
     fractional = values and not all(value.is_integer() for value in values)
     if values and not named_id and (declared or fractional or _QUANTITY_NAME.search(words)):
         return Guess("number")
+    if values and _CODE_NAME.search(words):
+        return Guess("id")
     is_row_number = values and max(values) - min(values) < 2 * len(values)
     if len(cells) == cells.total() > _FEW_VALUES and (values is None or named_id or is_row_number):
         return Guess("ignore", IDENTIFIES_ROWS)

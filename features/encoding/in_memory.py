@@ -31,7 +31,7 @@ def parse_table(schema: Schema, table: Any) -> Iterator[Parsed]:
     for first in range(0, max(count, 1), _SLICE_ROWS):
         part = {column: values.slice(first, _SLICE_ROWS) for column, values in columns.items()}
         rows = TypedRows(header, min(count - first, _SLICE_ROWS), part.__getitem__, first + 1)
-        parsed, _, bad = parser.parse(rows, FileDialect())
+        parsed, _, bad = parser.parse(rows, FileDialect(currencies=parser.currencies(rows)))
         if bad:
             raise HotrowError(str(bad[0]))
         yield parsed

@@ -1,7 +1,8 @@
 """Parses raw rows into keys, numbers and labels. Training and scoring share this code."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrow.features.encoding.bags import PADDING_KEY, split_bags
-from hotrow.features.encoding.dialect import FileDialect, hex_widths_of, mark_of
+from hotrow.features.encoding.bags import PADDING_KEY, first_items
+from hotrow.features.encoding.dialect import FileDialect, currency_of_each, hex_widths_of, mark_of
 from hotrow.features.encoding.keys import keys_of, missing_key
 from hotrow.features.encoding.schema import BagColumn, Schema
 from hotrow.features.readers.bad_rows import BadRow, describe_row
@@ -22,11 +23,13 @@ from hotrow.features.readers.numbers import (
     looks_like_a_number,
     read_number,
     read_numbers,
-    read_time,
 )
+from hotrow.features.readers.prices import read_price
 from hotrow.features.readers.rows import Rows
+from hotrow.features.readers.times import read_time
 from hotrow.features.readers.typed import is_list, is_numeric
 
+_Mask = NDArray[np.bool_]
 _ZERO_OR_ONE = "0 or 1; train on other values with a rule, as in --label 'rating>=4' or 'act=click'"
 
 
@@ -49,6 +52,8 @@ class Parsed:
     labels: NDArray[np.float32] | None
     """`numbers` and `labels` are NaN where a value is missing."""
     times: NDArray[np.float64] | None
+    cut_bags: dict[str, int] = field(default_factory=dict)
+    """For each column of bags, how many had more items than the model reads."""
 
 
 class _ColumnReader:
@@ -86,11 +91,22 @@ class _ColumnReader:
         self._note(problems, columns)
         return keys
 
-    def bag(self, column: int, bag: BagColumn, space: str) -> NDArray[np.int64]:
-        items = split_bags(self.rows.array(column), bag.separators, bag.length)
+    def bag(self, column: int, bag: BagColumn, space: str) -> tuple[NDArray[np.int64], _Mask]:
+        """Return the keys, and which rows have more items than those."""
+        items, is_cut = first_items(self.rows.array(column), bag.separators, bag.length)
         # Items may be the words of a title, where 2.000 is no reason to refuse the row.
         keys = self._keys(items, [column] * bag.length, [space] * bag.length, ".")
-        return np.where(keys == missing_key(space), PADDING_KEY, keys)
+        return np.where(keys == missing_key(space), PADDING_KEY, keys), is_cut
+
+    def vectors(self, column: int, separators: str, length: int) -> NDArray[np.float64]:
+        """An empty cell is a vector of missing numbers."""
+        items, is_long = first_items(self.rows.array(column), separators, length)
+        is_filled = items.ends > items.starts
+        is_short = is_filled.any(axis=1) & ~is_filled[:, -1]
+        self.refuse(is_long | is_short, column, f"a vector of {length} numbers")
+        values, problems = read_numbers(items, ".")
+        self._note(problems, [column] * length)
+        return values
 
     def ids(self, columns: list[int], spaces: list[str]) -> NDArray[np.int64]:
         if not columns:
@@ -119,6 +135,13 @@ class _ColumnReader:
         values, spelled = np.empty((len(self.rows), len(columns))), {}
         for place, column in enumerate(columns):
             typed = self.rows.typed(column)
+            if currency := self._dialect.currencies.get(column):
+                price, mark = functools.partial(read_price, currency), self._dialect.marks[column]
+                values[:, place : place + 1], problems = read_numbers(
+                    self.rows.cells([column]), mark, price
+                )
+                self._note(problems, [column])
+                continue
             if typed is None or not is_numeric(typed):
                 spelled[place] = column
                 continue
@@ -149,11 +172,17 @@ class Parser:
         self._schema, self._needs_label = schema, bool(label)
         self._ids = [header.position(name) for name in schema.id_columns]
         self._bags = [header.position(bag.name) for bag in schema.bag_columns]
-        self._numbers = [header.position(column.name) for column in schema.dense_columns]
+        dense = schema.dense_columns
+        self._numbers = [header.position(c.name) for c in dense if c.position is None]
+        self._vectors = {c.name: header.position(c.name) for c in dense if c.position is not None}
         labelled = schema.label.name in header if label is None else label
         self._label = [header.position(schema.label.name)] if labelled else []
         self._time = [header.position(time)] if time else []
-        self.columns = [*self._ids, *self._bags, *self._numbers, *self._label, *self._time]
+        self.columns = [*self._ids, *self._bags, *self._numbers, *self._vectors.values()]
+        self.columns += [*self._label, *self._time]
+
+    def currencies(self, first_rows: Rows) -> dict[int, str]:
+        return currency_of_each(first_rows, self._numbers)
 
     def detect_dialect(self, first_rows: Rows, mark: DecimalMark) -> FileDialect:
         """`mark` is the decimal mark that the user gave, if any."""
@@ -165,7 +194,20 @@ class Parser:
         return FileDialect(
             {column: marks[origin(column)] for column in self.columns},
             hex_widths_of(first_rows, self._ids),
+            self.currencies(first_rows),
         )
+
+    def _dense(self, reader: _ColumnReader) -> NDArray[np.float64]:
+        numbers, columns = reader.numbers(self._numbers), self._schema.dense_columns
+        if not self._vectors:
+            return numbers
+        dense = np.empty((len(numbers), len(columns)))
+        dense[:, [column.position is None for column in columns]] = numbers
+        for name, length in self._schema.vector_lengths.items():
+            places = [place for place, column in enumerate(columns) if column.name == name]
+            separators = columns[places[0]].separators or ","
+            dense[:, places] = reader.vectors(self._vectors[name], separators, length)
+        return dense
 
     def _labels(self, reader: _ColumnReader) -> NDArray[np.float32]:
         rule, (column,) = self._schema.label, self._label
@@ -194,7 +236,7 @@ class Parser:
         if self._time:
             times = reader.numbers(self._time, read_time)[:, 0]
             reader.refuse(np.isnan(times), self._time[0], "a time")
-        numbers = reader.numbers(self._numbers)
+        numbers = self._dense(reader)
         keys = reader.ids(self._ids, [schema.key_space(name) for name in schema.id_columns])
         bags = [
             reader.bag(column, bag, schema.key_space(bag.name))
@@ -206,10 +248,14 @@ class Parser:
         kept: Any = good if reader.problems else slice(None)
         parsed = Parsed(
             keys[kept],
-            [bag[kept] for bag in bags],
+            [keys[kept] for keys, _ in bags],
             numbers[kept],
             None if labels is None else labels[kept],
             None if times is None else times[kept],
+            {
+                bag.name: int(is_cut[kept].sum())
+                for bag, (_, is_cut) in zip(schema.bag_columns, bags, strict=True)
+            },
         )
         bad = [describe_row(rows, row, *why) for row, why in sorted(reader.problems.items())]
         return parsed, good, bad

@@ -33,6 +33,7 @@ def _sources(encoding: Encoding) -> dict[str, list[Source]]:
         Source(
             input=column.name.lower(),
             function="standardise",
+            item=column.position,
             mean=column.mean,
             deviation=column.deviation,
             limit=MOST_DEVIATIONS if encoding.format_version > 1 else None,
@@ -47,7 +48,7 @@ def _sources(encoding: Encoding) -> dict[str, list[Source]]:
 
 
 def _raw_spec(source: Source, made: TensorSpec) -> TensorSpec:
-    width = DYNAMIC if source.function == "log_bag" else 1
+    width = DYNAMIC if source.function == "log_bag" else (source.item or 0) + 1
     return TensorSpec(
         name=source.input,
         dtype="float64" if source.function == "standardise" else "string",
@@ -70,10 +71,13 @@ def with_raw_columns(bundle: Bundle) -> Bundle:
         EncodedInput(name=spec.name, dtype=spec.dtype, shape=spec.shape, sources=sources[spec.name])
         for spec in manifest.inputs
     ]
+    # A vector has a source for each of its numbers, and the last of them gives its width.
+    inputs = {s.input: _raw_spec(s, each) for each in encoded for s in each.sources}
+    shared = {source.input for name in manifest.shared for source in sources[name]}
     changes: dict[str, object] = {
-        "inputs": [_raw_spec(source, each) for each in encoded for source in each.sources],
+        "inputs": list(inputs.values()),
         "encoded_inputs": encoded,
-        "shared": [source.input for name in manifest.shared for source in sources[name]],
+        "shared": [name for name in inputs if name in shared],
     }
     if items := manifest.items:
         changes["items"] = items.model_copy(update={"key": sources[items.key][0].input})

@@ -26,6 +26,7 @@ from hotrow.features.encoding.guess import (
     bag_separators,
     count_cells,
     guess_role,
+    vector_length,
 )
 from hotrow.features.encoding.schema import (
     LONGEST_BAG,
@@ -39,6 +40,7 @@ from hotrow.features.readers.criteo import DENSE_COLUMNS, ID_COLUMNS, has_criteo
 from hotrow.features.readers.log import Log
 from hotrow.features.readers.names import canonical_name, declared_type, natural_sort_key
 from hotrow.features.readers.numbers import decimal_mark
+from hotrow.features.readers.prices import split_price
 
 _SAMPLE_ROWS = 20_000
 _LABEL_RULE = re.compile(r"(.*?)\s*(?:(>=|==?|>|<=?)\s*(.*))?", re.DOTALL)
@@ -169,6 +171,14 @@ def _bag(column: str, choice: ColumnOverride, cells: Counter[str], number: int) 
     )
 
 
+def _vector(column: str, cells: Counter[str]) -> list[DenseColumn]:
+    separators = bag_separators(cells)
+    return [
+        DenseColumn(name=canonical_name(column), position=position, separators=separators)
+        for position in range(vector_length(column, cells, separators))
+    ]
+
+
 def _decide(log: Log, column: int, choice: ColumnOverride, cells: Counter[str]) -> Guess:
     name = log.columns[column]
     if choice.describes_a_bag and choice.role not in (None, "bag"):
@@ -177,14 +187,16 @@ def _decide(log: Log, column: int, choice: ColumnOverride, cells: Counter[str]) 
         return Guess(choice.role or "bag", "the schema says")
     if has_criteo_columns(log.header):
         return _criteo_role(canonical_name(name))
-    mark = log.read_options.decimal or decimal_mark(itertools.islice(cells, 500))
+    mark = log.read_options.decimal or decimal_mark(
+        split_price(cell)[0] for cell in itertools.islice(cells, 500)
+    )
     return guess_role(name, cells, mark)
 
 
 def _key_space(log: Log, column: int, role: Role, chosen: dict[int, ColumnOverride]) -> str:
     place = f"columns.{log.columns[column]}.keys_of"
     other = log.header.position(chosen[column].keys_of or "")
-    if role == "number":
+    if role in ("number", "vector"):
         raise HotrowError(f"{place} applies to ids and bags, but this is a column of numbers")
     further = chosen.get(other, ColumnOverride()).keys_of
     if further and log.header.position(further) != other:
@@ -201,6 +213,7 @@ def _described(log: Log, encoding: Encoding, time: str | None, others: dict[int,
     named |= {encoding.label.name: f"label, 1 where {rule}" if rule else "label"}
     named |= dict.fromkeys(encoding.id_columns, "id")
     named |= {column.name: "number" for column in encoding.dense_columns}
+    named |= {name: f"vector of {n} numbers" for name, n in encoding.vector_lengths.items()}
     for bag in encoding.bag_columns:
         named[bag.name] = f"bag of up to {bag.length} ids, split at {bag.separators!r}"
     roles = others | {log.header.position(name): role for name, role in named.items()}
@@ -229,6 +242,8 @@ def assign_roles(log: Log, choices: SchemaOverrides, key_type: KeyType = "int64"
             ids.append(name)
         elif guess.role == "number":
             numbers.append(DenseColumn(name=name))
+        elif guess.role == "vector":
+            numbers += _vector(log.columns[column], sample[column])
         elif guess.role == "bag":
             bags.append(_bag(log.columns[column], choice, sample[column], len(bags)))
         elif guess.why == IDENTIFIES_ROWS:
@@ -260,6 +275,7 @@ def keep_roles(log: Log, choices: SchemaOverrides, encoding: Encoding) -> Roles:
         )
     kept = {log.header.position(name): "id" for name in encoding.id_columns}
     kept |= {log.header.position(column.name): "number" for column in encoding.dense_columns}
+    kept |= {log.header.position(name): "vector" for name in encoding.vector_lengths}
     kept |= {log.header.position(bag.name): "bag" for bag in encoding.bag_columns}
     taken = {log.header.position(name) for name in (encoding.label.name, choices.time) if name}
     for name, choice in choices.columns.items():

@@ -1,5 +1,6 @@
 """The format of features.json. Its column names are in the form that `canonical_name` gives."""
 
+from collections import Counter
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -30,6 +31,10 @@ class DenseColumn(Document):
     deviation: Annotated[float, Field(gt=0)] = 1.0
     missing: float | None = None
     """The model's input for a missing number. Version 1 has none, and encodes it as zero is."""
+    position: Annotated[int, Field(ge=0, lt=LONGEST_BAG)] | None = None
+    """If the log's column holds vectors, which of their numbers this is. Each has an entry."""
+    separators: Separators | None = None
+    """What joins the numbers of a vector."""
 
     @property
     def missing_input(self) -> float:
@@ -66,7 +71,12 @@ class Schema(Document):
     @property
     def feature_names(self) -> list[str]:
         bags, numbers = (c.name for c in self.bag_columns), (c.name for c in self.dense_columns)
-        return [*self.id_columns, *bags, *numbers]
+        return [*self.id_columns, *bags, *dict.fromkeys(numbers)]
+
+    @property
+    def vector_lengths(self) -> dict[str, int]:
+        columns = (column for column in self.dense_columns if column.position is not None)
+        return dict(Counter(column.name for column in columns))
 
     def key_space(self, column: str) -> str:
         return self.key_spaces.get(column, column)

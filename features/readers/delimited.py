@@ -35,6 +35,7 @@ class Records:
     """The line that each row starts on, from 0."""
     spans: Offsets
     """Each row's first byte and the one after its last."""
+    blank_rows: int
 
 
 @compiled
@@ -105,11 +106,11 @@ def _unescape(data: Bytes, opening: int, closing: int, text: Bytes) -> int:
 @compiled
 def _split(
     data: Bytes, separator: int, text: Bytes, starts: Offsets, ends: Offsets, facts: Offsets
-) -> int:
-    """Fill `starts`, `ends` and `facts`, and return the number of rows."""
+) -> tuple[int, int]:
+    """Fill `starts`, `ends` and `facts`, and return the numbers of rows and of blank rows."""
     # With unsigned positions, Numba omits the test for a negative index from the inner loop.
     size, at, one = np.uint64(len(data)), np.uint64(0), np.uint64(1)
-    row = line = 0
+    row = line = blank = 0
     while at < size:
         facts[row, _LINE], facts[row, _FIRST_BYTE] = line, at
         fields, filled, ended = 0, False, False
@@ -140,7 +141,9 @@ def _split(
             starts[row, fields:] = ends[row, fields:] = 0
             facts[row, _FIELDS], facts[row, _END_BYTE] = fields, at - one
             row += 1
-    return row
+        else:
+            blank += 1
+    return row, blank
 
 
 def split(chunk: bytes, separator: str, columns: int) -> Records:
@@ -149,6 +152,7 @@ def split(chunk: bytes, separator: str, columns: int) -> Records:
     text, most = data.copy(), count_lines(data)
     starts, ends = np.empty((2, most, columns), np.int32)
     facts: NDArray[np.int32] = np.empty((most, 4), np.int32)
-    rows = _split(data, ord(separator), text, starts, ends, facts)
+    rows, blank = _split(data, ord(separator), text, starts, ends, facts)
     cells = Cells(readonly_bytes(text), starts[:rows], ends[:rows])
-    return Records(cells, facts[:rows, _FIELDS], facts[:rows, _LINE], facts[:rows, _FIRST_BYTE:])
+    facts = facts[:rows]
+    return Records(cells, facts[:, _FIELDS], facts[:, _LINE], facts[:, _FIRST_BYTE:], blank)

@@ -106,5 +106,8 @@ class JoinedRows(Rows):
     def text(self, row: int) -> str:
         return self.own.text(row)
 
+    def blank_rows(self) -> int:
+        return self.own.blank_rows()
+
     def ragged(self) -> dict[int, str]:
         return self._matches[1] | self.own.ragged()

@@ -1,4 +1,4 @@
-"""Parses numbers, labels and times.
+"""Parses numbers and labels.
 
 A compiled loop reads the plain numbers, and leaves every other spelling to Python.
 """
@@ -7,7 +7,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from typing import Literal
 
 import numpy as np
@@ -22,7 +21,7 @@ DecimalMark = Literal[".", ","] | None
 MISSING_WORDS = frozenset(
     ["", "na", "n/a", "nan", "null", "none", "nil", "\\n", "#n/a", "<na>", "(null)", "-", "?"]
 )
-_TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 AMBIGUOUS_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 """Matches a number such as 2.382, whose mark may be a decimal or a thousands separator."""
 _NAME_THE_MARK = "pass --decimal point or --decimal comma to name the file's decimal mark"
@@ -78,8 +77,8 @@ def read_number(text: str, mark: DecimalMark) -> float:
     text = _tidy(text)
     if text in MISSING_WORDS:
         return math.nan
-    if text in _TRUTH_WORDS:
-        return _TRUTH_WORDS[text]
+    if text in TRUTH_WORDS:
+        return TRUTH_WORDS[text]
     if not (readings := _readings(text)):
         raise ValueError("expected a number")
     if mark is None and len(set(readings.values())) > 1:
@@ -90,19 +89,6 @@ def read_number(text: str, mark: DecimalMark) -> float:
     if math.isinf(value):
         raise ValueError("expected a finite number")
     return value
-
-
-def read_time(text: str, mark: DecimalMark) -> float:
-    """A number stays as it is, and a date becomes Unix time. A date without a zone is in UTC."""
-    if looks_like_a_number(text) or _tidy(text) in MISSING_WORDS:
-        return read_number(text, mark)
-    try:
-        moment = datetime.fromisoformat(text.strip().removesuffix(" UTC").replace("/", "-"))
-    except ValueError:
-        raise ValueError(
-            "expected a number, or a date with the year first, such as 2024-03-01 12:30:00"
-        ) from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 @compiled

@@ -1,11 +1,13 @@
 """Holds a chunk of a log's rows, before any column has been given a role."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hotrow.features.readers.cells import Cells, as_strings
 from hotrow.features.readers.delimited import Records
@@ -47,8 +49,20 @@ class Rows(ABC):
         return 0
 
     def ragged(self) -> dict[int, str]:
-        """Describe each row that has too few or too many cells, or that cannot be joined."""
+        """Describe each row that has too few or too many cells, is a header or cannot be joined."""
         return {}
+
+    def blank_rows(self) -> int:
+        """Count the blank rows that the file has among these, which are not rows here."""
+        return 0
+
+    def exact(self, column: int) -> pa.Array:
+        """Return the column in its own type. Text that is not UTF-8 stays bytes."""
+        values = self.array(column)
+        if pa.types.is_binary(values.type) and (self.origin(column) or self.typed(column) is None):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return values.cast(pa.string())
+        return values
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,26 @@ class TextRows(Rows):
         return {
             row: f"found {fields[row]} fields, expected {expected}"
             for row in np.flatnonzero(fields != expected).tolist()
-        }
+        } | dict.fromkeys(self._repeated_headers(), "this line repeats the header; remove it")
+
+    def blank_rows(self) -> int:
+        return self.records.blank_rows
+
+    def _repeated_headers(self) -> list[int]:
+        """Files joined end to end have these. In a log of only ids, one would pass for a row."""
+        names = self.header.names
+        longest = max(names, key=len)
+        is_distinctive = len(names) > 1 and not all(name.isdecimal() for name in names)
+        if not is_distinctive or longest.encode() not in self.chunk:
+            return []
+        rows = np.arange(len(self))
+        for column in sorted(range(len(names)), key=lambda column: -len(names[column])):
+            cells = as_strings(self.records.cells.binary((rows, column)))
+            trimmed = pc.utf8_trim(cells, ' \t\r"\ufeff')
+            rows = rows[pc.equal(trimmed, names[column]).to_numpy(zero_copy_only=False)]
+            if not len(rows):
+                break
+        return list(rows.tolist())
 
 
 @dataclass(frozen=True)

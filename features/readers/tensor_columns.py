@@ -1,5 +1,6 @@
 """Reads Parquet columns that hold a model's inputs as they are: numbers, or lists of numbers."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
 from hotrow.common.errors import HotrowError
+from hotrow.features.readers.files import find_files
 from hotrow.features.readers.parquet_file import ParquetFile
 from hotrow.features.readers.typed import as_array, is_list, is_numeric
 
@@ -25,19 +27,17 @@ def _without_ones(shape: Sequence[int]) -> list[int]:
 
 def _is_changed(values: NDArray[Any], converted: NDArray[Any]) -> NDArray[np.bool_]:
     """As in a request, a float may be rounded to a narrower one, and a uint64 keeps its bits."""
-    changed: NDArray[np.bool_]
-    if converted.dtype == np.float64 and values.dtype.kind == "f":
-        # It is stored as a sum of float32 values, so it must lie within their range.
-        changed = ~np.isfinite(converted.astype(np.float32))
-        return changed | (np.ldexp(converted, _FINEST_FLOAT32_BIT) % 1 != 0)
     if converted.dtype.kind == values.dtype.kind == "f":
-        return ~np.isfinite(converted)
+        changed = ~np.isfinite(converted.astype(np.float32))
+        if converted.dtype == np.float64:  # It is stored as a sum of float32 values.
+            changed |= np.ldexp(converted, _FINEST_FLOAT32_BIT) % 1 != 0
+        return np.asarray(changed)
     changed = converted.astype(values.dtype) != values
     if values.dtype.kind == "f":  # Beyond this, it may be an id that was rounded when it was saved.
         changed |= np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    if (values.dtype, converted.dtype) != (np.uint64, np.int64):
+    if (values.dtype.name, converted.dtype.name) != ("uint64", "int64"):
         changed |= (converted < 0) != (values < 0)
-    return changed
+    return np.asarray(changed)
 
 
 class _Cells:
@@ -101,28 +101,34 @@ class _Cells:
         return converted.reshape(self._rows, *spec.shape)
 
 
+def _read_cells(file: ParquetFile, names: Sequence[str]) -> Iterator[list[_Cells]]:
+    present = file.header.names
+    if lacking := [name for name in names if name not in present]:
+        raise HotrowError(
+            f"{file.path}: found no column {lacking[0]}; it has {', '.join(present[:50])}"
+        )
+    columns, rows_done = {name: present.index(name) for name in names}, 0
+    for chunk in file.chunks(columns.values()):
+        if len(rows := chunk.load()):
+            yield [
+                _Cells(f"{file.path}: column {name}", rows.array(column), rows_done + 1)
+                for name, column in columns.items()
+            ]
+        rows_done += len(rows)
+
+
 class TensorColumns:
-    """A Parquet file whose columns are named exactly like a model's inputs."""
+    """A Parquet file, or a folder of them, whose columns have the names of a model's inputs."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._file = path, ParquetFile(path)
-        self.names = self._file.header.names
+        self.path, self._files = path, [ParquetFile(file) for file in find_files(path)]
+        self.names = self._files[0].header.names
 
     def _chunks(self, names: Sequence[str]) -> Iterator[list[_Cells]]:
-        if lacking := [name for name in names if name not in self.names]:
-            raise HotrowError(
-                f"{self.path}: found no column {lacking[0]}; it has {', '.join(self.names[:50])}"
-            )
-        columns, rows_done = {name: self.names.index(name) for name in names}, 0
-        for chunk in self._file.chunks(columns.values()):
-            if len(rows := chunk.load()):
-                yield [
-                    _Cells(f"{self.path}: column {name}", rows.array(column), rows_done + 1)
-                    for name, column in columns.items()
-                ]
-            rows_done += len(rows)
-        if not rows_done:
+        chunks = itertools.chain.from_iterable(_read_cells(file, names) for file in self._files)
+        if (first := next(chunks, None)) is None:
             raise HotrowError(f"{self.path}: found no rows")
+        return itertools.chain([first], chunks)
 
     def with_sizes(self, spec: TensorSpec) -> TensorSpec:
         """Give the free axes of `spec`, which describes one cell, the sizes of the first cell."""

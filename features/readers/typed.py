@@ -1,6 +1,6 @@
 """Converts typed columns, from Parquet or from memory, to the text that a CSV file would have."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,3 +68,12 @@ def id_text(values: pa.Array) -> pa.Array:
     if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
         return pa.array([v if v is None else str(v) for v in values.to_pylist()], pa.string())
     return values.cast(pa.string())
+
+
+def in_one_type(parts: Sequence[pa.Array]) -> list[pa.Array]:
+    """Parts of a column from different files keep their type if they share it, or become text."""
+    if len({part.type for part in parts}) == 1:
+        return list(parts)
+    texts = [id_text(part) for part in parts]
+    has_bytes = any(pa.types.is_binary(text.type) for text in texts)
+    return [text.cast(pa.binary()) for text in texts] if has_bytes else texts

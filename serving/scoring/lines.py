@@ -1,6 +1,6 @@
-"""Formats scores as lines of CSV."""
+"""Formats scores as lines of CSV, or as a part of a Parquet file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from hotrow.bundle.signature import Arrays
 from hotrow.common.csv_text import csv_cells
 from hotrow.common.errors import HotrowError
+from hotrow.serving.scoring.parquet_output import as_stream
 
 SCORE = "score"
 
 
 class Lines(NamedTuple):
     columns: list[str]
-    text: pa.Buffer
+    data: pa.Buffer
     rows: int
     scores: NDArray[Any]
     """The first output column, for the readable rows only."""
@@ -35,22 +36,31 @@ def _output_columns(outputs: Arrays, renames: bool) -> dict[str, NDArray[Any]]:
     if len({len(column) for column in columns.values()}) > 1:
         raise HotrowError(
             f"the outputs {list(outputs)} have different numbers of rows, so they cannot be "
-            "written to one CSV file"
+            "written to one file"
         )
     return columns
 
 
-def _cells(values: NDArray[Any], good: NDArray[np.bool_]) -> pa.Array:
+def _spread(values: NDArray[Any], good: NDArray[np.bool_]) -> pa.Array:
+    """Give the rows that are not `good` a null."""
     if len(values) != good.sum():
         raise HotrowError(f"the model gave {len(values)} rows of scores for {good.sum()} rows")
-    if values.dtype.hasobject:
-        texts = np.full(len(good), "", object)
-        texts[good] = values
-        return pc.replace_substring_regex(csv_cells(pa.array(texts, pa.string())), "^$", '""')
     spread = np.zeros(len(good), np.float32 if values.dtype == np.float16 else values.dtype)
     spread[good] = values
-    # An empty score is quoted, because CSV readers skip a blank line.
-    return pa.array(spread, mask=~good).cast(pa.string()).fill_null('""')
+    return pa.array(spread, pa.string() if values.dtype.hasobject else None, mask=~good)
+
+
+def _score_cells(scores: pa.Array) -> pa.Array:
+    """An empty score is quoted, because CSV readers skip a blank line."""
+    if pa.types.is_string(scores.type):
+        return pc.replace_substring_regex(csv_cells(scores), "^$", '""')
+    return scores.cast(pa.string()).fill_null('""')
+
+
+def _as_csv(scores: list[pa.Array], kept: Iterable[pa.Array]) -> pa.Buffer:
+    rows = pc.binary_join_element_wise(*map(_score_cells, scores), *map(csv_cells, kept), ",")
+    rows = pc.binary_join_element_wise(rows, "", "\n")  # This ends each row with a line break.
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "")[0].as_buffer()
 
 
 def as_lines(
@@ -58,15 +68,17 @@ def as_lines(
     good: NDArray[np.bool_] | None,
     kept: Mapping[str, pa.Array],
     renames: bool = True,
+    *,
+    parquet: bool = False,
 ) -> Lines:
     """Rows that are not `good` get empty scores. The `kept` columns follow the scores."""
     columns = _output_columns(outputs, renames)
     first = next(iter(columns.values()))
     good = np.ones(len(first), bool) if good is None else good
-    cells = [_cells(values, good) for values in columns.values()]
-    cells += [csv_cells(column) for column in kept.values()]
-    rows = pc.binary_join_element_wise(*cells, ",")
-    rows = pc.binary_join_element_wise(rows, "", "\n")  # This ends each row with a line break.
-    text = pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "")[0].as_buffer()
+    scores = [_spread(values, good) for values in columns.values()]
     names = [*columns, *(f"input_{name}" if name in columns else name for name in kept)]
-    return Lines(names, text, len(rows), first)
+    if parquet:
+        data = as_stream(pa.table([*scores, *kept.values()], names))
+    else:
+        data = _as_csv(scores, kept.values())
+    return Lines(names, data, len(good), first)

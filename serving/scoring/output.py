@@ -10,9 +10,14 @@ import fcntl
 import logging
 import os
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, ClassVar, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
 
 from hotrow.common.csv_text import csv_line
 from hotrow.common.document import Document
@@ -20,7 +25,8 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import ScoreHistogram
 from hotrow.features.readers.bad_rows import BAD_ROWS_HEADER, as_csv, remove_stale_bad_rows
 from hotrow.serving.scoring.blocks import Block
-from hotrow.serving.scoring.lines import SCORE, Lines
+from hotrow.serving.scoring.lines import SCORE, Lines, as_lines
+from hotrow.serving.scoring.parquet_output import is_parquet, write_parquet
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +58,8 @@ class Checkpoint(Document):
     score_bytes: int
     bad_row_bytes: int
     tally: str
+    blank_rows: int = 0
+    cut_bags: dict[str, int] = Field(default_factory=dict)
 
 
 def _beside(out: Path, suffix: str) -> Path:
@@ -90,7 +98,9 @@ class PartialOutput:
             self._scores.close()
             raise HotrowError(f"{out}: another `hotrow score` is writing it") from None
         self._bad = _beside(self._out, _BAD_ROWS).open("ab")
-        self.position = self.rows = self.bad_rows = 0
+        self.is_parquet = is_parquet(out)
+        self.position = self.rows = self.bad_rows = self.blank_rows = 0
+        self.cut_bags = Counter[str]()
         self.tally = ScoreHistogram()
         self._saved_at = time.monotonic()
         try:
@@ -112,13 +122,16 @@ class PartialOutput:
                 Path(file.name).unlink(missing_ok=True)
 
     def append(self, lines: Lines, block: Block | None = None) -> None:
-        if self._scores.tell() == 0:
+        if self._scores.tell() == 0 and not self.is_parquet:
             self._scores.write(csv_line(lines.columns))
-        self._scores.write(lines.text)
+        self._scores.write(lines.data)
         self.rows += lines.rows
         if block is None:
             return
         self.position = block.batches[-1].position
+        for batch in block.batches:
+            self.blank_rows += batch.blank_rows
+            self.cut_bags += Counter(batch.parsed.cut_bags)
         if block.bad:
             if self.bad_rows == 0:
                 self._bad.write(BAD_ROWS_HEADER)
@@ -131,13 +144,17 @@ class PartialOutput:
     def finish(self, kept: list[str]) -> None:
         """Move the files into place. `kept` gives the header of an output that has no rows."""
         if self._scores.tell() == 0:
-            self._scores.write(csv_line([SCORE, *kept]))
+            scores, texts = {SCORE: np.empty(0, np.float32)}, pa.array([], pa.string())
+            self.append(as_lines(scores, None, dict.fromkeys(kept, texts), parquet=self.is_parquet))
         _sync(self._scores)
+        if self.is_parquet:  # This comes first, so that a run that fails here can be resumed.
+            write_parquet(Path(self._scores.name), self._out)
         if _sync(self._bad) > 0:
             Path(self._bad.name).replace(bad_rows_path(self._out))
         else:
             remove_stale_bad_rows(bad_rows_path(self._out))
-        Path(self._scores.name).replace(self._out)
+        if not self.is_parquet:
+            Path(self._scores.name).replace(self._out)
         self._checkpoint.unlink(missing_ok=True)
 
     def _usable_checkpoint(self) -> Checkpoint | None:
@@ -179,6 +196,7 @@ class PartialOutput:
             file.seek(size)
         if saved:
             self.position, self.rows, self.bad_rows = saved.position, saved.rows, saved.bad_rows
+            self.blank_rows, self.cut_bags = saved.blank_rows, Counter(saved.cut_bags)
             self.tally = ScoreHistogram.from_bytes(base64.b64decode(saved.tally))
             logger.info(f"resuming after {self.rows:,} rows")
 
@@ -193,5 +211,7 @@ class PartialOutput:
             score_bytes=_sync(self._scores),
             bad_row_bytes=_sync(self._bad),
             tally=base64.b64encode(self.tally.to_bytes()).decode(),
+            blank_rows=self.blank_rows,
+            cut_bags=dict(self.cut_bags),
         ).write(self._checkpoint)
         self._saved_at = time.monotonic()

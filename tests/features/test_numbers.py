@@ -1,4 +1,5 @@
 import math
+from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrow.features.readers.cells import Cells
-from hotrow.features.readers.numbers import decimal_mark, read_number, read_numbers, read_time
+from hotrow.features.readers.numbers import decimal_mark, read_number, read_numbers
+from hotrow.features.readers.times import read_time
 
 
 def read(texts, mark, *how):
@@ -79,3 +81,27 @@ def test_times():
     texts = ["1709296200", "2024-03-01 12:30", "2024-03-01T18:00:00+05:30", "2024/03/01 12:30"]
     assert read(texts, None, read_time) == ([1709296200] * 4, {})
     assert "year first" in read(["01/03/2024"], None, read_time)[1][0, 0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%d %b %Y %H:%M",
+        "%B %d, %Y %I:%M %p",
+        "%b. %-d %Y at %-I:%M:%S%p",
+        "%d-%b-%y %H:%M",
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%Y-%b-%d %H:%M",
+        "%d/%b/%Y:%H:%M:%S +0000",
+    ],
+)
+def test_dates_with_the_months_name(form):
+    seconds = (np.random.default_rng(0).integers(40_000_000, size=300) * 60).tolist()
+    texts = [datetime.fromtimestamp(each, UTC).strftime(form) for each in seconds]
+    assert [read_time(text, None) for text in texts] == seconds
+
+
+@pytest.mark.parametrize("text", ["31 Feb 2024", "1 Mars 2024", "1 Mar 2024 9:00 EST", "Mar 2024"])
+def test_dates_that_cannot_be_read(text):
+    with pytest.raises(ValueError, match="the month's name"):
+        read_time(text, None)

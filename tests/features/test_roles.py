@@ -6,7 +6,8 @@ import pyarrow.parquet as parquet
 import pytest
 
 from hotrow import HotrowError
-from hotrow.features.encoding.encoder import KEY_INPUT
+from hotrow.features.encoding.batches import read_batches
+from hotrow.features.encoding.encoder import KEY_INPUT, signed_log
 from hotrow.features.encoding.guess import guess_role
 from hotrow.features.encoding.keys import keys_of
 from hotrow.features.encoding.roles import SchemaOverrides, assign_roles, keep_roles
@@ -35,6 +36,19 @@ LOG = shop_log(200) | {"user_id": [f"u{n % 9}" for n in range(200)]}
         ("x", RANDOM.choice(["[1, 2]", "[]"], 500), "bag"),
         ("x", [f"{n} {n * 7 + 1000}" for n in range(500)], "bag"),
         ("x", RANDOM.choice(["War Drama", "Drama", "War", "Drama War"], 500), "bag"),
+        ("x", RANDOM.choice(["a^b", "c", "b^d"], 500), "bag"),
+        ("brand", RANDOM.integers(1, 460_000, 80), "id"),
+        ("cate_2", RANDOM.integers(1, 460_000, 500), "id"),
+        ("avg_by_brand", RANDOM.integers(1, 460_000, 500), "number"),
+        ("x", [f"{n / 8} {n % 3}" for n in range(500)], "vector"),
+        ("of_item", [f"[{n / 8}, -1e-05]" for n in range(500)], "vector"),
+        ("x", RANDOM.choice(["[1.0, 2.0]", "[3.0]"], 500), "bag"),
+        ("x", RANDOM.choice(["$5", "$7.50"], 500), "number"),
+        ("x", RANDOM.choice(["$", "$$"], 500), "id"),
+        ("x", RANDOM.choice(["1 Mar 2024", "March 9, 2024 1:05 PM"], 500), "ignore"),
+        ("x", RANDOM.choice(["May", "June"], 500), "id"),
+        ("day", 45_352 + RANDOM.random(500), "ignore"),
+        ("salary", 45_352 + RANDOM.random(500), "number"),
         ("x", range(500), "ignore"),
         ("id", [10**19 + n**3 for n in range(500)], "ignore"),
         ("x", ["2024-03-01 10:00"] * 9, "ignore"),
@@ -112,13 +126,101 @@ def test_choices_that_cannot_be_met(tmp_path, toml, cause):
         roles_of(write_csv(tmp_path / "log.csv", LOG), toml)
 
 
-@pytest.mark.parametrize("form", ["${:,.2f}", "{:.1f} kg", "{:.0f}%"])
+@pytest.mark.parametrize("form", ["{:.1f} kg", "{:.0f}%"])
 def test_amounts_with_a_unit_are_not_taken_for_ids(tmp_path, form):
     prices = [form.format(100 * price) for price in LOG["price"]]
     path = write_csv(tmp_path / "log.csv", LOG | {"price": prices})
     with pytest.raises(HotrowError, match="column price has numbers with a unit"):
         roles_of(path)
     assert "PRICE" in roles_of(path, 'label = "bought"\ncolumns.price = "id"')[0].id_columns
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda n: f"{'-' * (n < 0)}${abs(n):,.2f}",
+        lambda n: f"(US$ {-n:.2f})" if n < 0 else f"US$ {n:.2f}",
+        lambda n: f"{n:.2f}\xa0€".replace(".", ","),
+        lambda n: f"EUR {n:.2f}" if n > 500 else f"{n:.2f}",
+    ],
+)
+def test_prices_are_read_as_their_amounts(tmp_path, spell):
+    amounts = [round(100 * price - 300.25, 2) for price in LOG["price"]]
+    expected = roles_of(write_csv(tmp_path / "plain.csv", LOG | {"price": amounts}))
+    prices = list(map(spell, amounts))
+    np.testing.assert_equal(
+        roles_of(write_csv(tmp_path / "a.csv", LOG | {"price": prices})), expected
+    )
+    for row, cause in (
+        (0, "column price has amounts in .* and £"),
+        (199, "price: found '£5', expected an amount in"),
+    ):
+        mixed = [*prices[:row], "£5", *prices[row + 1 :]]
+        with pytest.raises(HotrowError, match=cause):
+            roles_of(write_csv(tmp_path / "mixed.csv", LOG | {"price": mixed}))
+
+
+def test_a_list_of_fractions_is_a_vector(tmp_path):
+    vectors = RANDOM.normal(size=(200, 3)).round(4)
+    lists = [None, *vectors[1:].tolist()]
+    parquet.write_table(pa.table(LOG | {"look": lists}), tmp_path / "log.parquet")
+    joined = [[str(number) for number in each or ()] for each in lists]
+    vectors[0] = 0
+    for path in tmp_path / "log.parquet", write_csv(tmp_path / "log.csv", LOG | {"look": joined}):
+        encoding, inputs, _ = roles_of(path)
+        assert (encoding.feature_names[-2:], encoding.vector_lengths) == (
+            ["LOOK", "PRICE"],
+            {"LOOK": 3},
+        )
+        expected = signed_log(np.column_stack([vectors, LOG["price"]]))
+        np.testing.assert_allclose(inputs["numerical_features"], expected, atol=1e-6)
+    for last in ["0.5"] * 2, ["0.5"] * 4:
+        with pytest.raises(HotrowError, match=r"line 201, column look: .* a vector of 3 numbers"):
+            roles_of(write_csv(path, LOG | {"look": [*joined[:-1], last]}))
+    with pytest.raises(HotrowError, match="column look has lists of 2 to 3 numbers"):
+        roles_of(write_csv(path, LOG | {"look": [v[: 2 + n % 2] for n, v in enumerate(joined)]}))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["bought", "101", "121", "3"], ["bought", "1", "2", "user"], ["0", "1", "2", "3"]],
+)
+@pytest.mark.parametrize("title", ["", "Clicks in 2024,,,\n"])
+def test_names_that_are_numbers(tmp_path, names, title):
+    rows = [f"{n % 2},{n % 3},u{n % 7},i{n % 5}\n" for n in range(60)]
+    (path := tmp_path / "log.csv").write_text(title + ",".join(names) + "\n" + "".join(rows))
+    assert Log.open(path).columns == names
+    assert roles_of(path, f'label = "{names[0]}"')[2].tolist() == [0, 1] * 30
+
+
+@pytest.mark.parametrize("row", ["{0},{1},{2}", "{0},u{1},i{2},s{1}{2}", "u{1},i{2},x{2},true"])
+def test_a_missing_header_is_named(tmp_path, row):
+    text = "".join(row.format(n % 2, n * 7919, n + 100) + "\n" for n in range(60))
+    (path := tmp_path / "log.csv").write_text(text)
+    with pytest.raises(HotrowError, match=r"line 1: .* the header is missing"):
+        Log.open(path)
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_a_repeated_header_is_named(tmp_path, start):
+    whole = write_csv(tmp_path / "log.csv", LOG)
+    encoding, *_ = roles_of(whole)
+    whole.write_text(whole.read_text() + start + whole.read_text())
+    with pytest.raises(HotrowError, match="line 202: this line repeats the header"):
+        read_whole(whole, encoding)
+
+
+def test_dates_that_are_partly_a_spreadsheets_numbers_are_refused(tmp_path):
+    encoding, *_ = roles_of(write_csv(tmp_path / "log.csv", LOG))
+
+    def times(cells):
+        log = Log.open(write_csv(tmp_path / "log.csv", LOG | {"ts": cells * 100}))
+        (batch,) = read_batches(log, encoding, time_column="ts")
+        return batch.parsed.times[:2].tolist()
+
+    assert times(["45352.5", "45353"]) == [45352.5, 45353]
+    with pytest.raises(HotrowError, match="column ts has both dates and a spreadsheet's numbers"):
+        times(["45352.5", "2 Mar 2024"])
 
 
 def test_a_side_file_adds_its_columns(tmp_path):

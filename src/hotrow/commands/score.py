@@ -32,7 +32,9 @@ def score(
             metavar="FILE", help="A log, a folder or glob of them, or an .npz of the inputs."
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="OUT.csv", help="The file to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="OUT.csv", help="The file to write: CSV, or OUT.parquet.")
+    ],
     url: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST:PORT", help="Score on a server. Repeat it to use several."),
@@ -119,4 +121,8 @@ def score(
     print(f"wrote {scored.rows - scored.bad_rows:,} scores to {out}{quality}")
     if scored.bad_rows:
         print(f"left {scored.bad_rows:,} bad rows unscored, and saved them to {bad_rows_path(out)}")
+    if scored.blank_rows:
+        print(f"skipped {scored.blank_rows:,} blank rows, which have no row in the output")
+    for column, count in scored.cut_bags.items():
+        print(f"cut {count:,} bags of {column} short, to the length that the model was trained on")
     print(*report.timing, sep="\n")

@@ -127,7 +127,7 @@ def test_a_server_takes_strings_and_raw_columns(tmp_path, fixtures):
 
         for change, cause in [
             ({"item": np.full((4, 1), "2.42E+05", object)}, "item, element 0: found '2.42E"),
-            ({"item": columns["item"][:2]}, "batch size|expected the same in each"),
+            ({"item": columns["item"][:2]}, "batch size|expected the same rows in each"),
         ]:
             with pytest.raises(urllib.error.HTTPError) as refusal:
                 post(address, name, columns | change)
@@ -230,3 +230,17 @@ def test_every_id_gets_the_key_that_training_gives_it(encode):
     for text in damaged:
         with pytest.raises(hotrow.HotrowError, match="expected an id"):
             native([text])
+
+
+def test_a_vector_is_one_raw_input(tmp_path, fixtures):
+    """Only the encoder runs here, so the graph need not take the wider input."""
+    folder = shutil.copytree(fixtures / "trained_v2", tmp_path / "trained")
+    features = json.loads((folder / "features.json").read_text())
+    features["dense_columns"] += [{"name": "LOOK", "mean": n, "position": n} for n in range(3)]
+    (folder / "features.json").write_text(json.dumps(features))
+    bundle, rows = Bundle.open(folder), ROWS | {"look": weights(4, 3).astype(float).tolist()}
+    raw = with_raw_columns(bundle)
+    assert {spec.name: spec.shape for spec in raw.manifest.inputs}["look"] == [-1, 3]
+    found = after_encoding(raw, dict)(raw.manifest.conform(rows | as_columns(ROWS)))
+    expected = encoding_of(bundle).encode(rows)["numerical_features"]
+    np.testing.assert_allclose(found["numerical_features"], expected, rtol=1e-6)

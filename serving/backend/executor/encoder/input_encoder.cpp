@@ -45,9 +45,9 @@ InputEncoder::InputEncoder(const nlohmann::json& description)
       const bool has_type = source.function == Function::kStandardise
                                 ? type == DataType::kFloat32
                                 : type == DataType::kInt64 || type == DataType::kInt32;
-      const bool is_sound_bag = sources_[i].size() == 1 && graph_inputs_[i].shape.size() == 2 &&
-                                graph_inputs_[i].shape[1] > 0 &&
-                                raw_inputs_[source.input].shape.size() == 2;
+      const bool is_sound_bag =
+          sources_[i].size() == 1 && source.width == 1 && graph_inputs_[i].shape.size() == 2 &&
+          graph_inputs_[i].shape[1] > 0 && raw_inputs_[source.input].shape.size() == 2;
       if (has_type && (source.function != Function::kLogBag || is_sound_bag)) continue;
       fail("the encoded input ", graph_inputs_[i].name, " does not fit its sources");
     }
@@ -66,10 +66,17 @@ InputEncoder::Source InputEncoder::parse_source(const nlohmann::json& source) co
       {"copy", Function::kCopy},       {"farmhash", Function::kFarmhash},
       {"siphash", Function::kSiphash}, {"log_id", Function::kLogId},
       {"log_bag", Function::kLogBag},  {"standardise", Function::kStandardise}};
-  return {raw_position(source.at("input")),
+  const size_t input = raw_position(source.at("input"));
+  const Shape& shape = raw_inputs_[input].shape;
+  const int64_t item = source.value("item", int64_t{0});
+  const int64_t width = source.contains("item") && !shape.empty() ? shape.back() : 1;
+  if (item < 0 || item >= width) fail("input ", raw_inputs_[input].name, " has no item ", item);
+  return {input,
           functions.at(source.at("function")),
           source.value("salt", std::array<uint64_t, 2>{}),
           source.value("seed", uint64_t{0}),
+          static_cast<size_t>(item),
+          static_cast<size_t>(width),
           source.value("mean", 0.0),
           source.value("deviation", 1.0),
           source.value("limit", HUGE_VAL),
@@ -82,12 +89,17 @@ Shape InputEncoder::encoded_shape(size_t graph_input, const Request& raw) const 
   const std::vector<Source>& sources = sources_[graph_input];
   const Shape& declared = graph_inputs_[graph_input].shape;
   const std::string& first = raw_inputs_[sources[0].input].name;
-  Shape shape = raw[sources[0].input].shape;
+  const auto shape_of = [&](const Source& source) {
+    Shape shape = raw[source.input].shape;
+    if (source.width > 1) shape.back() = 1;
+    return shape;
+  };
+  Shape shape = shape_of(sources[0]);
   for (const Source& source : sources) {
-    if (raw[source.input].shape == shape) continue;
-    fail("inputs: found shape ", describe(shape), " in ", first, " and ",
+    if (shape_of(source) == shape) continue;
+    fail("inputs: found shape ", describe(raw[sources[0].input].shape), " in ", first, " and ",
          describe(raw[source.input].shape), " in ", raw_inputs_[source.input].name,
-         ", expected the same in each");
+         ", expected the same rows in each");
   }
   if (sources[0].function == Function::kLogBag) {
     // Otherwise a request without any data could claim any number of rows.
@@ -152,7 +164,7 @@ Request InputEncoder::encode(const Request& raw, Buffers& buffers) const {
     Input& input = encoded.emplace_back();
     input.shape = encoded_shape(i, raw);
     const DataType type = graph_inputs_[i].type;
-    const size_t count = values[first]->count(), item_size = size_of(type);
+    const size_t count = values[first]->count() / sources[0].width, item_size = size_of(type);
     const size_t size = count ? byte_count(type, input.shape) : 0;
     std::byte* const data = buffers.emplace_back(new std::byte[size]()).get();
     input.parts.push_back({data, size});
@@ -166,7 +178,8 @@ Request InputEncoder::encode(const Request& raw, Buffers& buffers) const {
           if (position % given >= length) continue;
           place = position / given * length + position % given;
         }
-        write(source, *values[source.input], position, type, data + place * item_size);
+        write(source, *values[source.input], position * source.width + source.item, type,
+              data + place * item_size);
       }
     }
   }

@@ -33,6 +33,8 @@ class InputEncoder {
     Function function;
     std::array<uint64_t, 2> salt;
     uint64_t seed;
+    // It reads every `width`th element of the input, starting at `item`.
+    size_t item, width;
     double mean, deviation, limit, missing;
   };
 
