@@ -8,12 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotrow.bundle.signature import DYNAMIC, Arrays, Signature
+from hotrow.bundle.signature import DYNAMIC, Arrays, Signature, count_rows
 from hotrow.common.errors import HotrowError
-
-
-def count_rows(rows: Arrays) -> int:
-    return len(next(iter(rows.values())))
 
 
 def conform_rows(signature: Signature, inputs: Arrays) -> Arrays:

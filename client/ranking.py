@@ -51,9 +51,13 @@ def _as_ids(values: Any) -> NDArray[Any]:
 
 
 def _as_input(spec: TensorSpec, values: Any) -> NDArray[Any]:
-    array = as_array(values, f"input {spec.name}", object if spec.dtype == "string" else None)
-    if array.dtype == object and spec.dtype != "string":  # A table's column may hold lists.
-        array = as_array(array.tolist(), f"input {spec.name}")
+    name, dtype = f"input {spec.name}", object if spec.dtype == "string" else None
+    array = as_array(values, name, dtype)
+    if array.dtype == object:  # A table's column may hold lists.
+        array = as_array(array.tolist(), name, dtype)
+    if spec.dtype == "string":  # A log's numeric ids are text to a model that takes raw columns.
+        texts = [str(item) if isinstance(item, Integral) else item for item in array.flat]
+        return np.fromiter(texts, object, array.size).reshape(array.shape)
     return array if array.size else array.astype(spec.numpy_dtype)  # An empty list has no type.
 
 

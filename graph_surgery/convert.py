@@ -117,7 +117,7 @@ def _move_table(table: FoundTable, model: str, table_id: int) -> TableEntry:
 
 def _add_catalogue(graph: gs.Graph, catalogue: Catalogue, model: str, table_id: int) -> TableEntry:
     items, rows = catalogue.items, len(catalogue.ids)
-    allow_unknown_ids(graph, items.key)
+    allow_unknown_ids(graph, {items.key, *(column.name for column in items.columns)})
     record = TableRecord(name=ITEM_TABLE, rows=rows, width=items.width, default_value=0.0)
     return TableEntry(record, [look_up_items(graph, items, model, table_id)])
 
@@ -207,7 +207,7 @@ def convert(
             write_manifest(
                 folder, name, signature, records, catalogue.items if catalogue else None, encoded
             )
-    notes = {record.name: [] for record in records} | {table.name: table.notes for table in found}
+    notes = {ITEM_TABLE: [], **{table.name: table.notes for table in found}}
     looked_up = catalogue.describe() if catalogue else ""
     return Conversion(
         records,

@@ -12,7 +12,6 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.features.encoding.batches import read_batches
 from hotrow.features.encoding.encoder import DENSE_INPUT, KEY_INPUT, Encoding, signed_log
-from hotrow.features.encoding.schema import DenseColumn
 from hotrow.features.encoding.sides import shared_side, split_sides
 from hotrow.features.readers.bad_rows import BadRow
 from hotrow.features.readers.log import Log
@@ -156,7 +155,7 @@ def fit_numbers(encoding: Encoding, rows: RecordRange) -> Encoding:
     learnable = (count > 0) & (count < len(rows))
     missing = np.where(learnable, ((lowest - mean) / deviation).clip(-3) - 1, 0)
     columns = [
-        DenseColumn(name=column.name, mean=m, deviation=d, missing=absent)
+        column.model_copy(update={"mean": m, "deviation": d, "missing": absent})
         for column, m, d, absent in zip(
             encoding.dense_columns, mean.tolist(), deviation.tolist(), missing.tolist(), strict=True
         )

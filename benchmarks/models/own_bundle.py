@@ -9,8 +9,8 @@ import numpy as np
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.timing import time_calls
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.shared_rows import conform_rows, count_rows, request_of
-from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.bundle.shared_rows import conform_rows, request_of
+from hotrow.bundle.signature import Arrays, count_rows, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import auc
 from hotrow.features.encoding.encoder import encoding_of

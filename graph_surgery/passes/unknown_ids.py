@@ -1,7 +1,8 @@
-"""Keeps an unknown item's id from failing a request in a table that stays in the graph.
+"""Keeps one item from failing a whole request in a table that stays in the graph.
 
-A lookup gives a row of zeros for an id that its table lacks, but a Gather fails. So each constant
-that the item's id indexes gets one more row, of zeros, and indices out of range are sent there.
+An item's id, or an id among its features, may be newer than the model. A lookup gives a row of
+zeros for an id that its table lacks, but a Gather fails. So each constant that such ids index gets
+one more row, of zeros, and indices out of range are sent there.
 """
 
 import numpy as np
@@ -53,17 +54,17 @@ def _add_row_of_zeros(graph: gs.Graph, node: gs.Node, axis: int) -> None:
     node.inputs = [add_node(graph, "Concat", [table, zeros], longer, axis=axis % len(shape)), safe]
 
 
-def allow_unknown_ids(graph: gs.Graph, key: str) -> None:
+def allow_unknown_ids(graph: gs.Graph, item_inputs: set[str]) -> None:
     for scope, node in all_nodes(graph, "Gather", "GatherND"):
         (table, indices), axis = node.inputs, _indexed_axis(node)
         has_sizes = table.shape and all(isinstance(size, int) for size in table.shape)
         if axis is None or not has_sizes or table.dtype is None:
             continue
-        if key not in _inputs_behind(indices) or _inputs_behind(table):
+        if not item_inputs & _inputs_behind(indices) or _inputs_behind(table):
             continue
         if graph.opset < 9:
             raise HotrowError(
-                f"--items: in opset {graph.opset}, an unknown {key} would fail in the table "
+                f"--items: in opset {graph.opset}, an unknown id would fail in the table "
                 f"{table.name}; move it with --min-rows 1, or export with opset 9 or later"
             )
         _add_row_of_zeros(scope, node, axis)

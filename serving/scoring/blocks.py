@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.features.encoding.batches import Batch
 from hotrow.features.readers.bad_rows import BadRow
+from hotrow.features.readers.typed import in_one_type
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Block:
 
     def kept(self) -> dict[str, pa.Array]:
         return {
-            name: pa.concat_arrays([batch.kept[name] for batch in self.batches])
+            name: pa.concat_arrays(in_one_type([batch.kept[name] for batch in self.batches]))
             for name in self.batches[0].kept
         }
 

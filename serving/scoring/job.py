@@ -1,5 +1,6 @@
 """The scoring pipeline. Reading, encoding, scoring and writing all overlap, in constant memory."""
 
+import functools
 import hashlib
 import os
 import time
@@ -52,10 +53,17 @@ class Scored:
     auc: float | None = None
     log_loss: float | None = None
     times: Times = field(default_factory=Times)
+    blank_rows: int = 0
+    cut_bags: dict[str, int] = field(default_factory=dict)
+    """For each column of bags, how many had more items than the model reads."""
 
 
 def _scored_in_order(
-    blocks: Iterable[Block], predict: Predict, in_flight: int, times: Times, renames: bool
+    blocks: Iterable[Block],
+    predict: Predict,
+    in_flight: int,
+    times: Times,
+    as_output: Callable[..., Lines],
 ) -> Iterator[tuple[Block, Lines]]:
     """Score up to `in_flight` blocks at once, and yield them in their original order."""
 
@@ -63,7 +71,7 @@ def _scored_in_order(
         started = time.monotonic()
         outputs = predict(block.inputs())
         predicted = time.monotonic()
-        lines = as_lines(outputs, block.good(), block.kept(), renames)
+        lines = as_output(outputs, block.good(), block.kept())
         return block, lines, predicted - started, time.monotonic() - predicted
 
     def oldest() -> tuple[Block, Lines]:
@@ -96,7 +104,7 @@ def _score_arrays(
         predicted = time.monotonic()
         if table_versions:
             table_versions.check_unchanged()
-        output.append(as_lines(outputs, None, {}))
+        output.append(as_lines(outputs, None, {}, parquet=output.is_parquet))
         output.finish([])
     ended = time.monotonic()
     times = Times(ended - started, read - started, 0, predicted - read, ended - predicted)
@@ -116,7 +124,7 @@ def score_file(
     allow_updates: bool = False,
     in_flight: int = 2,
 ) -> Scored:
-    """Write a CSV file with the scores, and the `keep` columns, which default to the row ids.
+    """Write CSV or Parquet with the scores, and the `keep` columns, which default to the row ids.
 
     With a `model_id`, an unfinished run can be resumed. That also needs either `table_versions`,
     to prove that the tables are unchanged, or `allow_updates`.
@@ -144,13 +152,20 @@ def score_file(
         resumed_rows, size, start = output.rows, log.size, output.position
         if isinstance(encoding, Encoding):
             batches = read_batches(
-                log, encoding, keep=kept, skip_bad_rows=skip_bad_rows, start=start, scale=scale
+                log,
+                encoding,
+                keep=kept,
+                keep_types=output.is_parquet,
+                skip_bad_rows=skip_bad_rows,
+                start=start,
+                scale=scale,
             )
             blocks = gather(batches, BLOCK_ROWS)
         else:  # A text takes far longer to score than a row of a log, so each batch is a block.
             blocks = gather(encoding.batches(log, kept, skip_bad_rows, start), 1)
         is_ranker = isinstance(encoding, Encoding)
-        for block, lines in _scored_in_order(blocks, predict, in_flight, times, is_ranker):
+        as_output = functools.partial(as_lines, renames=is_ranker, parquet=output.is_parquet)
+        for block, lines in _scored_in_order(blocks, predict, in_flight, times, as_output):
             if table_versions:
                 table_versions.check_unchanged()
             writing = time.monotonic()
@@ -160,4 +175,5 @@ def score_file(
         output.finish(kept)
     times.wall, tally = time.monotonic() - started, output.tally
     log_loss = tally.log_loss if tally.rows else None
-    return Scored(output.rows, resumed_rows, output.bad_rows, tally.auc, log_loss, times)
+    skipped = output.blank_rows, dict(output.cut_bags)
+    return Scored(output.rows, resumed_rows, output.bad_rows, tally.auc, log_loss, times, *skipped)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,7 @@ import numpy as np
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
-from hotrow.bundle.shared_rows import count_rows
-from hotrow.bundle.signature import Arrays, join_batches, split
+from hotrow.bundle.signature import Arrays, count_rows, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.serving.triton.repository.deployment import Deployment
@@ -37,6 +37,7 @@ from hotrow.serving.verify.comparison import compare
 logger = logging.getLogger(__name__)
 
 _WARM_UP_ROWS = 8192
+_CHECKING_CALLERS = 32
 # A request counts as queued until just after its reply, so a tight bound would refuse some callers.
 # A trial far over the budget must be measured too, so no request is refused for its wait either.
 _UNBOUNDED_QUEUE = {"max_queue": 1 << 20, "max_wait_ms": 1 << 30}
@@ -84,8 +85,10 @@ class _CheckedServer:
         return self._measure
 
     def _score_all(self) -> Arrays:
-        with Client(self._server.address.url) as client:
-            return join_batches(list(map(client.predict, self._calls)))
+        # One caller would wait out the queue delay for each of many small calls.
+        callers = _CHECKING_CALLERS if self._bundle.manifest.shared else 1
+        with Client(self._server.address.url) as client, ThreadPoolExecutor(callers) as pool:
+            return join_batches(list(pool.map(client.predict, self._calls)))
 
     def _measure(self, concurrency: int, seconds: float) -> Point:
         point, samples = self._load.measure(concurrency, seconds)

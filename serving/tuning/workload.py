@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.shared_rows import conform_rows, count_rows, request_of
-from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.bundle.shared_rows import conform_rows, request_of
+from hotrow.bundle.signature import Arrays, count_rows, join_batches
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of

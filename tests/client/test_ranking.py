@@ -32,7 +32,7 @@ from support.catalogues import (
     write_parquet,
 )
 from support.graphs import run_original, save_model, weights
-from support.serving import traffic
+from support.serving import scrape, traffic
 from support.waiting import eventually
 
 USER = {"user": 7, "history": [3, 1, 4, 159]}
@@ -76,6 +76,15 @@ def address(source, tmp_path_factory):
     scaled = "(int64[N] k, float s) => (float[N, 4] y) { rows = Gather(t, k) y = Div(rows, s) }"
     model = save_model(tmp_path_factory.mktemp("scalar"), scaled, t=weights(9, 4))
     folders.append(named_bundle(model, "scalar"))
+    text = """(int64[U] user, int64[U, C] item, float[U, C] price) => (float[U, C] y) {
+        liking = Gather(t, user) y = Mul(price, liking) }"""
+    model = save_model(tmp_path_factory.mktemp("grid"), text, t=weights(9, 1))
+    folders.append(named_bundle(model, "grid", {"item": np.arange(1000), "price": FEATURES["f0"]}))
+    text = """(int64[V] seen_values, int64[N] seen_lengths, int64[N] item) => (float[N] y) {
+        total = ReduceSum<keepdims = 0>(seen_values) each = Mul(seen_lengths, total)
+        real = Cast<to = 1>(each) weight = Gather(t, item) y = Mul(real, weight) }"""
+    model = save_model(tmp_path_factory.mktemp("jagged"), text, t=weights(9))
+    folders.append(named_bundle(model, "jagged"))
     options = ServeOptions(Address.unused(), drain_seconds=0)
     with serving([Bundle.open(folder) for folder in folders], options) as server:
         yield server.address
@@ -122,6 +131,35 @@ def test_candidates_may_bring_their_own_features(address, source):
             client.rank(USER, ids)
 
 
+def test_models_of_users_by_candidates_and_with_jagged_inputs_rank_too(address):
+    ids = [8, 2, 5]
+    with hotrow.Client(address.url, "grid") as client:
+        assert_ranks(client.rank({"user": 3}, ids), ids, FEATURES["f0"][ids] * weights(9, 1)[3])
+    with hotrow.Client(address.url, "jagged") as client:
+        assert_ranks(client.rank({"seen": [1, 4]}, ids), ids, weights(9)[ids] * 2 * 5 * 3)
+
+
+def test_a_model_trained_row_by_row_ranks_raw_values(server, fixtures):
+    names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+    frame = pd.read_csv(fixtures / "rows.tsv", sep="\t", names=names, dtype=str)
+    ids, user = frame["C3"].dropna().unique().tolist(), frame.iloc[0].drop("C3").to_dict()
+    with hotrow.Client(server.address.url, "fixture") as client:
+        expected = client.predict(pd.DataFrame({"C3": ids}).assign(**user))["output_1"][:, 0]
+        assert len(set(expected)) > 1
+        assert_ranks(client.rank(user, ids), ids, expected)
+        assert_ranks(asyncio.run(client.rank_async(user, {"C3": ids})), ids, expected)
+
+
+def test_unknown_items_are_counted(client, address):
+    def counted():
+        samples = [s for s in scrape(address) if s.name == "hotrow_unknown_items_total"]
+        return sum(sample.value for sample in samples if sample.labels["model"] == "ranker")
+
+    before = counted()
+    client.rank(USER, [1, ITEMS, 2, -5, 2**50])
+    assert eventually(lambda: counted() - before) == 3
+
+
 def test_ties_keep_their_order_and_unknown_items_come_last(client):
     ids = [2**40, 5, 350, 9, 7, -(2**63), 200]
 
@@ -158,14 +196,14 @@ def test_a_bad_call_names_its_cause(client, shared, candidates, options, message
 
 
 def test_500_candidates_with_20_features_take_at_most_8_kb(address, monkeypatch):
-    sizes, infer_message = [], http.infer_message
+    sizes, send = [], http.HttpConnection._send
 
-    def measured(*arguments):
-        message = infer_message(*arguments)
-        sizes.append(len(b"".join(message)))
-        return message
+    def measured(connection, channel, message):
+        if len(message) > 1:  # It has tensors.
+            sizes.append(len(b"".join(message)))
+        send(connection, channel, message)
 
-    monkeypatch.setattr(http, "infer_message", measured)
+    monkeypatch.setattr(http.HttpConnection, "_send", measured)
     ids, user = np.arange(0, 1000, 2), {"history": np.arange(50) % 9}
     with hotrow.Client(address.url, "wide", shared_memory=False) as client:
         assert_ranks(client.rank(user, ids), ids, sum(FEATURES.values())[ids])

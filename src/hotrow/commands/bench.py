@@ -10,6 +10,7 @@ Suite = Literal[
     "lookup",
     "dlrm",
     "zoo",
+    "ranking",
     "backend",
     "host",
     "convert",

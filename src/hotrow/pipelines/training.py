@@ -16,8 +16,7 @@ from hotrow.bundle.bundle import Bundle, check_bundle_target, writing_bundle
 from hotrow.bundle.delta import BASE_FILE, DeltaBase
 from hotrow.bundle.file_names import FEATURES, METRICS, REPORT, TABLES, TRAINING
 from hotrow.bundle.items import ITEM_TABLE
-from hotrow.bundle.shared_rows import count_rows
-from hotrow.bundle.signature import Arrays
+from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.bundle.table_files import map_table
 from hotrow.common.atomic import check_inputs_are_safe, check_replaceable, replacing_folder
 from hotrow.common.errors import HotrowError, require

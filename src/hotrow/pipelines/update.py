@@ -12,8 +12,7 @@ from hotrow.bundle.delta import Delta, read_delta, read_delta_base
 from hotrow.bundle.file_names import CONFIG, FEATURES, MANIFEST
 from hotrow.bundle.integrity import find_bundle_of
 from hotrow.bundle.items import ITEM_TABLE, Items
-from hotrow.bundle.shared_rows import count_rows
-from hotrow.bundle.signature import Arrays
+from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.catalogue import encode_items, read_item_ids
 from hotrow.features.encoding.encoder import Encoding

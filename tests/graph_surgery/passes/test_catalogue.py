@@ -132,6 +132,15 @@ def test_an_unknown_item_is_scored_on_zeros_and_marked(tmp_path, min_rows, devic
         assert found["item_found"].tolist() == [0 <= item < 300 for item in ids]
 
 
+def test_a_feature_that_is_newer_than_the_model_reads_as_zeros_wherever_its_table_is(tmp_path):
+    catalogue = item_features([1, 2, 3]) | {"brand": np.array([5, 120, 2**31 - 1])}
+    scores = []
+    for min_rows in (1, 1000):
+        bundle = with_items(save_ranker(tmp_path), catalogue, min_rows=min_rows)
+        scores.append(hotrow.load(bundle, "onnxruntime").predict(request([1, 2, 3]))["score"])
+    np.testing.assert_allclose(*scores, atol=1e-6)
+
+
 def test_an_unknown_item_does_not_fail_in_a_table_of_integers(tmp_path):
     text = """(int64[N, 1] item, float[N] x) => (float[N, 4] y, float[N] z) {
         shop = GatherND(shop_of, item) y = Gather(t, shop) z = Neg(x) }"""
@@ -182,8 +191,11 @@ def test_columns_saved_in_other_types_give_the_same_table(tmp_path):
         "genres": pa.FixedShapeTensorArray.from_numpy_ndarray(clean["genres"]),
         "item": clean["item"].astype(np.float64),
     }
-    path = write_parquet(tmp_path / "other.parquet", other, row_group_size=7000)
-    bundle, conversion = to_bundle(source, items=path, item_key="item")
+    (tmp_path / "parts").mkdir()
+    for number, part in enumerate((slice(0), slice(20_000), slice(20_000, None))):
+        columns = {name: pa.array(values)[part] for name, values in other.items()}
+        write_parquet(tmp_path / "parts" / f"{number}.parquet", columns, row_group_size=7000)
+    bundle, conversion = to_bundle(source, items=tmp_path / "parts", item_key="item")
     assert (bundle / table).read_bytes() == expected
     assert "left out: title" in conversion.catalogue
     rows = np.frombuffer(expected, np.float32).reshape(40_000, -1)
