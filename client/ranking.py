@@ -55,7 +55,7 @@ def _as_input(spec: TensorSpec, values: Any) -> NDArray[Any]:
     array = as_array(values, name, dtype)
     if array.dtype == object:  # A table's column may hold lists.
         array = as_array(array.tolist(), name, dtype)
-    if spec.dtype == "string":  # A log's numeric ids are text to a model that takes raw columns.
+    if spec.dtype == "string":  # To a model that hashes its ids, the id 196 is the text "196".
         texts = [str(item) if isinstance(item, Integral) else item for item in array.flat]
         return np.fromiter(texts, object, array.size).reshape(array.shape)
     return array if array.size else array.astype(spec.numpy_dtype)  # An empty list has no type.

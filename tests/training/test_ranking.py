@@ -22,6 +22,7 @@ from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import run_original, weights
 from support.logs import shop_log, write_csv
+from support.serving import serve_command
 
 # By name, the item's columns lie between the shared ones, among both the ids and the numbers.
 ITEMS = pd.DataFrame(
@@ -30,6 +31,7 @@ ITEMS = pd.DataFrame(
         "maker": [f"m{n % 5}" for n in range(1, 60)],
         "colours": [f"c{n % 3}|c{3 + n % 4}" for n in range(1, 60)],
         "weight": np.arange(1, 60) * 1.25,
+        "picture": [f"{n / 7:.3f}|{n % 5 - 2.5}|{1 / n:.3f}" for n in range(1, 60)],
         "height": np.arange(1, 60) % 7 * 0.5,
     }
 )
@@ -74,7 +76,7 @@ def score(bundle, rows, folder):
 def test_the_item_side_is_the_candidate_and_all_that_is_joined_on_it(shop):
     printed, bundle = (shop / "printed.txt").read_text(), Bundle.open(shop / "shop")
     assert "a request has DEVICE, USER_ID, TAGS, PRICE once, and ITEM for each" in printed
-    assert "the server looks up COUNTRY, MAKER, COLOURS, HEIGHT, WEIGHT" in printed
+    assert "the server looks up COUNTRY, MAKER, COLOURS, HEIGHT, PICTURE, WEIGHT" in printed
     assert "of TensorFlow" in printed and "of the original ONNX graph" in printed
     assert {spec.name: spec.shape[:1] for spec in bundle.manifest.inputs} == {
         "categorical_features": [1],
@@ -167,3 +169,18 @@ def test_the_candidate_must_be_an_id_and_stay_as_it_was(tmp_path):
             with_sides(*arguments)
     with pytest.raises(HotrowError, match=r"--candidate: .* 0 columns named film"):
         with_id_role(choices, log, "film")
+
+
+@slow
+def test_rank_takes_the_same_values_whether_the_client_or_the_server_encodes(shop, tmp_path):
+    user = {"device": "d1", "user_id": 2**70 + 3, "price": 9.5, "tags": ["tag1", "tag4"]}
+    rows = pd.DataFrame({"item": [3, 41, 12]}).assign(**user | {"tags": "tag1|tag4"})
+    expected = pd.Series(row_by_row(shop, rows), rows["item"]).sort_values(ascending=False)
+    for flags in ([], ["--raw-columns"]):
+        with (
+            serve_command(tmp_path, shop / "shop", *flags) as (_, address),
+            hotrow.Client(address.url) as client,
+        ):
+            best = client.rank(user, [3, 0, 41, 12])
+        assert best.ids.tolist() == [*expected.index, 0]
+        np.testing.assert_allclose(best.scores[:3], expected, atol=1e-5)
