@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.nodes import FLOAT32
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -53,6 +54,8 @@ def _scan(node: gs.Node, inputs: Sequence[Any], run: RunBody, arrays: ModuleType
     def flip_if_reversed(array: Any, name: str, position: int) -> Any:
         return arrays.flip(array, (0,)) if setting(name, position) else array
 
+    if len(inputs) != len(node.attrs["body"].inputs):
+        raise HotrowError("this runtime has no Scan of opset 8; export with opset 9 or later")
     states = len(inputs) - node.attrs["num_scan_inputs"]
     scanned = [
         flip_if_reversed(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
-from hotrow.graph_surgery.ir.interpreter import Interpreter, fake_rows, look_up
+from hotrow.graph_surgery.ir.interpreter import Interpreter, fake_rows, look_up, pool_rows
 from hotrow.graph_surgery.ir.lookup_nodes import Combiner, Lookup, add_lookups, lookups_of
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -32,6 +32,7 @@ from hotrow.graph_surgery.ir.nodes import (
     skip,
     upstream,
 )
+from hotrow.plugin.lookup.bags import Bags
 
 _TRIAL_BAGS, _TRIAL_KEYS = 6, 29
 
@@ -149,6 +150,12 @@ def _poolings(paddings: list[int]) -> Iterator[tuple[Combiner, int | None]]:
         yield "mean", padding
 
 
+def _coarse_rows(lookup: Lookup, keys: NDArray[np.int64], bags: Bags | None) -> NDArray[Any]:
+    """Make up rows that 16 bits hold exactly, as those of a 16-bit table are."""
+    rows = np.round(fake_rows(lookup, keys, None) * 512) / 512
+    return rows if bags is None else pool_rows(rows, bags, lookup.combiner)
+
+
 def _identify(loop: _Loop, interpreter: Interpreter) -> tuple[Combiner, int | None] | None:
     """Find the combiner and padding key with which a pooled lookup gives the loop's result."""
     lookup = loop.lookup
@@ -160,6 +167,7 @@ def _identify(loop: _Loop, interpreter: Interpreter) -> tuple[Combiner, int | No
     needed = [t for node in upstream([lookup.rows], values) for t in reads(node)]
     if any(t.name not in values and isinstance(t, gs.Variable) and not t.inputs for t in needed):
         return None
+    interpreter = replace(interpreter, lookup_rows=_coarse_rows)
     try:
         expected = interpreter.function([t for t, _ in given], [lookup.rows])(values)
     except HotrowError:
@@ -168,7 +176,9 @@ def _identify(loop: _Loop, interpreter: Interpreter) -> tuple[Combiner, int | No
     weights = values[lookup.weights.name] if lookup.weights is not None else 1
     for combiner, padding in _poolings(paddings):
         trial = replace(lookup, combiner=combiner, weights=gs.Variable("trial weights"))
-        found = look_up(trial, values | {"trial weights": weights * (keys != padding)}, fake_rows)
+        found = look_up(
+            trial, values | {"trial weights": weights * (keys != padding)}, _coarse_rows
+        )
         if found.shape == wanted.shape and np.allclose(found, wanted, rtol=1e-4, atol=1e-5):
             return combiner, padding
     return None

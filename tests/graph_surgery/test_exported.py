@@ -129,10 +129,6 @@ def test_embedding_bag(tmp_path, options, dynamo, device):
     inputs = module.inputs([3, 9, 1, 1, 2] if is_max else [0, 3, 40, 0, 1, 2, 0])
     expected = {"score": module.score(inputs)}
     assert_close(hotrow.load(bundle, "onnxruntime").predict(inputs), expected)
-    if is_max and dynamo:
-        with pytest.raises(hotrow.HotrowError, match="no operator ConcatFromSequence"):
-            hotrow.load(bundle, "torch", device=device)
-        return
     runtime = hotrow.load(bundle, "torch", device=device)
     for _ in range(3):  # A shape that recurs is captured.
         assert_close(runtime.predict(inputs), expected)

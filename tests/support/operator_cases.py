@@ -38,7 +38,24 @@ CONSTANTS = {
     "kernel": weights(4, 3, 2),
     "pads": [0, 1, 2, 0, 0, 1],
     "picks": [[-1, 0], [2, 2]],
+    "places": [[-1], [0]],
+    "gru_w": weights(2, 12, 6),
+    "gru_r": weights(2, 12, 4),
+    "gru_b": weights(2, 24),
+    "lstm_w": weights(1, 16, 6),
+    "lstm_r": weights(1, 16, 4),
+    "lstm_b": weights(1, 32),
+    "peepholes": weights(1, 12),
+    "rnn_w": weights(1, 4, 6),
+    "rnn_r": weights(1, 4, 4),
+    "four": np.int64(4),
+    "codes": np.int8(weights(6, 5) * 30),
+    "bytes": np.uint8(100),
 }
+BY_TIME = "s = Transpose<perm = [1, 0, 2]>(x) "
+# The lengths n are from 0 to 3, and `h` is turned back to have its rows first.
+LENGTHS = "m = Gather<axis = 1>(k, axis) r = Mod(m, four) n = Cast<to = 6>(r) "
+BY_ROW = " y = Transpose<perm = [1, 0, 2]>(h)"
 # Each has x [N, 3, 6] and k [N, 3] to work on.
 CASES = [
     *(
@@ -128,12 +145,74 @@ CASES = [
     ),
     ("f = Flatten(x) y = MatMul(f, column)", 2),
     ("y = Conv<group = 3, dilations = [2]>(x, depthwise, three)", 3),
+    *(
+        (f"y = {op}(x)", 3)
+        for op in ["Asinh", "Atan", "Celu", "Cosh", "HardSwish", "Sinh", "Softsign"]
+    ),
+    ("s = Sigmoid(x) a = Acos(s) e = Asin(s) c = Atanh(s) d = Tan(s) y = Sum(a, e, c, d)", 3),
+    ("e = Exp(x) c = Sum(e, high, high) a = Acosh(c) y = ReduceLogSum<axes = [1]>(a)", 3),
+    ("r = Relu(x) l = Log(r) i = IsInf<detect_positive = 0>(l) y = Cast<to = 1>(i)", 3),
+    (
+        "q = QuantizeLinear(x, step, bytes) p = MatMulInteger(q, codes, bytes) y = Cast<to = 1>(p)",
+        3,
+    ),
+    (
+        f'{BY_TIME} {LENGTHS} a, l = GRU<hidden_size = 4, direction = "bidirectional">'
+        f"(s, gru_w, gru_r, gru_b, n) u = ReduceSum<keepdims = 0>(a, zero) h = Add(u, l) {BY_ROW}",
+        3,
+    ),
+    (
+        f'{BY_TIME} a, h = GRU<hidden_size = 4, direction = "bidirectional", clip = 1.5, '
+        f"linear_before_reset = 1>(s, gru_w, gru_r, gru_b) {BY_ROW}",
+        3,
+    ),
+    (
+        f'{BY_TIME} {LENGTHS} a, l, c = LSTM<hidden_size = 4, direction = "reverse">'
+        f"(s, lstm_w, lstm_r, lstm_b, n, , , peepholes) h = Add(l, c) {BY_ROW}",
+        3,
+    ),
+    (
+        f'{BY_TIME} a, h = RNN<hidden_size = 4, activations = ["LeakyRelu"], '
+        f"activation_alpha = [0.3]>(s, rnn_w, rnn_r) {BY_ROW}",
+        3,
+    ),
+    (f"{LENGTHS} y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, r)", 3),
+    *(
+        (
+            "f = Flatten(x) i = Sub(k, seven) u = Cast<to = 1>(k) "
+            f'y = ScatterElements<axis = 1, reduction = "{reduction}">(f, i, u)',
+            2,
+        )
+        for reduction in ("add", "mul")
+    ),
+    (f"{BY_TIME} u = Slice(s, zero, two) v = Neg(u) h = ScatterND(s, places, v) {BY_ROW}", 3),
+    (
+        "p = SplitToSequence<axis = 1, keepdims = 0>(x) a = SequenceAt(p, axis) "
+        "q = SequenceErase(p) "
+        "r = SequenceInsert(q, a, axis) y = ConcatFromSequence<axis = 1, new_axis = 1>(r)",
+        3,
+    ),
+    (
+        "e = SequenceEmpty() p = SequenceInsert(e, x) q = SequenceConstruct(x, x) "
+        "n = SequenceLength(q) f = Cast<to = 1>(n) "
+        "c = ConcatFromSequence<axis = 2>(p) y = Mul(c, f)",
+        3,
+    ),
 ]
 # These depend on the batch's size or on its values, so their models are not batched.
 UNBATCHED_CASES = [
     ("n = Size(k) r = Range(axis, n, axis) s = Cast<to = 1>(r) m = ReduceSum(s) y = Mul(x, m)", 3),
     ("n = ReduceMax<keepdims = 0>(k) r = Range(axis, n, axis) y = Cast<to = 1>(r)", 1),
+    ("g = Greater(k, seven) i = NonZero(g) y = Cast<to = 1>(i)", 2),
+    ("m = Gather<axis = 1>(k, axis) g = Greater(m, seven) y = Compress<axis = 0>(x, g)", 3),
+    ("u, f, i, c = Unique<sorted = 0>(k) a = Concat<axis = 0>(u, f, i, c) y = Cast<to = 1>(a)", 1),
+    ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", 3),
 ]
+# These operators are not in opset 17, which the cases here share.
+ONLY_IN_ONNXS_CASES = (
+    *("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Expm1", "Log1p", "Mish"),
+    *("RMSNormalization", "Scatter", "Swish", "TensorScatter"),
+)
 
 
 def save_case(folder, body, rank):

@@ -1,4 +1,4 @@
-"""The ranking and multi-task models of torch-rechub that have no recurrent layer, kept small."""
+"""The models of torch-rechub, kept small. NAMES are the ranking and multi-task ones that export."""
 
 import warnings
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch_rechub.basic.features import DenseFeature, SequenceFeature, SparseFeature
 from torch_rechub.basic.initializers import RandomNormal
-from torch_rechub.models import multi_task, ranking
+from torch_rechub.models import generative, matching, multi_task, ranking
 
 from support.recommenders import HISTORY, ITEMS, WIDTH
 
@@ -64,6 +64,92 @@ _BUILDERS = {
     "SharedBottom": lambda: multi_task.SharedBottom(_features(), _TASKS, _mlp(), _towers()),
 }
 NAMES = list(_BUILDERS)
+
+
+def _history(name="history", pooling="concat", shared_with="item"):
+    wide = RandomNormal(0, 0.5)
+    return [SequenceFeature(name, ITEMS, WIDTH, pooling, shared_with, 0, wide)]
+
+
+def _retrieval_features():
+    return _sparse("user"), _history(), _sparse("item"), _history("negatives")
+
+
+def _two_towers():
+    return _sparse("user") + _history(pooling="mean"), _sparse("item", "genre")
+
+
+def _sasrec():
+    own, others = _history("seq", shared_with=None), ("history", "negatives")
+    features = own + [_history(name, shared_with="seq")[0] for name in others]
+    return matching.SASRec(features, HISTORY, num_blocks=1)
+
+
+def _sine():
+    model = matching.SINE(["history"], ["item"], ["negatives"], ITEMS, WIDTH, 8, 12, 3, HISTORY)
+    for layer in (model.item_embedding, model.concept_embedding, model.position_embedding):
+        nn.init.normal_(layer.weight, 0, 0.5)
+    return model
+
+
+def _sampled_softmax():
+    weight = [DenseFeature("price")]
+    return matching.YoutubeSBC(*_two_towers(), weight, _mlp(), _mlp(), batch_size=4, n_neg=1)
+
+
+def _tiger():
+    from transformers import T5Config
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    return generative.TIGERModel(T5Config(vocab_size=ITEMS, use_cache=False, **sizes))
+
+
+_SMALL = {"d_model": 16, "n_heads": 2, "n_layers": 1, "max_seq_len": HISTORY}
+BUILDERS = {
+    **_BUILDERS,
+    "DIEN": lambda: ranking.DIEN(
+        _sparse("user"), _history(), _history("negatives"), _sparse("item"), _mlp()
+    ),
+    "ComirecDR": lambda: matching.ComirecDR(*_retrieval_features(), HISTORY),
+    "ComirecSA": lambda: matching.ComirecSA(*_retrieval_features()),
+    "DSSM": lambda: matching.DSSM(*_two_towers(), _mlp(), _mlp()),
+    "FaceBookDSSM": lambda: matching.FaceBookDSSM(
+        _sparse("user"), _sparse("item"), _sparse("genre"), _mlp(), _mlp()
+    ),
+    "GRU4Rec": lambda: matching.GRU4Rec(*_retrieval_features(), _mlp()),
+    "MIND": lambda: matching.MIND(*_retrieval_features(), HISTORY),
+    "NARM": lambda: matching.NARM(*_history(), 8, 0.1, 0.1),
+    "SASRec": _sasrec,
+    "SINE": _sine,
+    "STAMP": lambda: matching.STAMP(*_history(), 0.5, 0.5),
+    "YoutubeDNN": lambda: matching.YoutubeDNN(
+        _two_towers()[0], _sparse("item"), _history("negatives"), _mlp()
+    ),
+    "YoutubeSBC": _sampled_softmax,
+    "HLLM": lambda: generative.HLLMModel(torch.randn(ITEMS, 16), ITEMS, **_SMALL),
+    "HSTU": lambda: generative.HSTUModel(ITEMS, dqk=8, dv=8, **_SMALL),
+    "RQVAE": lambda: generative.RQVAEModel(HISTORY, [20, 20], WIDTH, [16], sk_epsilons=[0, 0]),
+    "TIGER": _tiger,
+}
+
+
+def arguments_for(name, rows, seed=0):
+    """The keywords of one call. Histories are padded at the end, and none is empty."""
+    random = np.random.default_rng(seed)
+    inputs = rows_for(rows, seed)
+    is_filled = np.arange(HISTORY) <= (np.arange(rows)[:, None] + HISTORY - 1) % HISTORY
+    for each in ("history", "negatives", "seq"):
+        inputs[each] = random.integers(1, ITEMS, (rows, HISTORY))
+        inputs[each] *= is_filled | (each == "negatives")
+    inputs["seconds"] = random.integers(10**5, size=(rows, HISTORY))
+    inputs["vectors"] = random.standard_normal((rows, HISTORY), np.float32)
+    x = {each: torch.from_numpy(array) for each, array in inputs.items()}
+    return {
+        "HLLM": {"seq_tokens": x["history"], "time_diffs": x["seconds"]},
+        "HSTU": {"x": x["history"], "time_diffs": x["seconds"]},
+        "RQVAE": {"x": x["vectors"]},
+        "TIGER": {"input_ids": x["history"], "decoder_input_ids": x["negatives"]},
+    }.get(name, {each: x[each] for each in x if each not in ("seconds", "vectors")})
 
 
 def rows_for(rows, seed=0):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
@@ -122,8 +122,8 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """The analysis recognises exactly this form, and batches the feature across requests."""
-    wide = lengths.long()
-    return torch.cat([wide.new_zeros(1), wide.cumsum(0)])
+    # The exporter's optimiser folds this arange into a constant, as it would not fold zeros.
+    return torch.cat([torch.arange(1), lengths.long().cumsum(0)])
 
 
 def _complete_cumsum(lengths: Tensor) -> Any:
@@ -150,6 +150,16 @@ def _offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     return torch.arange(range_size) - _gather(offsets, starts.cumsum(0)[:-1] - 1)
 
 
+def _permute_columns(
+    x: Tensor, offsets: Tensor, order: Tensor, new_offsets: Tensor, _: Tensor
+) -> Tensor:
+    """Reorder the groups of columns that start at `offsets`, as KeyedTensor.regroup does."""
+    shifts = _gather(offsets, order) - new_offsets[:-1]
+    columns = torch.arange(x.shape[1])
+    groups = (columns[:, None] >= new_offsets[1:]).sum(1)
+    return _gather(x, columns + _gather(shifts, groups), 1)
+
+
 def _segment_sums(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     totals = _gather(offsets_of(values), csr_seg.long() * batch_size)
     return (totals[1:] - totals[:-1]).to(values.dtype)
@@ -166,14 +176,37 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "fbgemm.jagged_2d_to_dense.default": _padded,
     "fbgemm.jagged_to_padded_dense.default": _padded_dense,
     "fbgemm.offsets_range.default": _offsets_range,
+    "fbgemm.permute_pooled_embs.default": _permute_columns,
+    "fbgemm.permute_pooled_embs_auto_grad.default": _permute_columns,
     "fbgemm.segment_sum_csr.default": _segment_sums,
 }
 
 
+def _nodes_of(program: ExportedProgram) -> list[torch.fx.Node]:
+    modules = [each for each in program.graph_module.modules() if hasattr(each, "graph")]
+    return [node for module in modules for node in cast(torch.fx.GraphModule, module).graph.nodes]
+
+
+def fix_squeezed_axes(program: ExportedProgram) -> None:
+    """Make each squeeze name the axes that it removed in the trace.
+
+    ONNX fails on an axis that PyTorch would leave alone, and both would drop a batch of one row.
+    """
+    aten = torch.ops.aten
+    for node in _nodes_of(program):
+        if node.target in (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+            x: Any = node.args[0]
+            shape = x.meta["val"].shape
+            named: Any = node.args[1] if len(node.args) > 1 else range(len(shape))
+            named = [named] if isinstance(named, int) else named
+            axes = [at for at in named if shape and isinstance(shape[at], int) and shape[at] == 1]
+            if len(shape) - len(axes) == node.meta["val"].ndim:
+                node.target = aten.squeeze.dims if axes else aten.alias.default
+                node.args = (x, axes) if axes else (x,)
+                node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    graphs = [
-        m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
-    ]
-    used = {node.target for graph in graphs for node in graph.nodes}
+    used = {node.target for node in _nodes_of(program)}
     table: Any = {op: _DECOMPOSITIONS[str(op)] for op in used if str(op) in _DECOMPOSITIONS}
     return program.run_decompositions(table) if table else program

@@ -1,8 +1,9 @@
 """A traced PyTorch program, which runs in PyTorch and converts to ONNX without its tables."""
 
 import contextlib
+import io
 import logging
-import re
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.pytorch.decompositions import (
     OPSET,
     decompose,
+    fix_squeezed_axes,
     pooling_functions,
 )
 from hotrow.graph_surgery.importers.pytorch.tensors import WeightFolder
@@ -37,7 +39,7 @@ def quietly() -> Iterator[None]:
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(None):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)
@@ -48,20 +50,19 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     return plain.detach().cpu().numpy()
 
 
-def _root_cause(error: BaseException, program: ExportedProgram, prefix: str) -> str:
-    """The exporter wraps the cause in several errors, of which one names the node."""
-    messages = [str(error)]
-    while error.__cause__:
+def _root_cause(error: BaseException, prefix: str) -> str:
+    """The exporter wraps the cause in several errors, and only its frames know the layer."""
+    layer = ""
+    while True:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
+                for path, _ in node.meta.get("nn_module_stack", {}).values():
+                    layer = f"{path}.".removeprefix(prefix).strip(".") or layer
+        if error.__cause__ is None:
+            break
         error = error.__cause__
-        messages.append(str(error))
-    cause = messages[-1].strip().partition("\n")[0].partition(". Failure message")[0]
-    targets = set(re.findall(r"target=torch\.ops\.([\w.]+)\]", "".join(messages[1:2])))
-    for node in program.graph.nodes:
-        if str(node.target) in targets:
-            layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            layer = f"{''.join(layers[-1:])}.".removeprefix(prefix).removesuffix(".")
-            return f"{node.target}{f' in layer {layer}' if layer else ''}: {cause}"
-    return cause
+    cause = str(error).strip().partition("\n")[0].partition(". Failure message")[0]
+    return f"layer {layer}: {cause}" if layer else cause
 
 
 def _detach_tables(graph: Any) -> dict[str, Tensor]:
@@ -124,6 +125,9 @@ class TorchProgram:
     prefix: str = ""
     """What a wrapper has added to the names of the model's own layers."""
 
+    def __post_init__(self) -> None:
+        fix_squeezed_axes(self.program)
+
     def run(self, inputs: Arrays) -> Arrays:
         signature, names = self.program.graph_signature, iter(self.inputs)
         weights = {**self.program.state_dict, **self.program.constants}
@@ -156,14 +160,15 @@ class TorchProgram:
                 verbose=False,
             )
         except Exception as error:  # PyTorch's exceptions share no base class.
-            cause = _root_cause(error, self.program, self.prefix)
+            cause = _root_cause(error, self.prefix)
             raise HotrowError(f"{self.subject}: cannot convert it to ONNX: {cause}") from None
         assert exported is not None and exported.exported_program is not None
         for spec in exported.exported_program.graph_signature.output_specs:
             if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+                name = str(spec.target).removeprefix(self.prefix)
                 raise HotrowError(
-                    f"{self.subject}: each call changes {spec.target}, so a score would depend on "
-                    "earlier requests; export the model in eval mode, and without such state"
+                    f"{self.subject}: each call changes {name}, "
+                    "so a score would depend on earlier requests"
                 )
         return exported
 
@@ -184,6 +189,10 @@ class TorchProgram:
         for scope in graphs_in(model.graph):
             for part in (scope, *scope.node, *scope.input, *scope.output, *scope.value_info):
                 del part.metadata_props[:]
+        # It also writes a size that the trace has fixed as an axis whose name is that number.
+        for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
+            if dim.dim_param.isdecimal():
+                dim.dim_value = int(dim.dim_param)
         return model
 
     def save(self, model: onnx.ModelProto) -> Path:

@@ -156,6 +156,17 @@ def _fixed_axes(graph: onnx.GraphProto, example: Arrays, free_axes: FreeAxes) ->
     ]
 
 
+def _largest_traced_batch(program: TorchProgram) -> int | None:
+    """Code that branches on the number of rows is traced along the example's branch alone."""
+    exported, bounds = program.program, []
+    for node in exported.graph.nodes:
+        if node.name in exported.graph_signature.user_inputs and node.meta["val"].ndim:
+            size = node.meta["val"].shape[0]
+            if not isinstance(size, int) and size.node.expr in exported.range_constraints:
+                bounds.append(exported.range_constraints[size.node.expr].upper)
+    return min((int(bound) for bound in bounds if bound < 2**31), default=None)
+
+
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in model.modules()]
@@ -205,6 +216,8 @@ def export_module(
     if fixed := _fixed_axes(converted.graph, example, free_axes):
         warn(f"{subject}: its code fixes {fixed[0]}, so the bundle takes no other size")
         given = example
+    elif most := _largest_traced_batch(program):
+        warn(f"{subject}: its code takes another path above {most} rows, which the bundle lacks")
     cases = [] if attached else record_cases(subject, run, given, resizes=not fixed)
 
     def as_request(inputs: Arrays) -> Arrays:

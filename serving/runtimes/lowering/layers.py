@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order
+from hotrow.serving.runtimes.lowering.tensors import (
+    Attributes,
+    Operator,
+    in_row_order,
+    torch_dtype,
+    widened,
+)
 
 
 def _gemm(attributes: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    product = (a.T if attributes.get("transA") else a) @ (b.T if attributes.get("transB") else b)
+    product = (a.mT if attributes.get("transA") else a) @ (b.mT if attributes.get("transB") else b)
     scaled: Tensor = product * attributes.get("alpha", 1.0)
     return scaled if c is None else scaled + c * attributes.get("beta", 1.0)
 
@@ -63,22 +69,28 @@ def _matmul(_: Attributes, a: Tensor, b: Tensor) -> Tensor:
 def _max_pool(attributes: Attributes, x: Tensor) -> Tensor:
     pool: Callable[..., Tensor] = getattr(functional, f"max_pool{x.ndim - 2}d")
     kernel, strides = attributes["kernel_shape"], attributes.get("strides", 1)
-    x, dilations = _padded(attributes, x, kernel, -torch.inf), attributes.get("dilations", 1)
-    return pool(x, kernel, strides, 0, dilations, bool(attributes.get("ceil_mode")))
+    padded = _padded(attributes, x if x.is_floating_point() else x.float(), kernel, -torch.inf)
+    dilations, rounds_up = attributes.get("dilations", 1), bool(attributes.get("ceil_mode"))
+    return pool(padded, kernel, strides, 0, dilations, rounds_up).to(x.dtype)
 
 
 def _batch_norm(attributes: Attributes, x: Tensor, *statistics: Tensor) -> Tensor:
     scale, bias, mean, variance = (s.reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
+    if attributes.get("training_mode"):
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0, keepdim=True)
     normalised: Tensor = (x - mean) * (variance + attributes.get("epsilon", 1e-5)).rsqrt()
     return normalised * scale + bias
 
 
 def _layer_norm(
     attributes: Attributes, x: Tensor, scale: Tensor, bias: Tensor | None = None
-) -> Tensor:
+) -> list[Tensor]:
     shape, epsilon = x.shape[attributes.get("axis", -1) :], attributes.get("epsilon", 1e-5)
     shift = None if bias is None else bias.expand(shape)
-    return functional.layer_norm(x, shape, scale.expand(shape), shift, epsilon)
+    if attributes["output_count"] == 1:
+        return [functional.layer_norm(x, shape, scale.expand(shape), shift, epsilon)]
+    y, *statistics = torch.native_layer_norm(x, shape, scale.expand(shape), shift, epsilon)
+    return [y, *(each.float() for each in statistics)]
 
 
 def _rms_norm(attributes: Attributes, x: Tensor, scale: Tensor) -> Tensor:
@@ -89,8 +101,9 @@ def _rms_norm(attributes: Attributes, x: Tensor, scale: Tensor) -> Tensor:
 def _over_an_axis(function: Callable[[Tensor, int], Tensor]) -> Operator:
     def apply(attributes: Attributes, x: Tensor) -> Tensor:
         if attributes["opset"] >= 13:
-            return function(x, attributes.get("axis", -1))
-        return function(x.flatten(attributes.get("axis", 1)), -1).reshape(x.shape)
+            return function(widened(x), attributes.get("axis", -1)).to(x.dtype)
+        rows = widened(x).flatten(attributes.get("axis", 1))
+        return function(rows, -1).reshape(x.shape).to(x.dtype)
 
     return apply
 
@@ -103,6 +116,9 @@ def _selu(attributes: Attributes, x: Tensor) -> Tensor:
 def _per_channel(attributes: Attributes, x: Tensor, factor: Tensor | None) -> Tensor | int:
     if factor is None:
         return 0
+    if block := attributes.get("block_size"):
+        axis = attributes.get("axis", 1)
+        return factor.float().repeat_interleave(block, axis).narrow(axis, 0, x.shape[axis])
     trailing = x.ndim - 1 - attributes.get("axis", 1) % x.ndim
     return factor.float().reshape(-1, *[1] * trailing) if factor.ndim else factor.float()
 
@@ -110,7 +126,8 @@ def _per_channel(attributes: Attributes, x: Tensor, factor: Tensor | None) -> Te
 def _quantise(
     attributes: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
-    limits = torch.iinfo(dtype := torch.uint8 if zero is None else zero.dtype)
+    declared = torch_dtype(attributes.get("output_dtype") or "uint8")
+    limits = torch.iinfo(dtype := declared if zero is None else zero.dtype)
     steps = (x / _per_channel(attributes, x, scale)).round() + _per_channel(attributes, x, zero)
     return steps.clamp(limits.min, limits.max).to(dtype)
 
@@ -118,7 +135,9 @@ def _quantise(
 def _dequantise(
     attributes: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
-    return (x.float() - _per_channel(attributes, x, zero)) * _per_channel(attributes, x, scale)
+    values = (x.float() - _per_channel(attributes, x, zero)) * _per_channel(attributes, x, scale)
+    declared = attributes.get("output_dtype")
+    return values.to(torch_dtype(declared) if declared else scale.dtype)
 
 
 def _quantise_dynamically(_: Attributes, x: Tensor) -> list[Tensor]:

@@ -15,7 +15,13 @@ from hotrow.serving.runtimes.lowering.recurrent import RECURRENT
 from hotrow.serving.runtimes.lowering.scatters import SCATTERS
 from hotrow.serving.runtimes.lowering.sequences import SEQUENCES
 from hotrow.serving.runtimes.lowering.shaping import SHAPING
-from hotrow.serving.runtimes.lowering.tensors import BAD_DIVISOR, Attributes, Operator, torch_dtype
+from hotrow.serving.runtimes.lowering.tensors import (
+    BAD_DIVISOR,
+    Attributes,
+    Operator,
+    torch_dtype,
+    widened,
+)
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     **{
@@ -91,7 +97,7 @@ def _reducing(function: Callable[..., Tensor]) -> Operator:
             # No axis is reduced, but a square or a logarithm still applies.
             return function(x.unsqueeze(0), [0], keepdim=False).to(x.dtype)
         over = list(axes or range(x.ndim))
-        return function(x, over, keepdim=bool(attributes.get("keepdims", 1))).to(x.dtype)
+        return function(widened(x), over, keepdim=bool(attributes.get("keepdims", 1))).to(x.dtype)
 
     return reduce
 
@@ -174,7 +180,15 @@ OPERATORS: dict[str, Operator] = {
     "TopK": _top_k,
 }
 
-WITH_ALL_OUTPUTS = (*RECURRENT, "DynamicQuantizeLinear", "Split", "TopK", "Unique")
+WITH_ALL_OUTPUTS = (
+    *RECURRENT,
+    "Dropout",
+    "DynamicQuantizeLinear",
+    "LayerNormalization",
+    "Split",
+    "TopK",
+    "Unique",
+)
 """Of any other operator, only the first output is computed."""
 
 LIST_INPUTS: dict[str, tuple[int, ...]] = {

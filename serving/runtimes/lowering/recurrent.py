@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order, widened
 
 Activation = Callable[[Tensor], Tensor]
 State = list[Tensor]
@@ -127,8 +127,8 @@ def _recurrent(
         bias, lengths, *initial, peepholes = (*optional, *[None] * 5)[: 3 + states]
         is_batch_first, dtype = attributes.get("layout"), x.dtype
         # Rounding to 16 bits would add up over the steps.
-        wide = torch.promote_types(dtype, torch.float32)
-        x = in_row_order(x.transpose(0, 1) if is_batch_first else x).to(wide)
+        x = widened(in_row_order(x.transpose(0, 1) if is_batch_first else x))
+        wide = x.dtype
         (steps, rows, _), (directions, gates, size) = x.shape, r.shape
         if torch.compiler.is_exporting() and not (
             isinstance(steps, int) and steps <= _MOST_COMPILED_STEPS

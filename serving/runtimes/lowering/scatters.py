@@ -9,7 +9,7 @@ from torch import Tensor
 from hotrow.serving.runtimes.lowering.shaping import checked_indices, columns_of
 from hotrow.serving.runtimes.lowering.tensors import BAD_INDEX, Attributes, Operator, in_row_order
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _scatter(attributes: Attributes, x: Tensor, axis: int, at: Tensor, updates: Tensor) -> Tensor:

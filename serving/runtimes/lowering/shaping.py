@@ -19,6 +19,7 @@ from hotrow.serving.runtimes.lowering.tensors import (
 
 SELECT = "Select"
 """Our operator for a Gather whose indices are constant, so that they can be checked in advance."""
+RANDOM_DROPOUT = "the torch runtime has no Dropout in training mode"
 # Exporters write a bound at least this large to mean the end of an axis.
 _OPEN_END = 2**31 - 1
 
@@ -161,6 +162,14 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     return x[(*along_batch, *picks)]
 
 
+def _dropout(
+    attributes: Attributes, x: Tensor, ratio: Tensor | None = None, trains: Tensor | None = None
+) -> list[Tensor]:
+    if trains is not None:
+        attributes["faults"].add(RANDOM_DROPOUT, trains if ratio is None else trains & (ratio > 0))
+    return [x, torch.ones_like(x, dtype=torch.bool)] if attributes["output_count"] > 1 else [x]
+
+
 def _constant_of_shape(attributes: Attributes, shape: list[int]) -> Tensor:
     value = attributes["value"].values if "value" in attributes else np.zeros(1, np.float32)
     return torch.full(
@@ -178,6 +187,12 @@ def _pad(
     pads, mode = pads or attributes["pads"], attributes.get("mode", "constant")
     for i, axis in enumerate(axis % x.ndim for axis in axes or range(x.ndim)):
         before, after, size = pads[i], pads[i + len(pads) // 2], x.shape[axis]
+        if before < 0 or after < 0:  # A negative amount crops the axis, before any padding.
+            start = min(max(-before, 0), size)
+            kept = max(size - start + min(after, 0), 0)
+            x, added = x.narrow(axis, start, kept), size + before + after - kept
+            before, size = min(max(before, 0), added), kept
+            after = added - before
         if not (before or after):
             continue
         if mode == "constant":
@@ -212,7 +227,7 @@ def _range(attributes: Attributes, *bounds: list[int]) -> Tensor:
 SHAPING: dict[str, Operator] = {
     "Concat": lambda attributes, *parts: torch.cat(parts, attributes["axis"]),
     "ConstantOfShape": _constant_of_shape,
-    "Dropout": lambda _, x, *__: x,
+    "Dropout": _dropout,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,

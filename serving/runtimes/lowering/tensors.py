@@ -52,6 +52,11 @@ def in_row_order(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if is_symbolic else x
 
 
+def widened(x: Tensor) -> Tensor:
+    """Take 16-bit floats to FP32, for a computation whose intermediate values need the range."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
     """From a NumPy type or ONNX's number for one."""
     if isinstance(dtype, int):
@@ -67,4 +72,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 def to_tensor(array: NDArray[Any]) -> Tensor:
     """A copy. PyTorch does not know NumPy's bfloat16."""
     is_bf16 = array.dtype.name == "bfloat16"
-    return torch.tensor(array.astype(np.float32) if is_bf16 else array).to(torch_dtype(array.dtype))
+    return torch.tensor(np.asarray(array, np.float32 if is_bf16 else None, order="C")).to(
+        torch_dtype(array.dtype)
+    )

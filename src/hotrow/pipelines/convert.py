@@ -72,6 +72,8 @@ class ConvertReport:
             yield (conversion.catalogue)
         if conversion.sharing:
             yield (conversion.sharing)
+        if conversion.hashing:
+            yield conversion.hashing
         if conversion.why_unbatched:
             yield (f"each request runs alone and whole, because {conversion.why_unbatched}")
         if self.agreement:

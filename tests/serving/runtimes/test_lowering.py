@@ -15,7 +15,7 @@ from hotrow.serving.runtimes.lowering.operators import OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT, SHAPING
 from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
-from support.operator_cases import CASES, CONSTANTS, UNBATCHED_CASES, save_case
+from support.operator_cases import CASES, CONSTANTS, ONLY_IN_ONNXS_CASES, UNBATCHED_CASES, save_case
 
 
 def build(folder, body, rank):
@@ -34,24 +34,29 @@ def test_operator(tmp_path, device, body, rank):
 
 def test_every_operator_has_a_case():
     tested = {op for body, _ in CASES + UNBATCHED_CASES for op in re.findall(r"= (\w+)[(<]", body)}
-    assert set(OPERATORS) - tested == {SELECT}
+    assert set(OPERATORS) - tested == {SELECT, *ONLY_IN_ONNXS_CASES}
 
 
 def test_an_operator_that_is_lacking_is_named_at_load(tmp_path):
-    with pytest.raises(hotrow.HotrowError, match="has no operator Sinh"):
-        open_torch_runtime(build(tmp_path, "y = Sinh(x)", 3)[1], None, "fp32")
+    with pytest.raises(hotrow.HotrowError, match="has no operator Hardmax"):
+        open_torch_runtime(build(tmp_path, "y = Hardmax(x)", 3)[1], None, "fp32")
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("z, mean = LayerNormalization(x, s) y = Add(z, mean)", "only the first output of Layer"),
+        (
+            "c = Constant<value_ints = [1]>() u = Unsqueeze(x, c)"
+            " m, at = MaxPool<kernel_shape = [1]>(u)"
+            " f = Cast<to = 1>(at) y = Flatten(f)",
+            "only the first output of MaxPool",
+        ),
         ("words = Cast<to = 8>(x) y = Cast<to = 1>(words)", "no Cast to strings"),
     ],
 )
 def test_so_is_a_lacking_part_of_one(tmp_path, body, cause):
     text = f"(int64[N] k) => (float[N, 4] y) {{ x = Gather(t, k) {body} }}"
-    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4), s=weights(4)))
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4)))
     with pytest.raises(hotrow.HotrowError, match=cause):
         hotrow.load(bundle, "torch")
 
