@@ -4,11 +4,12 @@ A file or a table has the shared inputs in every row, and may have many users' r
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hotrow.bundle.signature import DYNAMIC, Arrays, Signature, count_rows
+from hotrow.bundle.signature import DYNAMIC, Arrays, Signature, count_rows, join_batches
 from hotrow.common.errors import HotrowError
 
 
@@ -54,3 +55,37 @@ def requests_of(signature: Signature, inputs: Arrays) -> list[Arrays]:
     if requests:  # The others differ from the longest only in having fewer candidates.
         signature.conform(requests[int(np.diff(bounds).argmax())])
     return requests
+
+
+def _order_by_shared(rows: Arrays, shared: Sequence[str]) -> NDArray[np.intp]:
+    """Return an order of the rows in which those with equal shared inputs are consecutive."""
+    count = count_rows(rows)
+    parts = [np.ascontiguousarray(rows[name]).reshape(count, -1).view(np.uint8) for name in shared]
+    as_bytes = np.concatenate(parts, axis=1)
+    return np.argsort(as_bytes.view(f"V{as_bytes.shape[1]}").ravel(), kind="stable")
+
+
+def predict_rows(
+    signature: Signature,
+    rows: Arrays,
+    predict_many: Callable[[list[Arrays]], list[Arrays]],
+    *,
+    are_independent: bool,
+) -> Arrays:
+    """Score rows of any users with a model that has shared inputs, and keep their order.
+
+    If no candidate's score depends on the others, a user's rows are gathered into one request.
+    """
+    requests, order = requests_of(signature, rows), None
+    if not requests:
+        return signature.empty_outputs()
+    has_text = any(spec.dtype == "string" for spec in signature.inputs)
+    if are_independent and not has_text and len(requests) > 2:
+        rows = conform_rows(signature, rows)
+        order = _order_by_shared(rows, signature.shared)
+        requests = requests_of(signature, {name: array[order] for name, array in rows.items()})
+    outputs = join_batches(predict_many(requests))
+    if order is None:
+        return outputs
+    places = np.argsort(order)
+    return {name: array[places] for name, array in outputs.items()}

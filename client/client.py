@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from hotrow.bundle.shared_rows import requests_of
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.coalescing import MAX_COALESCED_ROWS, Coalescer
 from hotrow.client.executor import DaemonExecutor
@@ -173,14 +172,17 @@ class Client:
         """A table has the shared inputs in each row, so it may stand for several requests."""
         if not self._served.signature.shared:
             return self._infer(rows)
-        if not (requests := requests_of(self._served.signature, rows)):
-            return Reply(self._served.signature.empty_outputs(), self._served)
-        for _ in range(_ENCODING_ATTEMPTS):
-            replies = self._executor.map(self._session.infer, requests)
-            self._served = replies[-1].served
-            if all(reply.served.identity == self._served.identity for reply in replies):
-                return Reply(join_batches([reply.outputs for reply in replies]), self._served)
-        raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+
+        def infer_all(requests: list[Arrays]) -> list[Arrays]:
+            for _ in range(_ENCODING_ATTEMPTS):
+                replies = self._executor.map(self._session.infer, requests)
+                self._served = served = replies[-1].served
+                if all(reply.served.identity == served.identity for reply in replies):
+                    return [reply.outputs for reply in replies]
+            raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+
+        outputs = self._served.predict_rows(rows, infer_all)
+        return Reply(outputs, self._served)
 
     async def _infer_rows_async(self, rows: Arrays) -> Reply:
         if self._served.signature.shared:

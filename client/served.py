@@ -3,12 +3,13 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, get_args
 
 import numpy as np
 
+from hotrow.bundle.shared_rows import predict_rows
 from hotrow.bundle.signature import DYNAMIC, Arrays, DataType, Signature, split
 from hotrow.client.transports.base import Connection
 from hotrow.common.errors import HotrowError
@@ -132,6 +133,13 @@ class ServedModel:
         if not self.is_batched:
             return arrays, None
         return arrays, len(next(iter(arrays.values())))
+
+    def predict_rows(
+        self, rows: Arrays, infer_all: Callable[[list[Arrays]], list[Arrays]]
+    ) -> Arrays:
+        """Score a table's rows with a model that has shared inputs."""
+        # The server does not say whether candidates interact, but a trained model's never do.
+        return predict_rows(self.signature, rows, infer_all, are_independent=bool(self.features))
 
     def requests(self, arrays: Arrays, rows: int | None) -> list[Arrays]:
         """Split the result of `conform` into requests within the model's batch limit."""

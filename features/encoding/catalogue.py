@@ -45,7 +45,9 @@ def read_item_ids(file: TensorColumns, key: TensorSpec) -> NDArray[np.int64]:
 def encode_items(catalogue: Log, encoding: Encoding) -> Iterator[Arrays]:
     """Encode the raw item columns of a trained model. It fails at the end if an id is repeated."""
     keys = []
-    for batch in read_batches(catalogue, item_side(encoding)):
+    for batch in read_batches(catalogue, item_side(encoding), skip_bad_rows=True):
+        if batch.bad:  # The reader's own error would offer to skip it, which would lose an item.
+            raise HotrowError(str(batch.bad[0]))
         keys.append(batch.inputs[CANDIDATE_INPUT])
         yield batch.inputs
     if not keys:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from hotrow.bundle.shared_rows import requests_of
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.served import ServedModel, Statistics
 from hotrow.client.session import Session
@@ -86,13 +85,15 @@ class Servers:
             return None
 
     def predict(self, inputs: Arrays) -> Arrays:
+        def infer_all(requests: list[Arrays]) -> list[Arrays]:
+            return list(self._pool.map(self._infer, requests))
+
         if self.served.signature.shared:
-            pieces = requests_of(self.served.signature, inputs)
-        else:
-            pieces = self.served.requests(*self.served.conform(inputs))
-        if not pieces:
+            return self.served.predict_rows(inputs, infer_all)
+        arrays, rows = self.served.conform(inputs)
+        if rows == 0:
             return self.served.signature.empty_outputs()
-        return join_batches(list(self._pool.map(self._infer, pieces)))
+        return join_batches(infer_all(self.served.requests(arrays, rows)))
 
     def traffic(self) -> Traffic:
         total = Statistics()

@@ -123,6 +123,9 @@ def test_raw_items_are_updated_with_the_files_joined_on_them(shop, tmp_path):
     expected = row_by_row(shop, rows, pd.concat([changes, ITEMS[5:]]))
     assert abs(expected[1] - row_by_row(shop, rows)[1]) > 1e-4
     np.testing.assert_allclose(score(bundle, rows, tmp_path)["score"], expected, atol=1e-5)
+    changes.assign(weight="heavy").to_csv(tmp_path / "changes.csv", index=False)
+    message = hotrow_error(*update, "--join", shop / "makers.csv")
+    assert message.rstrip().endswith("line 2, column weight: found 'heavy', expected a number")
     changes.assign(item=7).to_csv(tmp_path / "changes.csv", index=False)
     assert "the id '7' is repeated" in hotrow_error(*update, "--join", shop / "makers.csv")
 
