@@ -73,3 +73,16 @@ def test_triton_serves_the_plan(bundle, tmp_path):
         assert_close(client.predict(inputs), expected, GPU_TOLERANCE)
         config = f"http://{address.url}/v2/models/{opened.manifest.model}/config"
         assert json.load(urllib.request.urlopen(config))["platform"] == "tensorrt_plan"
+
+
+def test_an_engine_takes_k_with_each_request(tmp_path):
+    text = """(int64[N] u, int64[1] k) => (float[N, K] y, int64[N, K] best) {
+        rows = Gather(t, u) scores = MatMul(rows, w) y, best = TopK(scores, k) }"""
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4), w=weights(4, 50)))
+    build_engine(Bundle.open(bundle))
+    engine, reference = hotrow.load(bundle, "tensorrt"), hotrow.load(bundle, "onnxruntime")
+    for k in (1, 50, 7):
+        request = {"u": np.arange(9), "k": np.array([k])}
+        assert_close(engine.predict(request), reference.predict(request), GPU_TOLERANCE)
+    with pytest.raises(hotrow.HotrowError, match="input k: found 0, expected 1 to 50"):
+        engine.predict(request | {"k": [0]})

@@ -21,6 +21,7 @@ from torch.utils._sympy import functions as size_functions
 
 from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.pytorch.checkpoint_files import check_uncompressed
+from hotrow.graph_surgery.importers.pytorch.jagged_program import FIELDS, JaggedField, by_feature
 from hotrow.graph_surgery.importers.pytorch.names import (
     Place,
     input_names,
@@ -92,8 +93,10 @@ def _places(tree: dict[str, Any], place: Place, fields: dict[str, Any]) -> Itera
     if tree["type"] is None:
         yield place
         return
-    keys = list(range(len(children)))
-    if tree["type"] in ("builtins.dict", "collections.OrderedDict"):
+    keys: list[Any] = list(range(len(children)))
+    if tree["type"].endswith(".KeyedJaggedTensor"):
+        keys = [JaggedField(tuple(json.loads(context)), field) for field in FIELDS[: len(children)]]
+    elif tree["type"] in ("builtins.dict", "collections.OrderedDict"):
         keys = json.loads(context)
     elif tree["type"] == "collections.namedtuple" and context in fields:
         keys = fields[context]["field_names"]
@@ -103,7 +106,7 @@ def _places(tree: dict[str, Any], place: Place, fields: dict[str, Any]) -> Itera
         yield from _places(child, (*place, key), fields)
 
 
-def _flatten_signature(module: dict[str, Any]) -> tuple[list[str], list[str]]:
+def _flatten_signature(module: dict[str, Any]) -> tuple[list[str | JaggedField], list[str]]:
     """Make the program take and return flat tuples, and name the tensors in them."""
     root, fields = module["module_call_graph"][0], module.get("treespec_namedtuple_fields", {})
     call, specs = root["signature"], module["signature"]
@@ -128,9 +131,12 @@ def _flatten_signature(module: dict[str, Any]) -> tuple[list[str], list[str]]:
         pairs = zip(places, given, strict=True)
         return [place for place, spec in pairs if "as_tensor" in spec.get("arg", {})]
 
-    names = input_names(tensors_among(inputs, "input_specs", "user_input", "constant_input"))
-    results = output_names(tensors_among(outputs, "output_specs", "user_output"))
-    return names, [unlike_inputs(name, names) for name in results]
+    places: list[Any] = tensors_among(inputs, "input_specs", "user_input", "constant_input")
+    names = [
+        place[-1] if isinstance(place[-1], JaggedField) else name
+        for place, name in zip(places, input_names(places), strict=True)
+    ]
+    return names, output_names(tensors_among(outputs, "output_specs", "user_output"))
 
 
 class _Archive:
@@ -209,4 +215,8 @@ def read_program(
         exported = serialize.ExportedProgramDeserializer().deserialize(
             parsed, state, constants, b""
         )
-    return TorchProgram(path, exported, inputs, outputs, files)
+        names, prefix = list(map(str, inputs)), ""
+        if any(isinstance(each, JaggedField) for each in inputs):
+            (exported, names), prefix = by_feature(exported, inputs), "model."
+    outputs = [unlike_inputs(name, names) for name in outputs]
+    return TorchProgram(path, exported, names, outputs, files, prefix)

@@ -174,7 +174,9 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "fbgemm.asynchronous_complete_cumsum.default": _complete_cumsum,
     "fbgemm.jagged_1d_to_dense.default": _padded,
     "fbgemm.jagged_2d_to_dense.default": _padded,
+    "fbgemm.jagged_2d_to_dense_forward.default": _padded,
     "fbgemm.jagged_to_padded_dense.default": _padded_dense,
+    "fbgemm.jagged_to_padded_dense_forward.default": _padded_dense,
     "fbgemm.offsets_range.default": _offsets_range,
     "fbgemm.permute_pooled_embs.default": _permute_columns,
     "fbgemm.permute_pooled_embs_auto_grad.default": _permute_columns,
@@ -206,7 +208,13 @@ def fix_squeezed_axes(program: ExportedProgram) -> None:
                 node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
+def _operator_named(name: str) -> Any:
+    """FBGEMM's operators exist only once it has been imported."""
+    return functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), torch.ops)
+
+
 def decompose(program: ExportedProgram) -> ExportedProgram:
-    used = {node.target for node in _nodes_of(program)}
-    table: Any = {op: _DECOMPOSITIONS[str(op)] for op in used if str(op) in _DECOMPOSITIONS}
-    return program.run_decompositions(table) if table else program
+    if not any(str(node.target) in _DECOMPOSITIONS for node in _nodes_of(program)):
+        return program
+    table = {op: rule for name, rule in _DECOMPOSITIONS.items() if (op := _operator_named(name))}
+    return program.run_decompositions(table)

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 
+from hotrow.bundle.request_forms import LENGTHS, VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.pytorch.decompositions import (
@@ -112,6 +113,17 @@ def _rename_tensors(
             node.output[:] = [names.get(name, name) for name in node.output]
 
 
+def _drop_unread_features(graph: onnx.GraphProto) -> None:
+    """A KeyedJaggedTensor may have features and weights for other models too."""
+    read = {name for scope in graphs_in(graph) for node in scope.node for name in node.input}
+    unread: set[str] = set()
+    for feature in jagged_features([value.name for value in graph.input]):
+        parts = {feature + VALUES, feature + LENGTHS, feature + WEIGHTS}
+        unread |= {feature + WEIGHTS} - read if parts & read else parts
+    for value in [value for value in graph.input if value.name in unread]:
+        graph.input.remove(value)
+
+
 @dataclass(frozen=True)
 class TorchProgram:
     subject: object
@@ -185,6 +197,7 @@ class TorchProgram:
             model.functions.extend(pooling_functions())
             model = onnx.inliner.inline_local_functions(model)
             _rename_tensors(model.graph, self.inputs, self.outputs, self.prefix)
+        _drop_unread_features(model.graph)
         # The exporter notes each node's stack trace, with the paths of the user's files.
         for scope in graphs_in(model.graph):
             for part in (scope, *scope.node, *scope.input, *scope.output, *scope.value_info):

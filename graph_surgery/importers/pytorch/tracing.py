@@ -36,7 +36,6 @@ from hotrow.graph_surgery.importers.pytorch.program import (
 )
 from hotrow.graph_surgery.importers.pytorch.tensors import WeightFolder
 from hotrow.graph_surgery.importers.pytorch.weights import WeightSource
-from hotrow.graph_surgery.ir.protos import graphs_in
 
 FreeAxes = Mapping[str, Sequence[int]]
 
@@ -116,17 +115,6 @@ def _trace(
         place = _where_it_failed(error, model)
         raise HotrowError(f"{subject}: torch.export cannot trace {place}: {cause}") from None
     return TorchProgram(subject, program, list(example), outputs, files, "model.")
-
-
-def _drop_unread_features(graph: onnx.GraphProto) -> None:
-    """A KeyedJaggedTensor may have features and weights for other models too."""
-    read = {name for scope in graphs_in(graph) for node in scope.node for name in node.input}
-    unread: set[str] = set()
-    for feature in jagged_features([value.name for value in graph.input]):
-        parts = {feature + VALUES, feature + LENGTHS, feature + WEIGHTS}
-        unread |= {feature + WEIGHTS} - read if parts & read else parts
-    for value in [value for value in graph.input if value.name in unread]:
-        graph.input.remove(value)
 
 
 def _name_first_axes(graph: onnx.GraphProto, example: Arrays) -> None:
@@ -211,7 +199,6 @@ def export_module(
 
     program = _trace(subject, copy, arguments, example, free_axes, files)
     converted = program.to_onnx()
-    _drop_unread_features(converted.graph)
     _name_first_axes(converted.graph, example)
     if fixed := _fixed_axes(converted.graph, example, free_axes):
         warn(f"{subject}: its code fixes {fixed[0]}, so the bundle takes no other size")

@@ -172,3 +172,16 @@ def test_float64_is_refused_since_tensorrt_would_misread_it(tmp_path):
         rows = Gather(t, k) f = Cast<to = 1>(d) y = Add(rows, f) }"""
     bundle = to_bundle(save_model(tmp_path, text, t=weights(9, 4)), min_rows=1)[0]
     assert "tensor d: found float64" in hotrow_error("engine", bundle)
+
+
+def test_a_k_that_comes_with_the_request_gets_a_range(tmp_path):
+    text = """(int64[N] u, int64[1] k, int64[1] shift) => (float[N, K] y, int64[N, K] best) {
+        rows = Gather(t, u) scores = MatMul(rows, w) y, at = TopK(scores, k)
+        best = Add(at, shift) }"""
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9, 4), w=weights(4, 50)))
+    assert "the value of k: [1] to [50], tuned for [10]" in hotrow("engine", bundle)
+    assert list(read_engine_record(Bundle.open(bundle)).values) == ["k"]
+    with pytest.raises(HotrowError, match="largest value of 51, but the model picks from 50"):
+        build_engine(Bundle.open(bundle), axes={"k": Range(1, 5, 51)})
+    with pytest.raises(HotrowError, match="--axis shift: this input's value decides no size"):
+        build_engine(Bundle.open(bundle), axes={"k": Range(2, 5, 7), "shift": Range(1, 2, 3)})

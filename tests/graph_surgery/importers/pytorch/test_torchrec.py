@@ -86,6 +86,23 @@ def test_so_does_the_client_and_verify_makes_up_bags(converted):
         assert f"at {server.address.url}" in cli("verify", bundle, "--url", server.address.url)
 
 
+@slow
+@pytest.mark.parametrize("is_dynamic", [True, False])
+def test_a_saved_program_also_gets_inputs_for_each_feature(tmp_path, is_dynamic):
+    model, keys = dlrm(bag_collection(weighted=True)), ["d", "unused", "a", "b", "c"]
+    example, free = arguments_for(4, weighted=True, keys=keys), torch.export.ShapesCollection()
+    dense, sparse = example.values()
+    for tensor in (dense, sparse.values(), sparse.lengths(), sparse.weights()):
+        free[tensor] = {0: torch.export.Dim.AUTO if is_dynamic else None}
+    program = torch.export.export(model, (dense, sparse), dynamic_shapes=free)
+    torch.export.save(program, tmp_path / "m.pt2")
+    report = hotrow.convert(tmp_path / "m.pt2", out=tmp_path / "b", min_rows=1)
+    assert len(input_names(tmp_path / "b")) == 13 and report.conversion.pooled == 4
+    assert report.conversion.is_batched == is_dynamic
+    arguments = arguments_for(9 if is_dynamic else 4, seed=1, weighted=True)
+    assert_scores(tmp_path / "b", arguments, model(**arguments))
+
+
 class Pooled(nn.Module):
     def __init__(self, collection):
         super().__init__()
