@@ -14,7 +14,13 @@ from hotrow.features.encoding.bags import split_bags
 from hotrow.features.encoding.schema import LONGEST_BAG
 from hotrow.features.readers.cells import as_strings
 from hotrow.features.readers.names import canonical_name, declared_type
-from hotrow.features.readers.numbers import MISSING_WORDS, TRUTH_WORDS, DecimalMark, read_number
+from hotrow.features.readers.numbers import (
+    AMBIGUOUS_NUMBER,
+    MISSING_WORDS,
+    TRUTH_WORDS,
+    DecimalMark,
+    read_number,
+)
 from hotrow.features.readers.prices import currencies_of, split_price
 from hotrow.features.readers.times import SERIAL_DAYS, looks_like_a_date
 
@@ -212,10 +218,14 @@ def guess_role(name: str, cells: Counter[str], mark: DecimalMark) -> Guess:
     if values is None and _is_bag(cells):
         return Guess("bag")
     fractional = values and not all(value.is_integer() for value in values)
+    # The mark in a code such as 123,456 separates its thousands.
+    is_code = _CODE_NAME.search(words) and (
+        not fractional or all(c.isdecimal() or AMBIGUOUS_NUMBER.fullmatch(c) for c in cells)
+    )
+    if values and is_code and not declared and not _QUANTITY_NAME.search(words):
+        return Guess("id")
     if values and not named_id and (declared or fractional or _QUANTITY_NAME.search(words)):
         return Guess("number")
-    if values and _CODE_NAME.search(words):
-        return Guess("id")
     is_row_number = values and max(values) - min(values) < 2 * len(values)
     if len(cells) == cells.total() > _FEW_VALUES and (values is None or named_id or is_row_number):
         return Guess("ignore", IDENTIFIES_ROWS)

@@ -72,6 +72,11 @@ class _Hashes:
             )
         if op.type in ("AsString", "Cast") and self._keeps_integers(op):
             return self.of(op.inputs[0], function)
+        if op.type == "Cast" and op.inputs[0].dtype.is_floating:
+            raise HotrowError(
+                f"{op.name}: found floats that are hashed as ids; declare their input as "
+                'integers, as in keras.Input(..., dtype="int64")'
+            )
         if op.type == "IdentityN":
             return self.of(op.inputs[tensor.value_index], function)
         if op.type == "ZerosLike" and tensor.dtype == tf.string and function == _FARMHASH:

@@ -38,6 +38,8 @@ LOG = shop_log(200) | {"user_id": [f"u{n % 9}" for n in range(200)]}
         ("x", RANDOM.choice(["War Drama", "Drama", "War", "Drama War"], 500), "bag"),
         ("x", RANDOM.choice(["a^b", "c", "b^d"], 500), "bag"),
         ("brand", RANDOM.integers(1, 460_000, 80), "id"),
+        ("brand", [f"{n:,}" for n in RANDOM.integers(1, 460_000, 80)], "id"),
+        ("ctr_by_brand", RANDOM.random(80).round(3), "number"),
         ("cate_2", RANDOM.integers(1, 460_000, 500), "id"),
         ("avg_by_brand", RANDOM.integers(1, 460_000, 500), "number"),
         ("x", [f"{n / 8} {n % 3}" for n in range(500)], "vector"),

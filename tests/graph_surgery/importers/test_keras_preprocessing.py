@@ -213,6 +213,7 @@ def test_tables_that_are_computed_or_read_in_other_ways(tmp_path):
     [
         (lambda m, u: m.words.lookup(tf.strings.lower(u)), "string", r"\(StringLower\) is not"),
         (lambda m, u: m.words.lookup(tf.as_string(u * 2)), "int64", r"\(Mul\) is not supported"),
+        (lambda m, u: layers.Hashing(9)(u), "float32", "found floats that are hashed as ids"),
         (lambda m, u: u, "string", "is a string tensor, but outputs must be numbers"),
     ],
 )
