@@ -66,6 +66,10 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
             from hotrow.benchmarks.models.zoo import zoo
 
             yield from zoo(scratch)
+        if "ranking" in suites:
+            from hotrow.benchmarks.serving.ranking import ranking
+
+            yield from ranking(scratch)
         if "backend" in suites:
             from hotrow.benchmarks.serving.backend import served_dlrm
 

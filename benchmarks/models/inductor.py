@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -13,7 +14,7 @@ from hotrow.benchmarks.measure.timing import Timing, time_calls
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 
-Predict = Callable[[Arrays], NDArray[np.float32]]
+Call = TypeVar("Call")
 
 _ALIGNMENT = 256
 _CALLS, _PROFILED_CALLS = 600, 31
@@ -59,10 +60,13 @@ class Inductor:
 
 
 def time_checked(
-    predict: Predict, calls: Sequence[Arrays], expected: Sequence[NDArray[np.float32]], bound: float
+    predict: Callable[[Call], ArrayLike],
+    calls: Sequence[Call],
+    expected: Sequence[NDArray[np.float32]],
+    bound: float,
 ) -> Timing:
     """Go round the calls, and check each answer before the next call is timed."""
-    unchecked: dict[int, NDArray[np.float32]] = {}
+    unchecked: dict[int, ArrayLike] = {}
 
     def call(number: int) -> None:
         unchecked[number % len(calls)] = predict(calls[number % len(calls)])
@@ -70,7 +74,7 @@ def time_checked(
     def check(_: int) -> None:
         while unchecked:
             number, answer = unchecked.popitem()
-            if not (error := np.abs(answer - expected[number]).max()) <= bound:
+            if not (error := np.abs(np.asarray(answer) - expected[number]).max()) <= bound:
                 raise HotrowError(f"a benchmark's scores are off by {error:.2g}")
 
     timing = time_calls(call, _CALLS, prepare=check)
@@ -78,7 +82,7 @@ def time_checked(
     return timing
 
 
-def gpu_microseconds(predict: Predict, calls: Sequence[Arrays]) -> float:
+def gpu_microseconds(predict: Callable[[Call], object], calls: Sequence[Call]) -> float:
     """The median time from a call's first kernel to the end of its last, without its copies."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for number in range(_PROFILED_CALLS):

@@ -97,7 +97,8 @@ def write_zoo_bundle(name: str, folder: Path) -> None:
             dynamo=False,
         )
     with writing_bundle(folder) as draft:
-        convert(source, draft, name="zoo")
+        # The tables of ids move. As by default, the tiny ones of positions and times stay.
+        convert(source, draft, name="zoo", min_rows=_TOKENS)
 
 
 def _open(folder: Path) -> CompiledRuntime:

@@ -21,7 +21,7 @@ from hotrow.benchmarks.models.reference_dlrm import (
     ReferenceDlrm,
     write_reference_bundle,
 )
-from hotrow.benchmarks.serving.callers import Calls, client_rate
+from hotrow.benchmarks.serving.callers import Calls, client_rate, require_perf_analyzer
 from hotrow.benchmarks.serving.memory import gpu_bytes
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.errors import HotrowError
@@ -32,7 +32,6 @@ from hotrow.serving.triton.server import serve
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.tuning.load import Point
 from hotrow.serving.tuning.perf_analyzer import (
-    has_perf_analyzer,
     perf_analyzer_command,
     run_perf_analyzer,
 )
@@ -77,12 +76,11 @@ class _Reference:
         self.inputs = {KEY_INPUT: keys_of(rows.numpy()), DENSE_INPUT: numbers.numpy()}
         self._scores = model(rows, numbers, table).numpy()
 
-    def calls(self, load: _Load, address: Address) -> Calls:
-        parts = [slice(i * load.rows, (i + 1) * load.rows) for i in range(_DISTINCT_CALLS)]
+    def calls(self, rows: int, address: Address) -> Calls:
+        parts = [slice(i * rows, (i + 1) * rows) for i in range(_DISTINCT_CALLS)]
         inputs = [{name: array[part] for name, array in self.inputs.items()} for part in parts]
         expected = [self._scores[part] for part in parts]
-        url = load.url(address)
-        return Calls(url, _MODEL, inputs, expected, FP16_TOLERANCE, load.shares_memory)
+        return Calls(address.url, _MODEL, inputs, expected, FP16_TOLERANCE)
 
 
 def _add_null_models(server: serve.Server, repository: Repository) -> None:
@@ -120,7 +118,7 @@ def _measure(
     nulls = [_analyze(address, f"null{count}", load, data) for count in _NULL_INSTANCES]
     ours = _analyze(address, _MODEL, load, data)
     # perf_analyzer cannot check scores, so our client sends the same load and checks them all.
-    calls = reference.calls(load, address)
+    calls = reference.calls(load.rows, address)
     from_one_process = client_rate(calls, load.callers, 1)
     details = {"p99 us": ours.p99_ms * 1000}
     if load.callers == 1:
@@ -132,18 +130,17 @@ def _measure(
     yield Result(f"served, {load}", rate, "rows/s", limit, "null", details=details)
     if load.rows > 1:
         yield Result(
-            f"hotrow.Client, {load}, {_CLIENT_PROCESSES} processes",
+            f"hotrow.Client, {load.callers} x {load.rows:,} rows, {_CLIENT_PROCESSES} processes",
             client_rate(calls, load.callers, _CLIENT_PROCESSES),
             "rows/s",
             rate,
             "perf_analyzer",
-            details={"from one process": from_one_process},
+            details={"from 4": client_rate(calls, load.callers, 4), "from 1": from_one_process},
         )
 
 
 def served_dlrm(scratch: Path) -> Iterator[Result]:
-    if not has_perf_analyzer():
-        raise HotrowError("this benchmark needs perf_analyzer on the PATH")
+    require_perf_analyzer()
     today, tomorrow = _Reference(scratch / "today"), _Reference(scratch / "tomorrow")
     data = scratch / "rows.json"
     export_for_perf_analyzer({n: array[:_ANALYZER_ROWS] for n, array in today.inputs.items()}, data)
@@ -158,5 +155,5 @@ def served_dlrm(scratch: Path) -> Iterator[Result]:
         started = time.monotonic()
         server.models.load(deploy_bundle(tomorrow.bundle, overrides, server.capabilities))
         seconds = time.monotonic() - started
-        client_rate(tomorrow.calls(_LOADS[1], server.address), 1, 1)
+        client_rate(tomorrow.calls(_LOADS[1].rows, server.address), 1, 1)
         yield Result("a version with new weights and rows, until it serves", seconds, "s")

@@ -12,6 +12,7 @@ from hotrow.bundle.signature import Arrays
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
 from hotrow.common.isolation import run_isolated
+from hotrow.serving.tuning.perf_analyzer import has_perf_analyzer
 
 _START_SECONDS, _SETTLE_SECONDS, _SECONDS = 3.0, 0.3, 1.0
 
@@ -23,7 +24,11 @@ class Calls:
     inputs: list[Arrays]
     expected: list[NDArray[np.float32]]
     tolerance: float
-    shares_memory: bool
+
+
+def require_perf_analyzer() -> None:
+    if not has_perf_analyzer():
+        raise HotrowError("this benchmark needs perf_analyzer on the PATH")
 
 
 def _rows_in_window(calls: Calls, threads: int, start: float) -> int:
@@ -41,13 +46,7 @@ def _rows_in_window(calls: Calls, threads: int, start: float) -> int:
         return answers
 
     # Calls are not coalesced, so that the requests are the same as perf_analyzer's.
-    client = Client(
-        calls.url,
-        calls.model,
-        concurrency=threads,
-        join_calls=False,
-        shared_memory=calls.shares_memory,
-    )
+    client = Client(calls.url, calls.model, concurrency=threads, join_calls=False)
     with client, ThreadPoolExecutor(threads) as pool:
         answers = [answer for own in pool.map(keep_calling, range(threads)) for answer in own]
     rows = 0
