@@ -10,7 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.bundle.signature import Arrays
-from hotrow.client.transports.base import Connection, RejectedError, SharedInputs
+from hotrow.client.transports.base import (
+    MIN_BYTES_TO_RELEASE_GIL,
+    Connection,
+    RejectedError,
+    SharedInputs,
+)
 
 _FOLDER = Path("/dev/shm")
 _ALIGNMENT = 64
@@ -65,7 +70,10 @@ class Region:
     def write(self, inputs: Arrays) -> SharedInputs:
         offsets, end = [], 0
         for array in inputs.values():
-            np.ndarray(array.shape, array.dtype, self._memory, end)[...] = array
+            if array.nbytes < MIN_BYTES_TO_RELEASE_GIL and array.flags.c_contiguous:
+                self._memory[end : end + array.nbytes] = array.data
+            else:
+                np.ndarray(array.shape, array.dtype, self._memory, end)[...] = array
             offsets.append(end)
             end += _padded(array.nbytes)
         return SharedInputs(self.name, tuple(offsets))

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ _URL = re.compile(
     re.ASCII,
 )
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [ -~]*", re.ASCII)
+MIN_BYTES_TO_RELEASE_GIL = 1 << 18
+"""Below this size, getting the GIL back would take longer than the copy."""
 
 
 def serialize(array: NDArray[Any]) -> NDArray[Any]:
@@ -122,8 +124,7 @@ class Endpoint:
         )
 
 
-@dataclass(frozen=True)
-class SharedInputs:
+class SharedInputs(NamedTuple):
     """Where a request's inputs are in a registered region of shared memory."""
 
     region: str

@@ -17,6 +17,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
+    MIN_BYTES_TO_RELEASE_GIL,
     Connection,
     Endpoint,
     RejectedError,
@@ -39,8 +40,6 @@ _RETRYABLE = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.CANCELLED,
 )
-# Below this size, getting the GIL back would take longer than the copy.
-_MIN_BYTES_TO_RELEASE_GIL = 1 << 18
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -61,7 +60,7 @@ def _concatenate(parts: list[Any]) -> bytes:
     """gRPC takes only `bytes`. NumPy fills them without the GIL, which `bytes.join` would hold."""
     views = [np.frombuffer(part, np.uint8) for part in parts]
     size = sum(map(len, views))
-    if size < _MIN_BYTES_TO_RELEASE_GIL:
+    if size < MIN_BYTES_TO_RELEASE_GIL:
         return b"".join(parts)
     # A BytesIO that is the only owner of its bytes does not copy them, either in or out.
     message = io.BytesIO(bytes(size))

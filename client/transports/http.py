@@ -5,15 +5,16 @@ that scores 1.8 times as many rows for each second of the client's CPU as `http.
 1.2 to 1.4 times the rows a second when it shares two cores with the server (`hotrow bench client`).
 """
 
+import functools
 import json
 import socket
 import ssl
 import struct
-from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
 import httptools
+import numpy as np
 
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
@@ -36,6 +37,19 @@ Message = list[Any]
 _RETRYABLE = (429, 502, 503, 504)
 _RECEIVE_BYTES = 1 << 18
 _MAX_QUOTED_BYTES = 200
+# A socket's timeout is set again only once it is this far from the time that is left.
+_TIMEOUT_SLACK_SECONDS = 0.005
+# Calls tend to repeat their shapes, and JSON would take a third of the client's time for each.
+_CACHED_LAYOUTS = 256
+
+_Layout = tuple[tuple[str, np.dtype[Any], tuple[int, ...], int], ...]
+"""Each input's name, type, shape and size in bytes."""
+
+
+@functools.lru_cache(_CACHED_LAYOUTS)
+def _parse_reply(text: bytes) -> Json:
+    """Callers share the result, and must not change it."""
+    return dict(json.loads(text))
 
 
 class Response:
@@ -64,7 +78,7 @@ class Response:
 
     def tensors(self) -> tuple[Arrays, str]:
         """Return the outputs, and the version of the model that gave them."""
-        reply = self.json()
+        reply = _parse_reply(bytes(self.body[: self.json_bytes]))
         outputs, offset = {}, self.json_bytes or 0
         for tensor in reply["outputs"]:
             outputs[tensor["name"]], offset = deserialize(
@@ -79,43 +93,57 @@ class Response:
             return " ".join(self.body[:_MAX_QUOTED_BYTES].decode(errors="replace").split())
 
 
-def _message(
-    endpoint: Endpoint, method: str, path: str, text: str = "", tensors: Sequence[Any] = ()
-) -> Message:
+def _head(endpoint: Endpoint, method: str, path: str, text: str, tensor_bytes: int | None) -> bytes:
+    """Return all of a request that comes before its tensors."""
     content = text.encode()
     head = (
         f"{method} {endpoint.prefix}/v2/{path} HTTP/1.1\r\n"
-        f"Content-Length: {len(content) + sum(tensor.nbytes for tensor in tensors)}\r\n"
+        f"Content-Length: {len(content) + (tensor_bytes or 0)}\r\n"
     )
     if not any(name.lower() == "host" for name in endpoint.headers):
         head += f"Host: {endpoint.host}:{endpoint.port}\r\n"
-    if tensors:
+    if tensor_bytes is not None:
         head += f"Inference-Header-Content-Length: {len(content)}\r\n"
     head += "".join(f"{name}: {value}\r\n" for name, value in endpoint.headers.items())
-    return [head.encode() + b"\r\n" + content, *tensors]
+    return head.encode() + b"\r\n" + content
 
 
-def infer_message(
-    endpoint: Endpoint, model: str, inputs: Arrays, shared: SharedInputs | None = None
-) -> Message:
-    specs, tensors = [], []
-    for position, (name, array) in enumerate(inputs.items()):
-        parameters: Json
+def _infer_head(
+    endpoint: Endpoint, model: str, layout: _Layout, shared: SharedInputs | None
+) -> bytes:
+    specs = []
+    for position, (name, dtype, shape, size) in enumerate(layout):
+        parameters: Json = {"binary_data_size": size}
         if shared:
             parameters = {
                 "shared_memory_region": shared.region,
-                "shared_memory_byte_size": array.nbytes,
+                "shared_memory_byte_size": size,
                 "shared_memory_offset": shared.offsets[position],
             }
-        else:
-            tensors.append(serialize(array))
-            parameters = {"binary_data_size": tensors[-1].nbytes}
-        datatype = TRITON_TYPES[array.dtype]
         specs.append(
-            {"name": name, "datatype": datatype, "shape": array.shape, "parameters": parameters}
+            {
+                "name": name,
+                "datatype": TRITON_TYPES[dtype],
+                "shape": shape,
+                "parameters": parameters,
+            }
         )
     text = json.dumps({"inputs": specs, "parameters": {"binary_data_output": True}})
-    return _message(endpoint, "POST", f"models/{quote(model)}/infer", text, tensors)
+    tensor_bytes = None if shared else sum(size for *_, size in layout)
+    return _head(endpoint, "POST", f"models/{quote(model)}/infer", text, tensor_bytes)
+
+
+def _lay_out(inputs: Arrays, shared: SharedInputs | None) -> tuple[_Layout, list[Any]]:
+    """Also returns the tensors to send, which are none if they are in shared memory."""
+    tensors = list(inputs.values()) if shared else [serialize(array) for array in inputs.values()]
+    pairs = zip(inputs.items(), tensors, strict=True)
+    layout = tuple([(name, a.dtype, a.shape, tensor.nbytes) for (name, a), tensor in pairs])
+    return layout, [] if shared else tensors
+
+
+def infer_message(endpoint: Endpoint, model: str, inputs: Arrays) -> Message:
+    layout, tensors = _lay_out(inputs, None)
+    return [_infer_head(endpoint, model, layout, None), *tensors]
 
 
 def _tls_context(certificates: Certificates) -> ssl.SSLContext:
@@ -134,9 +162,14 @@ class HttpConnection(Connection):
         super().__init__(endpoint)
         self._socket: socket.socket | None = None
         self._received = memoryview(bytearray(_RECEIVE_BYTES))
+        self._timeout = 0.0
+        self._infer_head = functools.lru_cache(_CACHED_LAYOUTS)(
+            functools.partial(_infer_head, endpoint)
+        )
 
     def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
-        return self._exchange(infer_message(self.endpoint, model, inputs, shared)).tensors()
+        layout, tensors = _lay_out(inputs, shared)
+        return self._exchange([self._infer_head(model, layout, shared), *tensors]).tensors()
 
     def index(self) -> list[Json]:
         return list(self._request("POST", "repository/index"))
@@ -163,10 +196,10 @@ class HttpConnection(Connection):
     def close(self) -> None:
         if self._socket:
             self._socket.close()
-            self._socket = None
+            self._socket, self._timeout = None, 0.0
 
     def _request(self, method: str, path: str, text: str = "") -> Any:
-        response = self._exchange(_message(self.endpoint, method, path, text))
+        response = self._exchange([_head(self.endpoint, method, path, text, None)])
         try:
             return response.json()
         except ValueError:
@@ -184,22 +217,27 @@ class HttpConnection(Connection):
         plain.settimeout(None)
         return plain
 
-    def _set_timeout(self, channel: socket.socket, direction: int) -> None:
+    def _set_timeout(self, channel: socket.socket) -> None:
         """Let the kernel time out a plain socket. `settimeout` adds a poll to each operation."""
+        left = self._seconds_left()
+        if self._timeout and abs(left - self._timeout) < _TIMEOUT_SLACK_SECONDS:
+            return
+        self._timeout = left
         if self.endpoint.tls:
-            channel.settimeout(self._seconds_left())
-        else:
-            seconds_and_micros = divmod(int(self._seconds_left() * 1e6) + 1, 10**6)
-            channel.setsockopt(socket.SOL_SOCKET, direction, struct.pack("ll", *seconds_and_micros))
+            channel.settimeout(left)
+            return
+        timeval = struct.pack("ll", *divmod(int(left * 1e6) + 1, 10**6))
+        for direction in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            channel.setsockopt(socket.SOL_SOCKET, direction, timeval)
 
     def _send(self, channel: socket.socket, message: Message) -> None:
-        self._set_timeout(channel, socket.SO_SNDTIMEO)
+        self._set_timeout(channel)
         # A scatter-gather write does not copy the tensors. TLS sockets do not support it.
         sent = 0 if self.endpoint.tls else channel.sendmsg(message)
         if sent < len(message[0]) + sum(tensor.nbytes for tensor in message[1:]):
             rest = memoryview(b"".join(message))[sent:]
             while rest:
-                self._set_timeout(channel, socket.SO_SNDTIMEO)
+                self._set_timeout(channel)
                 rest = rest[channel.send(rest) :]
 
     def _send_and_receive(self, message: Message) -> tuple[int, Response]:
@@ -208,7 +246,7 @@ class HttpConnection(Connection):
         response = Response()
         parser = httptools.HttpResponseParser(response)
         while not response.is_complete:
-            self._set_timeout(channel, socket.SO_RCVTIMEO)
+            self._set_timeout(channel)
             if not (count := channel.recv_into(self._received)):
                 raise ConnectionError("the connection was closed")
             parser.feed_data(self._received[:count])
