@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.encoded_inputs import names_in_graph
 from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.axes.facts import Content, RowAxis
 from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
@@ -155,7 +156,8 @@ def with_batching_verdict(bundle: Bundle) -> Bundle:
         return bundle
     status = path.stat()
     version = status.st_ino, status.st_size, status.st_ctime_ns
-    reason, jagged = _examine_file(path, version, tuple(manifest.shared))
+    shared = names_in_graph(manifest.shared, manifest.encoded_inputs)
+    reason, jagged = _examine_file(path, version, tuple(shared))
     if not reason and not manifest.independent_rows:
         reason = TRIAL_VETO
     verdict = {"independent_rows": not reason, "why_unbatched": reason, "jagged": jagged}

@@ -34,7 +34,7 @@ class TensorRtRuntime(Runtime):
                 f"{precision}; run `hotrow engine --precision {precision}`"
             )
         self.device, self.precision, self._shapes = device, record.precision, record.shapes
-        self._max_batch = record.max_batch
+        self._max_batch, self._values = record.max_batch, record.values
         tensorrt = import_tensorrt(record.flavour)
         # The engine holds the bundle's id, and the plugin finds the bundle through this variable.
         os.environ.update(prepended(BUNDLES_VARIABLE, bundle.folder))
@@ -80,11 +80,20 @@ class TensorRtRuntime(Runtime):
                     f"input {name}: found shape {list(inputs[name].shape)}, expected {shapes.min} "
                     f"to {shapes.max}; widen that with `hotrow engine --axis`"
                 )
+        for name, values in self._values.items():
+            if not values.holds([inputs[name].item()]):
+                raise HotrowError(
+                    f"input {name}: found {inputs[name].item()}, expected {values.min[0]} to "
+                    f"{values.max[0]}; widen that with `hotrow engine --axis`"
+                )
         context, outputs = self._context, {}
         with self._lock, using_device(self.device):
             for name, array in inputs.items():
                 self._check(context.set_input_shape(name, array.shape), f"take the shape of {name}")
-                context.set_tensor_address(name, self._staging.upload(name, array))
+                if name in self._values:  # TensorRT reads a size on the host.
+                    context.set_tensor_address(name, array.ctypes.data)
+                else:
+                    context.set_tensor_address(name, self._staging.upload(name, array))
             for spec in self._bundle.manifest.outputs:
                 out = np.empty(tuple(context.get_tensor_shape(spec.name)), spec.dtype)
                 outputs[spec.name] = out

@@ -153,6 +153,16 @@ CASES = {
         "rows",
         padded=["history"],
     ),
+    "a weighted history of any length": Case(
+        _ranker(
+            "L",
+            f"""real = Cast<to = 1>(history) share = Sin(real) each = Unsqueeze(share, two)
+            weighted = Mul(s, each) a = ReduceSum<keepdims = 0>(weighted, one) {_TOP}""",
+        ),
+        _row_by_row,
+        "rows",
+        padded=["history"],
+    ),
     "a pooled history of any length": Case(
         _ranker("L", f"a = ReduceMean<axes = [1], keepdims = 0>(s) {_TOP}"),
         _row_by_row,

@@ -114,7 +114,11 @@ def _apply(builder: Builder, place: _Masked, mask: gs.Tensor) -> None:
     if node.op == LOOKUP:
         (lookup,) = lookups_of(node)
         shape = builder.add("Shape", tensor, dtype=INT64)
-        weights = lookup.weights or builder.add("Expand", np.ones((), FLOAT32), shape)
+        # Weights may have any shape that has one element for each key.
+        if lookup.weights is None:
+            weights = builder.add("Expand", np.ones((), FLOAT32), shape)
+        else:
+            weights = builder.cast(builder.add("Reshape", lookup.weights, shape), FLOAT32)
         weights = builder.add("Where", mask, weights, np.zeros((), FLOAT32), dtype=FLOAT32)
         add_lookups(builder.graph, [replace(lookup, weights=weights)])
         return

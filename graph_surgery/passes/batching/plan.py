@@ -58,6 +58,10 @@ class BatchPlan:
             ],
         }
 
+    def is_per_request(self, name: str) -> bool:
+        """For groups: whether an input of the rewritten graph has one entry for each request."""
+        return name in (*self.shared, IS_PRESENT)
+
     @property
     def is_stacked(self) -> bool:
         """Whether the graph's tensors have gained a leading axis of requests or groups."""

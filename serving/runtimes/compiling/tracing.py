@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from hotrow.graph_surgery.passes.batching.masking import IS_PRESENT
 from hotrow.graph_surgery.passes.batching.plan import OFFSETS
 from hotrow.serving.runtimes.compiling.custom_operators import TracedKernels, UntraceableError
 from hotrow.serving.runtimes.lowering.evaluator import Evaluator
@@ -21,11 +20,21 @@ _EXAMPLE_ROWS, _EXAMPLE_LENGTHS = 509, (47, 13, 3)
 _EXAMPLE_REQUESTS, _EXAMPLE_GROUPS, _EXAMPLE_VALUES = 7, 53, 2503
 
 
+def _equate_leading_axes(lowered: LoweredGraph, inputs: Sequence[Tensor]) -> None:
+    """Knowing from the start that these sizes are equal keeps every later size simple."""
+    counts: dict[bool, Any] = {}
+    for declared, tensor in zip(lowered.graph.inputs, inputs, strict=True):
+        count = counts.setdefault(lowered.plan.is_per_request(declared.name), tensor.shape[0])
+        torch._check(tensor.shape[0] == count)
+
+
 class _Module(torch.nn.Module):
     def __init__(self, lowered: LoweredGraph, device: torch.device, faults: list[str]) -> None:
         super().__init__()
 
         def evaluate(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+            if lowered.plan.is_stacked:
+                _equate_leading_axes(lowered, inputs)
             evaluator = Evaluator(lowered, TracedKernels(lowered), device)
             outputs = evaluator.outputs(inputs, weights)
             faults[:] = evaluator.faults.flags
@@ -57,7 +66,7 @@ def _example_first_size(lowered: LoweredGraph, name: str, length: int) -> int:
     if plan.layout == "whole":
         return length
     if plan.is_stacked:
-        return _EXAMPLE_REQUESTS if name in (*plan.shared, IS_PRESENT) else _EXAMPLE_GROUPS
+        return _EXAMPLE_REQUESTS if plan.is_per_request(name) else _EXAMPLE_GROUPS
     if any(name in each.values for each in plan.jagged):
         return _EXAMPLE_VALUES
     return _EXAMPLE_ROWS + name.startswith(OFFSETS)

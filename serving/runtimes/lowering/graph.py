@@ -30,7 +30,6 @@ from hotrow.graph_surgery.ir.nodes import (
     upstream,
 )
 from hotrow.graph_surgery.ir.protos import import_graph, read_self_contained_model
-from hotrow.graph_surgery.passes.batching.masking import IS_PRESENT
 from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.serving.runtimes.lowering.attention import ATTENTION, fuse_attention
@@ -79,7 +78,7 @@ def _specialise_batch_index(graph: gs.Graph, plan: BatchPlan, size: int) -> None
         return
     *inputs, index = graph.inputs
     for tensor in inputs:
-        if tensor.name not in (*plan.shared, IS_PRESENT):
+        if not plan.is_per_request(tensor.name):
             tensor.shape[1 + plan.candidate_axis] = size
     for node in index.outputs:
         if node.op == "Gather":

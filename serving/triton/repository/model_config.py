@@ -16,6 +16,7 @@ from hotrow.common.triton_protocol import (
     TRITON_TYPES,
 )
 from hotrow.features.encoding.encoder import FEATURES_PARAMETER, encoding_of
+from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.triton.repository.deployment import Deployment
 
 
@@ -52,7 +53,11 @@ def _add_execution(config: Any, deployment: Deployment) -> None:
         return
     if deployment.executor == "tensorrt_plan":
         config.platform = "tensorrt_plan"
-        _add_warm_up(config, deployment)
+        sizes = read_engine_record(deployment.bundle).values if deployment.bundle else {}
+        for declared in config.input:
+            declared.is_shape_tensor = declared.name in sizes
+        if not sizes:  # A size of zero would be outside the engine's range.
+            _add_warm_up(config, deployment)
     else:
         config.backend = "python"
     # No queue policy is set, as it would stall requests: see plugin/triton/gate/queue.cpp.

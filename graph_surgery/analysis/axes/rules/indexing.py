@@ -14,7 +14,8 @@ from hotrow.graph_surgery.analysis.axes.rules.call import (
 from hotrow.graph_surgery.analysis.axes.sizes import ONE, ZERO, Size
 
 # Exporters write "to the end of the axis" as the largest int32 or int64.
-_END_OF_AXIS = 2**31 - 1
+# tf2onnx ends an open slice here, and other exporters further on. No request has a longer axis.
+_END_OF_AXIS = 10**9
 
 
 def slice_settings(call: Call) -> list[tuple[int, Size, Size, int]]:
