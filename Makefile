@@ -2,7 +2,7 @@
 # make train engine serve score          its steps, singly
 # make test, make lint, make bench
 # make sanitize                         the native host code under Address-, UB- and ThreadSanitizer
-# make test-long                        more faults and fuzzing, and every way of installing
+# make test-long                        more faults and fuzzing, every model, and every way of installing
 # make test-tensorrt                     engines and tensorrt_plan, on a GPU in Triton's image
 
 PYTHON ?= python3
@@ -49,7 +49,9 @@ test-long: dev-setup
 	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 HOTROW_TEST_ZOO=1 \
 		$(BIN)/pytest tests/faults tests/graph_surgery/analysis \
 		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py \
-		tests/text/test_compiled_text.py tests/serving/deploy/test_deploy_sagemaker.py
+		tests/text/test_compiled_text.py tests/serving/deploy/test_deploy_sagemaker.py \
+		tests/graph_surgery/importers tests/serving/engine tests/serving/verify tests/test_zoo*.py \
+		tests/client/test_ranking.py tests/training/test_ranking.py tests/docs/test_ranking_guide.py
 
 test-tensorrt: dev-setup
 	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt
@@ -90,9 +92,11 @@ build/cmake/build.ninja: | .venv/tools.installed
 		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)" -DCMAKE_INSTALL_MESSAGE=NEVER \
 		-DCMAKE_INSTALL_PREFIX="$(CURDIR)/src" -DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)" $(CMAKE_ARGS)
 
+# TorchRec would bring FBGEMM's CUDA build, of 500 MB. The dev extra lists the CPU build instead.
 .venv/%.installed: pyproject.toml .venv/tools.installed
 	$(PIP_INSTALL) --no-build-isolation --config-settings=wheel.cmake=false \
 		--editable ".[$(if $(filter dev,$*),dev,$(DEMO_EXTRAS))]"
+	$(if $(filter dev,$*),$(PIP_INSTALL) --no-deps torchrec)
 	$(BIN)/python -m hotrow.serving.triton.installation
 	$(if $(filter dev,$*),$(BIN)/python -m hotrow.serving.triton.strings_environment)
 	touch $@ .venv/demo.installed

@@ -33,6 +33,9 @@ NOT_RUN = {
     "hotrow tune": "tests/serving/tuning/test_tuning.py",
     "hotrow train": "the README's example, and tests/training",
     "hotrow migrate": "tests/commands/test_migrate.py",
+    "model.pt2": "tests/graph_surgery/importers/pytorch/test_archive.py",
+    "checkpoints/step": "tests/graph_surgery/importers/pytorch/test_modules.py",
+    "from torchrec": "tests/graph_surgery/importers/pytorch/test_torchrec.py",
     "minilm": "tests/text/test_served.py",
 }
 

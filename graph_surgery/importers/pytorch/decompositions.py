@@ -9,6 +9,7 @@ import onnx
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hotrow.graph_surgery.ir.nodes import DOMAIN
 
@@ -208,13 +209,38 @@ def fix_squeezed_axes(program: ExportedProgram) -> None:
                 node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
+def _pick_in_each_row(x: Tensor, positions: Tensor) -> Tensor:
+    shape, at = (x.shape[0], *x.shape[2:]), positions.long().unsqueeze(1)
+    return torch.onnx.ops.symbolic(
+        "GatherND", (x, at), {"batch_dims": 1}, dtype=x.dtype, shape=shape, version=OPSET
+    )
+
+
+def _is_pick_in_each_row(node: Any) -> bool:
+    """Match `x[torch.arange(len(x)), positions]`, which mixes no rows although it indexes them."""
+    if node.target is not torch.ops.aten.index.Tensor or len(node.args[1]) != 2:
+        return False
+    x, (rows, positions) = node.args
+    if rows is None or positions is None or rows.target is not torch.ops.aten.arange.default:
+        return False
+    return positions.meta["val"].dtype != torch.bool and all(
+        each.meta["val"].ndim == 1
+        and statically_known_true(each.meta["val"].shape[0] == x.meta["val"].shape[0])
+        for each in (rows, positions)
+    )
+
+
 def _operator_named(name: str) -> Any:
     """FBGEMM's operators exist only once it has been imported."""
     return functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), torch.ops)
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
+    """This changes `program` too, which can then no longer run."""
     if not any(str(node.target) in _DECOMPOSITIONS for node in _nodes_of(program)):
         return program
+    for node in filter(_is_pick_in_each_row, _nodes_of(program)):
+        x, (_, positions) = cast(Any, node.args)
+        node.target, node.args = _pick_in_each_row, (x, positions)
     table = {op: rule for name, rule in _DECOMPOSITIONS.items() if (op := _operator_named(name))}
     return program.run_decompositions(table)
