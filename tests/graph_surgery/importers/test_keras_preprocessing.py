@@ -46,6 +46,8 @@ def save_function(folder, function, **specs):
     module.words = tf.lookup.StaticVocabularyTable(
         tf.lookup.KeyValueTensorInitializer(WORDS, np.arange(len(WORDS))), 7
     )
+    pairs = tf.lookup.KeyValueTensorInitializer(np.array(NUMBERS), np.arange(len(NUMBERS)))
+    module.numbers = tf.lookup.StaticHashTable(pairs, 0)
     traced = tf.function(lambda *given: function(module, *given), autograph=False)
     signature = traced.get_concrete_function(*(tf.TensorSpec(*s, n) for n, s in specs.items()))
     tf.saved_model.save(module, str(folder / "saved"), signatures=signature)
@@ -208,12 +210,18 @@ def test_tables_that_are_computed_or_read_in_other_ways(tmp_path):
     assert not conversion.left
 
 
+def in_a_branch(function):
+    return lambda m, u: tf.cond(tf.size(u) > 1, lambda: function(m, u), lambda: np.zeros(1, int))
+
+
 @pytest.mark.parametrize(
     ("function", "dtype", "cause"),
     [
         (lambda m, u: m.words.lookup(tf.strings.lower(u)), "string", r"\(StringLower\) is not"),
         (lambda m, u: m.words.lookup(tf.as_string(u * 2)), "int64", r"\(Mul\) is not supported"),
         (lambda m, u: layers.Hashing(9)(u), "float32", "found floats that are hashed as ids"),
+        (in_a_branch(lambda m, u: tf.strings.to_hash_bucket_fast(u, 9)), "string", r"If\) is not"),
+        (in_a_branch(lambda m, u: m.numbers.lookup(u)), "int64", "a vocabulary inside a condition"),
         (lambda m, u: u, "string", "is a string tensor, but outputs must be numbers"),
     ],
 )

@@ -81,6 +81,11 @@ def test_a_shared_string(tmp_path):
         assert_close(found, wanted)
 
 
+def test_a_hashed_input_is_no_key_of_a_catalogue(tmp_path):
+    with pytest.raises(hotrow.HotrowError, match="--item-key: the model hashes word"):
+        hashing_bundle(tmp_path, items=tmp_path / "items.parquet", item_key="word")
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("compiling")
 def test_strings_in_compiled_code_on_a_gpu(tmp_path):
