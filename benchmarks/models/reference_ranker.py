@@ -26,8 +26,8 @@ class ReferenceRanker(nn.Module):
             nn.Linear(256, 1),
         )
         # These weights are large enough that another user or history changes the scores.
-        for layer in self.top[::2]:
-            nn.init.kaiming_normal_(layer.weight)
+        for layer in list(self.top)[::2]:
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
         self.eval()
 
     def _score(self, user: Tensor, item: Tensor, attended: Tensor) -> Tensor:

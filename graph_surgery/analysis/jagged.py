@@ -115,11 +115,10 @@ def as_row_by_row(graph: gs.Graph, jagged: list[JaggedInput]) -> gs.Graph | None
     inputs = {tensor.name: tensor for tensor in copy.inputs}
     keys = {name: inputs[each.bounds] for each in jagged for name in each.lookups}
     for node in [node for node in copy.nodes if node.op == LOOKUP]:
-        for each in lookups_of(node):
-            if each.rows.name in keys:
-                own = keys[each.rows.name]
-                each = replace(each, keys=own, combiner="none", offsets=None, weights=None)
-            add_lookups(copy, [each])
+        for lookup in lookups_of(node):
+            if (own := keys.get(lookup.rows.name)) is not None:
+                lookup = replace(lookup, keys=own, combiner="none", offsets=None, weights=None)
+            add_lookups(copy, [lookup])
         node.inputs.clear()
     copy.cleanup().toposort()
     for each in jagged:

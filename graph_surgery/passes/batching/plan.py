@@ -110,7 +110,7 @@ def _pad_a_history(
 
 def _take_offsets_as_inputs(graph: gs.Graph, jagged: list[JaggedInput]) -> None:
     """The executor has to compute the offsets to join requests, so the graph need not."""
-    offsets = {}
+    offsets: dict[str, gs.Tensor] = {}
     for number, each in enumerate(jagged):
         graph.inputs.append(gs.Variable(f"{OFFSETS}{number}", INT64, [None]))
         offsets |= dict.fromkeys(each.lookups, graph.inputs[-1])

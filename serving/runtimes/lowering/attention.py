@@ -80,7 +80,7 @@ def with_shared_operands(
     order = [*(axis for axis in leading if axis not in folded), *folded, rank - 2, rank - 1]
     moved, kept = in_row_order(rows.permute(order)), rank - 2 - len(folded)
     result = function(moved.flatten(kept, -2), *(each.squeeze(tuple(folded)) for each in others))
-    unfolded = result.unflatten(kept, moved.shape[kept:-1])
+    unfolded: Tensor = result.unflatten(kept, moved.shape[kept:-1])
     return unfolded.permute([order.index(axis) for axis in range(rank)])
 
 

@@ -18,9 +18,10 @@ from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.runtimes.base import RuntimeName
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
+from hotrow.serving.runtimes.encoding import without_encoder
 from hotrow.serving.triton.installation import Installation
 from hotrow.serving.triton.repository.deployment import Deployment, Ensemble, Executor
-from hotrow.serving.triton.repository.programs import why_not_compiled
+from hotrow.serving.triton.repository.programs import why_not_compiled, why_not_joined
 from hotrow.serving.triton.repository.settings import ServingSettings
 
 KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
@@ -203,6 +204,8 @@ def deploy_bundle(
         return dataclasses.replace(deploy_bundle(bundle, on_cpu, capabilities), reasons=reasons)
     if bundle.manifest.why_unbatched:
         reasons = [*reasons, f"each request runs alone: {bundle.manifest.why_unbatched}"]
+    elif is_native and (why := why_not_joined(without_encoder(bundle))):
+        reasons = [*reasons, f"requests are not joined: {why}"]
     return Deployment(
         name=settings.name or bundle.manifest.model,
         source=bundle.folder,

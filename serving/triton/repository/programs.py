@@ -3,7 +3,8 @@
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.graph_surgery.passes.batching.plan import BatchPlan
+from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 from hotrow.serving.runtimes.base import Precision
 from hotrow.serving.runtimes.encoding import program_with_encoder, without_encoder
 from hotrow.serving.runtimes.program import Program, onnx_program
@@ -27,6 +28,13 @@ def why_not_compiled(bundle: Bundle, precision: Precision, gpus: list[int]) -> s
     except NotCompiledError as error:
         return str(error)
     return ""
+
+
+def why_not_joined(bundle: Bundle) -> str:
+    """Return why ranking requests cannot share a batch, even with independent candidates."""
+    if not bundle.manifest.shared:
+        return ""
+    return plan_batches(import_graph(read_bundle_graph(bundle)), bundle.manifest)[1].why_not_joined
 
 
 def _tables_program(deployment: Deployment) -> Program:

@@ -34,6 +34,7 @@ def server(tmp_path_factory):
         "users by candidates",
         "rows with histories of any length",
         "candidates that interact",
+        "an operator that cannot be stacked",
     ],
 )
 def test_requests_share_batches_unless_their_candidates_interact(server, tmp_path, name):
@@ -47,4 +48,6 @@ def test_requests_share_batches_unless_their_candidates_interact(server, tmp_pat
         for request, found in zip(requests, pool.map(client.predict, requests), strict=True):
             assert_close(found, case.expected(source, request), 2e-5)
         batches = client.statistics().batches
+    explained = server.models.deployments[model].explain()
+    assert ("not joined: Gather" in explained or "runs alone: Softmax" in explained) != case.joins
     assert batches <= 8 if case.joins else batches == 16
