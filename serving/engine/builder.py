@@ -4,12 +4,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx_graphsurgeon as gs
+
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.atomic import replacing_file
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
-from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes
+from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, add_node, add_unsqueeze, all_nodes
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.serving.engine.library import Flavour, error_collector, import_tensorrt
@@ -32,11 +35,23 @@ class BuildResult(Document):
     """The inputs whose values decide a size, which TensorRT calls shape tensors."""
 
 
+def _give_softmaxes_two_axes(graph: gs.Graph) -> None:
+    """TensorRT has no softmax of a vector."""
+    for scope, node in all_nodes(graph, "Softmax", "LogSoftmax"):
+        (x,), (y,) = node.inputs, node.outputs
+        if x.shape is not None and len(x.shape) == 1:
+            row = add_unsqueeze(scope, x, 0, f"{y.name}/row")
+            result = add_node(scope, node.op, [row], f"{y.name}/matrix", axis=1)
+            add_node(scope, "Reshape", [result, np.array([-1])], y)
+    graph.cleanup().toposort()
+
+
 def graph_for_engine(bundle: Bundle, precision: Precision) -> bytes:
     """Serialise the graph for TensorRT, whose strongly typed networks take precision from it."""
     bundle = with_batching_verdict(bundle)
     stored = read_bundle_graph(bundle)
     graph = import_graph(stored)
+    _give_softmaxes_two_axes(graph)
     lower_precision(graph, precision)
     # The bundle's id is a hash that covers the graph, so the stored graph cannot contain it.
     for _, node in all_nodes(graph, LOOKUP, INTERACTION):

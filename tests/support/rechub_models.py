@@ -79,6 +79,12 @@ def _two_towers():
     return _sparse("user") + _history(pooling="mean"), _sparse("item", "genre")
 
 
+def _comirec_dr():
+    model = matching.ComirecDR(*_retrieval_features(), HISTORY)
+    nn.init.normal_(model.capsule.w, 0, 0.5)  # The model leaves this memory uninitialised.
+    return model
+
+
 def _sasrec():
     own, others = _history("seq", shared_with=None), ("history", "negatives")
     features = own + [_history(name, shared_with="seq")[0] for name in others]
@@ -110,7 +116,7 @@ BUILDERS = {
     "DIEN": lambda: ranking.DIEN(
         _sparse("user"), _history(), _history("negatives"), _sparse("item"), _mlp()
     ),
-    "ComirecDR": lambda: matching.ComirecDR(*_retrieval_features(), HISTORY),
+    "ComirecDR": _comirec_dr,
     "ComirecSA": lambda: matching.ComirecSA(*_retrieval_features()),
     "DSSM": lambda: matching.DSSM(*_two_towers(), _mlp(), _mlp()),
     "FaceBookDSSM": lambda: matching.FaceBookDSSM(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hotrow.serving.runtimes.lowering.shaping import unbound
 from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order, widened
 
 Activation = Callable[[Tensor], Tensor]
@@ -101,7 +102,7 @@ def _unroll(
     step: Step, products: Tensor, state: State, lengths: Tensor | None, is_reversed: bool
 ) -> State:
     """Return every step's h, and then the last state. Steps past a row's length give zeros."""
-    steps, outputs = list(enumerate(products.unbind())), []
+    steps, outputs = list(enumerate(unbound(products, 0))), []
     for time, x in reversed(steps) if is_reversed else steps:
         new = step(x, state)
         if lengths is None:
@@ -144,7 +145,7 @@ def _recurrent(
             state = [
                 x.new_zeros(rows, size)
                 if part is None
-                else part.select(1 if is_batch_first else 0, way).to(wide)
+                else unbound(part, 1 if is_batch_first else 0)[way].to(wide)
                 for part in initial
             ]
             own = functions[way * count :][:count], None if peepholes is None else peepholes[way]

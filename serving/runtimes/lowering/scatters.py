@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hotrow.serving.runtimes.lowering.shaping import checked_indices, columns_of
+from hotrow.serving.runtimes.lowering.shaping import checked_indices, unbound
 from hotrow.serving.runtimes.lowering.tensors import BAD_INDEX, Attributes, Operator, in_row_order
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -30,7 +30,7 @@ def _scatter_nd(attributes: Attributes, x: Tensor, indices: Tensor, updates: Ten
     """Flatten the indexed axes into one, along which this is a plain scatter."""
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
     at = indices.new_zeros(indices.shape[:-1], dtype=torch.int64)
-    for column, size in zip(columns_of(indices), x.shape, strict=False):
+    for column, size in zip(unbound(indices, -1), x.shape, strict=False):
         at = at * size + checked_indices(attributes, column, size)
     width = math.prod(x.shape[depth:])
     flat = in_row_order(x).reshape(math.prod(x.shape[:depth]), width)

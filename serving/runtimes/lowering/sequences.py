@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator, in_row_order
+from hotrow.serving.runtimes.lowering.shaping import unbound
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Operator
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def _split(
     """One size is that of every part. If it was the only entry of a list, it is the whole axis."""
     axis = attributes.get("axis", 0)
     if sizes is None and not attributes.get("keepdims", 1):
-        return [TensorSequence(in_row_order(x).unbind(axis))]
+        return [TensorSequence(tuple(unbound(x, axis)))]
     sizes = sizes or [1]
     return [TensorSequence(torch.split(x, sizes[0] if len(sizes) == 1 else sizes, axis))]
 

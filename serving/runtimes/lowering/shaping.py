@@ -121,8 +121,9 @@ def _at(x: Tensor, axis: int, index: int) -> Tensor:
     return in_row_order(x.narrow(axis, index, 1)).squeeze(axis)
 
 
-def columns_of(indices: Tensor) -> list[Tensor]:
-    return [_at(indices, -1, column) for column in range(indices.shape[-1])]
+def unbound(x: Tensor, axis: int) -> list[Tensor]:
+    """Unlike `unbind`, this compiles without assuming that a free size is not 1."""
+    return [_at(x, axis, index) for index in range(x.shape[axis])]
 
 
 def _gather(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
@@ -157,7 +158,7 @@ def _gather_nd(attributes: Attributes, x: Tensor, indices: Tensor) -> Tensor:
     ]
     picks = [
         checked_indices(attributes, column, size)
-        for column, size in zip(columns_of(indices), x.shape[shared:], strict=False)
+        for column, size in zip(unbound(indices, -1), x.shape[shared:], strict=False)
     ]
     return x[(*along_batch, *picks)]
 

@@ -185,3 +185,9 @@ def test_a_k_that_comes_with_the_request_gets_a_range(tmp_path):
         build_engine(Bundle.open(bundle), axes={"k": Range(1, 5, 51)})
     with pytest.raises(HotrowError, match="--axis shift: this input's value decides no size"):
         build_engine(Bundle.open(bundle), axes={"k": Range(2, 5, 7), "shift": Range(1, 2, 3)})
+
+
+def test_a_softmax_of_a_vector(tmp_path):
+    text = "(int64[N] k) => (float[N] y) { scores = Gather(t, k) y = Softmax(scores) }"
+    bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9)))
+    assert build_engine(Bundle.open(bundle)).shapes["k"].max == [1024]
