@@ -40,7 +40,7 @@ _TLS_FILES = ("tls_ca_certificate", "tls_client_certificate", "tls_client_key")
 _SECRET_KEY = re.compile("pass|pasw|pwd|secret|token", re.I)
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_-]{1,120}$")]
-Storage = Literal["fp32", "fp16", "bf16", "int8"]
+Storage = Literal["fp32", "fp16", "bf16", "int8", "int4"]
 _Location = Annotated[Text, AfterValidator(check_table_location)]
 _Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), MayBeQuoted]
 _Float32 = Annotated[float, Field(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX), MayBeQuoted]

@@ -10,7 +10,7 @@ import hotrow
 from hotrow.plugin.lookup.table import Table
 
 DEFAULT = -7.5
-STORAGES = ["fp32", "fp16", "bf16", "int8"]
+STORAGES = ["fp32", "fp16", "bf16", "int8", "int4"]
 AWKWARD_KEYS = [0, -1, 1, 2**63 - 1, -(2**63), 5, 5 + 2**32, 5 + 2**40, 5 - 2**63, 2**32 - 1]
 
 
@@ -42,10 +42,13 @@ def merge_json(path, **keys):
 
 def as_stored(vectors, storage):
     """What a storage format makes of float32 rows."""
-    if storage == "int8":
-        scale = np.abs(vectors).max(axis=1, keepdims=True) / np.float32(127)
-        steps = np.rint(vectors / np.where(scale > 0, scale, 1)).clip(-127, 127)
-        return steps.astype(np.int8) * scale
+    if storage in ("int8", "int4"):
+        last_code = np.float32(255 if storage == "int8" else 15)
+        bias = vectors.min(axis=1, keepdims=True) + np.float32(0)
+        step = np.abs(vectors.max(axis=1, keepdims=True) - bias) / last_code
+        scale = ((step.view(np.uint32) + 0x1000) >> 13 << 13).view(np.float32)
+        codes = np.rint((vectors - bias) / np.where(scale > 0, scale, np.float32(np.inf)))
+        return np.abs(codes.clip(0, last_code)) * scale + bias
     dtype = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}[storage]
     return vectors.astype(dtype).astype(np.float32)
 

@@ -65,26 +65,66 @@ void decode_halves(const std::byte* row, uint32_t width, float* values) {
   for (uint32_t i = 0; i < width; ++i) values[i] = widen(halves[i]);
 }
 
-bool encode_int8(RowFormat format, const float* values, std::byte* row) {
-  uint32_t largest = 0;
+// Maps a float's bits to an integer with the same order, and back. Integer minima vectorise.
+int32_t in_order(int32_t bits) { return bits ^ (bits >> 31 & ~kSign); }
+
+// The codes span the row from its least value to its greatest. The scale keeps 11 significant bits,
+// so that encoding a decoded row finds the same scale and changes nothing. Rollback and the
+// database tiers rely on that, because they carry rows as floats.
+template <int Bits>
+bool encode_codes(RowFormat format, const float* values, std::byte* row) {
+  constexpr float kLastCode = (1 << Bits) - 1;
+  int32_t least = INT32_MAX, greatest = INT32_MIN;
   for (uint32_t i = 0; i < format.width; ++i) {
-    largest = std::max(largest, reinterpret<uint32_t>(values[i]) & ~kSign);
+    const int32_t rank = in_order(reinterpret<int32_t>(values[i]));
+    least = std::min(least, rank);
+    greatest = std::max(greatest, rank);
   }
-  const float scale = reinterpret<float>(largest) / 127;
-  if (!std::isfinite(scale * 127)) return false;
-  auto* steps = reinterpret_cast<int8_t*>(row);
-  for (uint32_t i = 0; i < format.width; ++i) {
-    steps[i] = scale > 0 ? std::clamp(std::rint(values[i] / scale), -127.0f, 127.0f) : 0;
+  const float bias = reinterpret<float>(in_order(least)) + 0.0f;  // The sum is never -0.
+  const float range = std::fabs(reinterpret<float>(in_order(greatest)) - bias);
+  if (!std::isfinite(range)) return false;
+  const float scale =
+      reinterpret<float>((reinterpret<uint32_t>(range / kLastCode) + 0x1000) & ~0x1FFFu);
+  if (!std::isfinite(kLastCode * scale + bias)) return false;
+
+  const float divisor = scale > 0 ? scale : INFINITY;
+  const auto code = [=](float value) -> uint8_t {
+    // Adding 2^23 makes the FPU round to a whole number, and leaves it in the low bits.
+    const int32_t rounded = reinterpret<int32_t>((value - bias) / divisor + 0x1p23f) - 0x4B000000;
+    return std::min(rounded, (1 << Bits) - 1);
+  };
+  auto* __restrict codes = reinterpret_cast<uint8_t*>(row);
+  std::memset(codes + format.scale_offset() - 8, 0, 8);
+  if constexpr (Bits == 8) {
+    for (uint64_t i = 0; i < format.width; ++i) codes[i] = code(values[i]);
+  } else {
+    for (uint64_t i = 0; i < format.width / 2; ++i) {
+      codes[i] = code(values[2 * i]) | code(values[2 * i + 1]) << 4;
+    }
+    if (format.width % 2) codes[format.width / 2] = code(values[format.width - 1]);
   }
-  std::memcpy(row + format.scale_offset(), &scale, sizeof scale);
+  const float affine[] = {scale, bias};
+  std::memcpy(row + format.scale_offset(), affine, sizeof affine);
   return true;
 }
 
-void decode_int8(RowFormat format, const std::byte* row, float* values) {
-  float scale;
-  std::memcpy(&scale, row + format.scale_offset(), sizeof scale);
-  const auto* steps = reinterpret_cast<const int8_t*>(row);
-  for (uint32_t i = 0; i < format.width; ++i) values[i] = steps[i] * scale;
+template <int Bits>
+void decode_codes(RowFormat format, const std::byte* row, float* __restrict values) {
+  float affine[2];
+  std::memcpy(affine, row + format.scale_offset(), sizeof affine);
+  const auto value = [scale = affine[0], bias = affine[1]](int code) {
+    return code * scale + bias;
+  };
+  const auto* codes = reinterpret_cast<const uint8_t*>(row);
+  if constexpr (Bits == 8) {
+    for (uint64_t i = 0; i < format.width; ++i) values[i] = value(codes[i]);
+  } else {
+    for (uint64_t i = 0; i < format.width / 2; ++i) {
+      values[2 * i] = value(codes[i] & 15);
+      values[2 * i + 1] = value(codes[i] >> 4);
+    }
+    if (format.width % 2) values[format.width - 1] = value(codes[format.width / 2] & 15);
+  }
 }
 
 }  // namespace
@@ -96,7 +136,9 @@ bool encode_row(RowFormat format, const float* values, std::byte* row) {
     case Storage::kBf16:
       return encode_halves<to_bf16>(values, format.width, 0x7F7F8000, row);
     case Storage::kInt8:
-      return encode_int8(format, values, row);
+      return encode_codes<8>(format, values, row);
+    case Storage::kInt4:
+      return encode_codes<4>(format, values, row);
     default:
       std::memcpy(row, values, format.bytes());
       return true;
@@ -116,7 +158,9 @@ void decode_row(RowFormat format, const std::byte* row, float* values) {
     case Storage::kBf16:
       return decode_halves<from_bf16>(row, format.width, values);
     case Storage::kInt8:
-      return decode_int8(format, row, values);
+      return decode_codes<8>(format, row, values);
+    case Storage::kInt4:
+      return decode_codes<4>(format, row, values);
     default:
       std::memcpy(values, row, format.bytes());
   }

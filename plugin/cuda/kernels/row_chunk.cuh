@@ -16,24 +16,33 @@ using Word = std::conditional_t<
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
 
+// The type of one stored element. For int4 that is a pair of codes.
 template <Storage S>
 using Stored = std::conditional_t<S == Storage::kFp32, float,
-                                  std::conditional_t<S == Storage::kInt8, int8_t, uint16_t>>;
+                                  std::conditional_t<is_integer(S), uint8_t, uint16_t>>;
 
 template <Storage S, int Values>
 struct RowChunk {
-  using Bits = Word<sizeof(Stored<S>) * Values>;
+  static constexpr int kBytes = (value_bits(S) * Values + 7) / 8;
+  using Bits = Word<kBytes>;
   union {
     Bits bits;
-    Stored<S> stored[Values];
+    Stored<S> stored[kBytes / sizeof(Stored<S>)];
   };
-  float scale;
+  float scale, bias;
 
   // This bypasses L1, which could still hold the row that was in this cache slot before.
   __device__ void load(const std::byte* row, uint32_t chunk, RowFormat format) {
-    bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk);
-    if constexpr (S == Storage::kInt8) {
-      scale = __ldcg(reinterpret_cast<const float*>(row + format.scale_offset()));
+    if constexpr (S == Storage::kInt4 && Values == 1) {
+      bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk / 2) >> (chunk % 2 * 4);
+    } else {
+      bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk);
+    }
+    if constexpr (is_integer(S)) {
+      const uint32_t offset = RowFormat{S, format.width}.scale_offset();
+      const float2 affine = __ldcg(reinterpret_cast<const float2*>(row + offset));
+      scale = affine.x;
+      bias = affine.y;
     }
   }
 
@@ -42,7 +51,10 @@ struct RowChunk {
     if constexpr (S == Storage::kFp32) return stored[i];
     if constexpr (S == Storage::kFp16) return __half2float(__ushort_as_half(stored[i]));
     if constexpr (S == Storage::kBf16) return __uint_as_float(uint32_t{stored[i]} << 16);
-    if constexpr (S == Storage::kInt8) return __fmul_rn(stored[i], scale);
+    if constexpr (S == Storage::kInt8) return __fadd_rn(__fmul_rn(stored[i], scale), bias);
+    if constexpr (S == Storage::kInt4) {
+      return __fadd_rn(__fmul_rn(stored[i / 2] >> (i % 2 * 4) & 15, scale), bias);
+    }
   }
 };
 
@@ -78,6 +90,8 @@ __host__ __device__ __forceinline__ void with_storage(Storage storage, Work work
       return work(std::integral_constant<Storage, Storage::kBf16>());
     case Storage::kInt8:
       return work(std::integral_constant<Storage, Storage::kInt8>());
+    case Storage::kInt4:
+      return work(std::integral_constant<Storage, Storage::kInt4>());
   }
 }
 

@@ -36,21 +36,21 @@ def test_int32_keys_and_fp16_output_write_their_rows_and_nothing_else(
 
 @pytest.mark.parametrize("jobs", [2, 5, 131])
 def test_mixed_tables_in_one_call(tmp_path, jobs):
-    kinds = [(1, "fp32"), (128, "fp16"), (33, "int8"), (16, "bf16")]
+    kinds = [(1, "fp32"), (128, "fp16"), (33, "int8"), (16, "bf16"), (21, "int4")]
     cases = [
         make_case(tmp_path / storage, 300, width, storage, **FIXED) for width, storage in kinds
     ]
     caches = [case.open().cache(0) for case in cases]
     requests, checks = [], []
     for job in range(jobs):
-        case, bags = cases[job % 4], job * 7 % 13
+        case, bags = cases[job % 5], job * 7 % 13
         keys, pooling = case.queries(bags * 5, seed=job), None
         expected = case.expected(keys)
         if job % 3 == 2:
             pooling = _native.Pooling(_native.Combiner.__members__["sum"], bags, 0, 0, None)
             expected = case.pooled(keys, range(0, len(keys) + 1, 5), "sum")
         on_gpu, out = torch.tensor(keys).cuda(), poisoned(*expected.shape)
-        requests.append(request(caches[job % 4], on_gpu, out, pooling))
+        requests.append(request(caches[job % 5], on_gpu, out, pooling))
         checks.append((on_gpu, out, expected))
     _native.lookup_many_async(requests, stream())
     for _, out, expected in checks:
