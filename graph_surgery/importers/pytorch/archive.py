@@ -183,7 +183,10 @@ def read_program(
     """With a `folder`, large weights are copied there. Without, they are mapped where they are."""
     if not path.is_file():
         raise HotrowError(f"{path}: cannot open: No such file or directory")
-    source, files = WeightSource(path, checkpoint, attached), folder and WeightFolder(folder)
+    source, files = (
+        WeightSource(path, checkpoint, attached),
+        WeightFolder(folder) if folder else None,
+    )
     with wrapping_errors(path, "read the program"), zipfile.ZipFile(path) as zipped, quietly():
         archive = _Archive(path, zipped)
         models = [
@@ -207,8 +210,11 @@ def read_program(
         constants: dict[str, Any] = {}
         for weight, is_parameter in found:
             name, stored = weight.names[0], values[weight.names[0]]
-            tensor = load(weight, stored, files) if files else stored and stored.whole()
-            assert tensor is not None
+            if files:
+                tensor = load(weight, stored, files)
+            else:
+                assert stored is not None, "only an attached table is a stub"
+                tensor = stored.whole()
             tensor = torch.nn.Parameter(tensor, False) if is_parameter else tensor
             (state if weight.is_saved else constants)[name] = tensor
         parsed = serialize._dict_to_dataclass(schema.ExportedProgram, program)

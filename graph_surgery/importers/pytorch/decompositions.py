@@ -95,7 +95,7 @@ def _embedding_bag(
     if not include_last_offset:
         offsets = torch.cat([offsets, offsets.new_full((1,), keys.shape[0])])
     if has_padding:
-        is_member = (keys != padding_idx).float()
+        is_member = keys.ne(padding_idx or 0).float()
         weights = is_member if weights is None else weights * is_member
     bags = pool_bags(table, keys, offsets, weights, _MODES[mode])
     # Only the backward pass reads the other results.
@@ -232,7 +232,8 @@ def _is_pick_in_each_row(node: Any) -> bool:
 
 def _operator_named(name: str) -> Any:
     """FBGEMM's operators exist only once it has been imported."""
-    return functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), torch.ops)
+    namespace, operator, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), operator, None), overload, None)
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -243,4 +244,4 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         x, (_, positions) = cast(Any, node.args)
         node.target, node.args = _pick_in_each_row, (x, positions)
     table = {op: rule for name, rule in _DECOMPOSITIONS.items() if (op := _operator_named(name))}
-    return program.run_decompositions(table)
+    return cast(ExportedProgram, program.run_decompositions(table))

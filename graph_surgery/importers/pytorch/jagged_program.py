@@ -69,7 +69,7 @@ def _field_of_parts(node: Node, fields: Mapping[Node, JaggedField]) -> JaggedFie
         return None
     if features := lengths_in(whole):
         return JaggedField(features, LENGTHS)
-    parts = _source(whole, aten.cat.default) or ()
+    parts: Any = _source(whole, aten.cat.default) or ()
     if len(parts) == 2 and parts[0].target is aten.new_zeros.default and parts[0].args[1][1] == 1:
         sums = parts[1].args[0] if parts[1].target is aten.to.dtype else parts[1]
         features = lengths_in(_source(sums, aten.cumsum.default))
@@ -154,8 +154,8 @@ def by_feature(
     has_weights = any(each.field == WEIGHTS and n.users for n, each in (fields | parts).items())
     for feature in {feature for each in fields.values() for feature in each.features}:
         unread = () if has_weights else (WEIGHTS,)
-        for field in unread if feature in read else (VALUES, LENGTHS, WEIGHTS):
-            example.pop(feature + field, None)
+        for suffix in unread if feature in read else (VALUES, LENGTHS, WEIGHTS):
+            example.pop(feature + suffix, None)
 
     class Wrapper(torch.nn.Module):
         def __init__(self) -> None:

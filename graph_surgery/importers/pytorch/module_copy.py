@@ -19,11 +19,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Take the model out of what torch.compile and data-parallel training put around it."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return (
-        unwrapped(model._orig_mod)
-        if isinstance(getattr(model, "_orig_mod", None), nn.Module)
-        else model
-    )
+    inner = getattr(model, "_orig_mod", None)
+    return unwrapped(inner) if isinstance(inner, nn.Module) else model
 
 
 def tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:

@@ -113,7 +113,8 @@ def _decoded(config: Any, parts: Sequence[StoredTensor]) -> StoredTensor:
         else:
             codes, scale, bias = (part[rows] for part in parts)
         steps = codes[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1
-        return steps.flatten(1)[:, :width].float() * scale.float() + bias.float()
+        values: Tensor = steps.flatten(1)[:, :width].float() * scale.float() + bias.float()
+        return values
 
     return StoredTensor(shape, torch.float32, read)
 
