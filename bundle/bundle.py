@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 
 from hotrow.bundle.encoded_inputs import EncodedInput
 from hotrow.bundle.file_names import (
+    CALIBRATION,
     CONFIG,
     ENGINE,
     FEATURES,
@@ -47,7 +48,7 @@ _OWN_NAMES = (
     *(MANIFEST, CONFIG, GRAPH, TABLES),
     *(FEATURES, METRICS, REPORT, TRAINING),
     *(TEXT, TOKENIZER, SAMPLES),
-    *(PLAN, ENGINE, NEXT_ENGINE, SERVING),
+    *(PLAN, ENGINE, NEXT_ENGINE, CALIBRATION, SERVING),
 )
 
 
