@@ -124,7 +124,7 @@ def test_embedding_bag(tmp_path, options, dynamo, device):
     with warnings.catch_warnings(action="ignore"):
         source = export(module, tmp_path / "m.onnx", inputs, dynamo, axes)
     bundle, conversion = to_bundle(source)
-    assert not conversion.is_batched
+    assert conversion.is_batched != is_max
     assert ("Loop" in operators(bundle), conversion.pooled) == (is_max, not is_max)
     inputs = module.inputs([3, 9, 1, 1, 2] if is_max else [0, 3, 40, 0, 1, 2, 0])
     expected = {"score": module.score(inputs)}
