@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/base/json_field.h"
+#include "core/config/narrow_file.h"
 #include "core/config/schema.h"
 #include "core/config/table_location.h"
 
@@ -45,6 +46,9 @@ void check_list_lengths(const Json& model, const Field& field) {
 CacheSettings read_cache_settings(const Json& model, size_t table_id) {
   CacheSettings cache;
   cache.fraction = model.at("gpucacheper");
+  const auto reads =
+      per_table<uint64_t>(model, "maxnum_catfeature_query_per_table_per_sample", table_id);
+  cache.reads_per_sample = std::max<uint64_t>(1, reads.value_or(1));
   cache.budget_bytes = per_table<uint64_t>(model, "gpucache_bytes_per_table", table_id);
   cache.index = to_enum<IndexPlacement>(model.at("index_placement"), kIndexPlacementNames);
   cache.adaptive = !is_static(model) && model.at("embedding_cache_type") != "uvm";
@@ -62,12 +66,17 @@ CacheSettings read_cache_settings(const Json& model, size_t table_id) {
   return cache;
 }
 
-Storage read_storage(const Json& model, size_t table_id) {
+Storage read_storage(const Json& model, const TableConfig& table) {
+  const size_t table_id = table.table_id;
   // A bundle's table of item features holds parts of integers, which no other format keeps exact.
   const std::string folder = model.at("sparse_files").at(table_id);
   if (folder.substr(folder.rfind('/') + 1) == "hotrow_items") return Storage::kFp32;
   if (const auto name = per_table<std::string>(model, "embedding_storage_per_table", table_id)) {
     return to_enum<Storage>(*name, kStorageNames);
+  }
+  // A download may not have happened yet, and a setting must not depend on that.
+  if (table.url.empty()) {
+    if (const auto storage = find_narrow_storage(table.folder)) return *storage;
   }
   // HPS quantises only static tables.
   return model.at("fp8_quant") == true && is_static(model) ? Storage::kInt8 : Storage::kFp32;
@@ -113,7 +122,6 @@ TableConfig read_table(const Json& root, const Json& model, size_t table_id) {
                    .value_or(concat("sparse_embedding", table_id));
   table.table_id = table_id;
   table.format.width = model.at("embedding_vecsize_per_table").at(table_id);
-  table.format.storage = read_storage(model, table_id);
   table.default_value =
       per_table<float>(model, "default_value_for_each_table", table_id).value_or(0);
   table.keys_are_32_bit = root.at("supportlonglong") == false;
@@ -146,10 +154,14 @@ std::vector<TableConfig> read_config(const std::string& path) {
       table.path = std::filesystem::absolute(path);
       table.store = store;
       locate_files(locations[table_id], table);
+      table.format.storage = read_storage(model, table);
       store->description += concat(' ', table.model, '.', table.name, ' ', table.format.width, ' ',
                                    table.keys_are_32_bit, table.is_tiered());
       store->folders.push_back(table.folder);
     }
+    const auto first = tables.end() - locations.size();
+    const auto model_tables = std::make_shared<std::vector<TableConfig>>(first, tables.end());
+    std::for_each(first, tables.end(), [&](auto& table) { table.model_tables = model_tables; });
   }
   return tables;
 }

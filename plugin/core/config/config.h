@@ -22,7 +22,8 @@ enum class OverflowPolicy : uint8_t { kRandom, kLeastUsed, kOldest };
 constexpr const char* kOverflowPolicyNames[] = {"evict_random", "evict_least_used", "evict_oldest"};
 
 struct CacheSettings {
-  double fraction;                       // The share of the rows, unless there is a budget.
+  double fraction;                       // `gpucacheper`. cached_share gives this table's own.
+  uint64_t reads_per_sample;             // The keys that one sample looks up, at least 1.
   std::optional<uint64_t> budget_bytes;  // The memory on each GPU, with the index.
   IndexPlacement index;
   bool adaptive;  // Whether the cached rows follow the traffic.
@@ -74,6 +75,8 @@ struct TableConfig {
   CacheSettings cache;
   TierSettings tier;
   std::shared_ptr<const StoreSettings> store;
+  // All the tables of its model, which share a cache budget. In them this is null.
+  std::shared_ptr<const std::vector<TableConfig>> model_tables;
 
   // Whether the rows live in Redis or RocksDB. If so, lookups wait for their stream, may fail, and
   // cannot be captured in a CUDA graph. As in HPS, only dynamic caches use the databases.

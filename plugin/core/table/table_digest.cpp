@@ -7,6 +7,7 @@
 #include "core/base/checksum.h"
 #include "core/base/json_field.h"
 #include "core/base/sha256.h"
+#include "core/config/narrow_file.h"
 
 namespace hotrow {
 namespace {
@@ -56,9 +57,9 @@ uint64_t table_digest(const BlockChecksums& keys, const BlockChecksums& vectors)
 uint32_t sample_checksum(const std::string& folder) {
   constexpr uint64_t kSamples = 256, kSampleBytes = 4096;
   uint32_t crc = 0;
-  for (const char* name : {"/key", "/emb_vector"}) {
-    if (identity_of(folder + name).empty()) continue;
-    const InputFile file(folder + name);
+  for (const std::string& path : {folder + "/key", rows_path(folder)}) {
+    if (identity_of(path).empty()) continue;
+    const InputFile file(path);
     const uint64_t size = file.size(), step = std::max(kSampleBytes, size / kSamples);
     crc = crc32c(&size, sizeof size, crc);
     char sample[kSampleBytes];

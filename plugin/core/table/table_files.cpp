@@ -2,6 +2,7 @@
 
 #include "core/base/checksum.h"
 #include "core/base/parallel.h"
+#include "core/config/narrow_file.h"
 
 namespace hotrow {
 namespace {
@@ -21,17 +22,30 @@ const std::string& downloaded_folder(const TableConfig& config) {
   return config.folder;
 }
 
-uint64_t count_rows(const InputFile& keys, const InputFile& vectors, uint32_t width) {
+RowFormat format_of(const InputFile& vectors, uint32_t width) {
+  const RowFormat format = read_narrow_format(vectors).value_or(RowFormat{Storage::kFp32, width});
+  if (format.width != width) {
+    fail(vectors.path(), ": found rows of ", format.width, " values, expected ", width,
+         " as in embedding_vecsize_per_table");
+  }
+  return format;
+}
+
+uint64_t count_rows(const InputFile& keys, const InputFile& vectors, RowFormat format,
+                    uint64_t header_bytes) {
   if (keys.size() == 0 || keys.size() % sizeof(int64_t) != 0) {
     fail(keys.path(), ": found ", keys.size(),
          " bytes, expected a positive multiple of 8 (int64 keys); the file is truncated or empty");
   }
   const uint64_t rows = keys.size() / sizeof(int64_t);
   if (rows > kMaxRows) fail(keys.path(), ": found ", rows, " keys, expected at most ", kMaxRows);
-  if (vectors.size() != rows * width * sizeof(float)) {
-    fail(vectors.path(), ": found ", vectors.size(), " bytes, expected ",
-         rows * width * sizeof(float), " (", rows, " keys x ", width,
-         " float32); a file is truncated or embedding_vecsize_per_table is wrong");
+  const uint64_t expected = header_bytes + rows * format.bytes();
+  if (vectors.size() != expected) {
+    const bool is_narrow = format.storage != Storage::kFp32;
+    fail(vectors.path(), ": found ", vectors.size(), " bytes, expected ", expected, " (", rows,
+         " keys x ", format.width, ' ',
+         is_narrow ? kStorageNames[static_cast<int>(format.storage)] : "float32",
+         "); a file is truncated", is_narrow ? "" : " or embedding_vecsize_per_table is wrong");
   }
   return rows;
 }
@@ -41,8 +55,10 @@ uint64_t count_rows(const InputFile& keys, const InputFile& vectors, uint32_t wi
 TableFiles::TableFiles(const TableConfig& config)
     : config_(config),
       keys_(downloaded_folder(config) + "/key"),
-      vectors_(config.folder + "/emb_vector"),
-      rows_(count_rows(keys_, vectors_, config.format.width)) {}
+      vectors_(rows_path(config.folder)),
+      file_format_(format_of(vectors_, config.format.width)),
+      header_bytes_(file_format_.storage == Storage::kFp32 ? 0 : kNarrowHeaderBytes),
+      rows_(count_rows(keys_, vectors_, file_format_, header_bytes_)) {}
 
 std::vector<int64_t> TableFiles::read_keys(uint64_t first, uint64_t most) const {
   std::vector<int64_t> keys(std::min(most, rows_ - first));
@@ -62,19 +78,24 @@ void TableFiles::for_keys(const std::function<void(const std::vector<int64_t>&)>
   for (uint64_t first = 0; first < rows_; first += kStep) visit(read_keys(first, kStep));
 }
 
-// Returns the block's CRC-32. Float32 rows are read straight into their place.
+// Returns the block's CRC-32. Rows in the table's own format are read straight into their place.
 uint32_t TableFiles::load_block(uint64_t first, uint64_t count, std::byte* out,
-                                std::vector<float>& buffer) const {
+                                std::vector<std::byte>& buffer) const {
   const RowFormat format = config_.format;
-  const uint64_t file_row_bytes = format.width * sizeof(float), bytes = count * file_row_bytes;
-  if (out && format.storage == Storage::kFp32) {
-    vectors_.read(first * file_row_bytes, bytes, out + first * file_row_bytes);
+  const uint64_t file_row_bytes = file_format_.bytes(), bytes = count * file_row_bytes;
+  const uint64_t offset = header_bytes_ + first * file_row_bytes;
+  if (out && format.storage == file_format_.storage) {
+    vectors_.read(offset, bytes, out + first * file_row_bytes);
     return crc32(out + first * file_row_bytes, bytes);
   }
-  buffer.resize(count * format.width);
-  vectors_.read(first * file_row_bytes, bytes, buffer.data());
+  buffer.resize(bytes);
+  vectors_.read(offset, bytes, buffer.data());
+  std::vector<float> decoded(file_format_.storage == Storage::kFp32 ? 0 : format.width);
   for (uint64_t i = 0; out && i < count; ++i) {
-    if (!encode_row(format, &buffer[i * format.width], out + (first + i) * format.bytes())) {
+    const std::byte* row = &buffer[i * file_row_bytes];
+    if (!decoded.empty()) decode_row(file_format_, row, decoded.data());
+    const float* values = decoded.empty() ? reinterpret_cast<const float*>(row) : decoded.data();
+    if (!encode_row(format, values, out + (first + i) * format.bytes())) {
       fail_to_encode(format, concat(vectors_.path(), ": row ", first + i));
     }
   }
@@ -93,13 +114,13 @@ BlockChecksums TableFiles::checksum_keys() const {
 }
 
 uint64_t TableFiles::load_rows(std::byte* out, const Progress& progress) const {
-  const uint64_t file_row_bytes = config_.format.width * sizeof(float);
+  const uint64_t file_row_bytes = file_format_.bytes();
   const uint64_t block_rows = kDigestBlockBytes / file_row_bytes;
   const uint64_t blocks = divide_up(rows_, block_rows);
   BlockChecksums checksums{std::vector<uint32_t>(blocks), vectors_.size()};
   std::atomic<uint64_t> bytes_done{0};
   parallel_for(divide_up(blocks, kBlocksPerTask), [&](uint64_t task, bool on_caller) {
-    std::vector<float> buffer;
+    std::vector<std::byte> buffer;
     const uint64_t end = std::min(blocks, (task + 1) * kBlocksPerTask);
     for (uint64_t block = task * kBlocksPerTask; block < end; ++block) {
       const uint64_t first = block * block_rows, count = std::min(block_rows, rows_ - first);
@@ -109,6 +130,11 @@ uint64_t TableFiles::load_rows(std::byte* out, const Progress& progress) const {
     if (on_caller && progress) progress(bytes_done, vectors_.size());
   });
   if (progress) progress(vectors_.size(), vectors_.size());
+  if (header_bytes_ > 0) {  // The header counts as the first block.
+    char header[kNarrowHeaderBytes];
+    vectors_.read(0, sizeof header, header);
+    checksums.crcs.insert(checksums.crcs.begin(), crc32(header, sizeof header));
+  }
   return table_digest(checksum_keys(), checksums);
 }
 

@@ -1,4 +1,4 @@
-// Reading a table's `key` and `emb_vector` files.
+// Reading a table's files: `key`, and `emb_vector` or `narrow_rows`.
 #pragma once
 
 #include <functional>
@@ -32,12 +32,13 @@ class TableFiles {
 
  private:
   uint32_t load_block(uint64_t first, uint64_t count, std::byte* out,
-                      std::vector<float>& buffer) const;
+                      std::vector<std::byte>& buffer) const;
   BlockChecksums checksum_keys() const;
 
   const TableConfig& config_;
   const InputFile keys_, vectors_;
-  const uint64_t rows_;
+  const RowFormat file_format_;
+  const uint64_t header_bytes_, rows_;
 };
 
 // Returns zero for a tiered table that has no files.

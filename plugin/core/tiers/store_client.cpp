@@ -9,6 +9,7 @@
 #include "core/base/checksum.h"
 #include "core/base/file.h"
 #include "core/base/shared_pool.h"
+#include "core/config/narrow_file.h"
 #include "core/tiers/store_connection.h"
 
 namespace hotrow {
@@ -33,7 +34,7 @@ std::string store_socket(const TableConfig& config) {
   std::error_code ignored;
   for (const std::string& table : config.store->folders) {
     identity += concat(std::filesystem::weakly_canonical(table, ignored),
-                       identity_of(table + "/key"), identity_of(table + "/emb_vector"));
+                       identity_of(table + "/key"), identity_of(rows_path(table)));
   }
   return concat(folder, "/store", StoreConnection::kProtocolVersion, '-', std::hex,
                 hash_text(identity));

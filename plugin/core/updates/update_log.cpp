@@ -83,7 +83,7 @@ bool UpdateLog::is_for(uint64_t digest, uint32_t sample_checksum) const {
 
 void UpdateLog::check_is_for(uint64_t digest, uint32_t sample_checksum) const {
   if (is_for(digest, sample_checksum)) return;
-  fail(file_.path(), ": these updates are for other `key` and `emb_vector` files than the ones ",
+  fail(file_.path(), ": these updates are for other table files than the ones ",
        "beside them. Restore those files, or delete the log to serve the new ones as they are");
 }
 
