@@ -8,6 +8,7 @@
 
 #include "core/base/checksum.h"
 #include "core/base/shared_pool.h"
+#include "core/config/narrow_file.h"
 #include "core/lookup/follower.h"
 #include "core/lookup/table_load.h"
 
@@ -15,7 +16,7 @@ namespace hotrow {
 namespace {
 
 // Part of a segment's name, so that builds with different layouts never share one.
-constexpr int kLayoutVersion = 3;
+constexpr int kLayoutVersion = 4;
 // Long enough to reload a table of several hundred gigabytes.
 constexpr double kDefaultStaleSeconds = 300;
 
@@ -23,7 +24,8 @@ constexpr double kDefaultStaleSeconds = 300;
 std::string describe_format(const TableConfig& config) {
   std::string text =
       concat(config.format.width, kStorageNames[static_cast<int>(config.format.storage)],
-             config.keys_are_32_bit, ' ', config.spare_rows.value_or(0), ' ');
+             config.keys_are_32_bit, ' ', config.spare_rows.value_or(0), ' ',
+             allows_direct_addressing(config));
   if (config.is_tiered()) {
     text += concat(store_socket(config), config.model, '.', config.name, ' ',
                    config.tier.budget_bytes.value_or(0));
@@ -34,8 +36,7 @@ std::string describe_format(const TableConfig& config) {
 // Identifies the files that a handle is opened for, and their format in memory. It is never zero.
 uint64_t source_of(const TableConfig& config) {
   return 1 | hash_text(concat(config.folder, identity_of(config.folder + "/key"), ' ',
-                              identity_of(config.folder + "/emb_vector"), ' ',
-                              describe_format(config)));
+                              identity_of(rows_path(config.folder)), ' ', describe_format(config)));
 }
 
 // Identifies a table across the versions of its model.
@@ -151,7 +152,8 @@ void HostTable::open_frozen(const std::string& folder_as_written, const Progress
   }
   if (!config_.served_as.empty()) {
     fail("table '", config_.name, "' cannot be frozen: the served version of '", config_.served_as,
-         "' has no table of that name with the same width, storage, spare rows and store");
+         "' has no table of that name with the same width, storage, spare rows, placement and "
+         "store");
   }
   attach_or_load(folder_as_written, progress);  // As in HPS, the first load reads the files.
 }

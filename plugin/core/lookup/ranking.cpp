@@ -20,9 +20,15 @@ std::vector<RankedRow> rank_rows(const HostTable& table, const Snapshot& snapsho
     if (i + kPrefetchDistance < preferred.size()) index.prefetch(preferred[i + kPrefetchDistance]);
     const int64_t key = index_key(preferred[i], table.keys_are_32_bit());
     const HostIndex::Found found = index.locate(key, snapshot.epoch());
-    if (found.entry) choose(as_ranked(*found.entry, found.row));
+    choose(found.entry ? as_ranked(*found.entry, found.row) : RankedRow{key, 0, found.row});
   }
   if (!fill_up || ranked.size() == count) return ranked;
+  if (index.direct_rows > 0) {
+    for (int64_t key = 0; uint64_t(key) < index.direct_rows && ranked.size() < count; ++key) {
+      choose({key, 0, index.locate(key, snapshot.epoch()).row});
+    }
+    return ranked;
+  }
 
   std::vector<RankedRow> leading(count, {0, 0, kNowhere});
   index.for_each(snapshot.epoch(), [&](const IndexEntry& entry, uint32_t row) {

@@ -8,7 +8,7 @@ namespace hotrow {
 
 struct RankedRow {
   int64_t key;
-  uint64_t entry;  // The number of the key's index entry.
+  uint64_t entry;  // The number of the key's index entry, if it has one.
   uint32_t row;
 };
 

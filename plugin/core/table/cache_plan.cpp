@@ -38,12 +38,28 @@ class Planner {
     const auto fits = [&](uint64_t rows) {
       return plan_for(rows, index_on_host).total_bytes() <= budget;
     };
+    // A direct table's whole copy needs no index, and so can be smaller than a partial one.
+    if (shape_.is_direct && fits(shape_.rows)) return plan_for(shape_.rows, index_on_host);
     return plan_for(largest_that(shape_.rows, fits), index_on_host);
   }
 
  private:
   CachePlan plan_for(uint64_t capacity, bool index_on_host) const {
     const uint64_t changes = shape_.max_changes();
+    if (shape_.is_direct && capacity == shape_.rows) {
+      return {capacity,
+              false,
+              shape_.buckets(),
+              shape_.overflow_buckets(),
+              kShortestList,
+              0,
+              changes,
+              shape_.row_bytes,
+              0,
+              true};
+    }
+    // A direct table has no full index to copy, and its misses need none.
+    index_on_host |= shape_.is_direct;
     return {capacity, index_on_host,
             index_on_host ? capacity * kPartialBucketsPerRow + 2 : shape_.buckets(),
             index_on_host ? 0 : shape_.overflow_buckets(),
@@ -87,7 +103,7 @@ uint64_t CachePlan::index_bytes() const {
 }
 
 uint64_t CachePlan::total_bytes() const {
-  return capacity * kSlotBytes + (capacity + staging_rows) * row_bytes + index_bytes() +
+  return managed_slots() * kSlotBytes + (capacity + staging_rows) * row_bytes + index_bytes() +
          changes * sizeof(Change) + list_length * kListItemBytes + kCacheFixedBytes;
 }
 

@@ -23,7 +23,10 @@ struct HOTROW_API CachePlan {
   // The rows in each GPU's partition of a partitioned table. The processes on a GPU share these, so
   // they do not count towards total_bytes.
   uint64_t warm_rows = 0;
+  // For a direct table that is cached whole: slot k is the home of key k, and nothing is admitted.
+  bool holds_every_home = false;
 
+  uint64_t managed_slots() const { return holds_every_home ? 0 : capacity; }
   uint64_t index_bytes() const;
   uint64_t total_bytes() const;
   uint64_t warm_bytes() const { return warm_rows * row_bytes; }

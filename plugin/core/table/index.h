@@ -21,6 +21,8 @@ constexpr uint32_t kNowhere = 0xFFFFFFFF;
 // place of a location: a number from kFirstMark up that refers to a Change.
 constexpr uint32_t kMaxChanges = 1 << 24;
 constexpr uint32_t kFirstMark = kNowhere - 2 * kMaxChanges;
+// A tombstone: the location of a deleted key that would otherwise read its home row (direct.h).
+constexpr uint32_t kDeleted = kFirstMark - 1;
 constexpr uint32_t kMaxRounds = 32;
 constexpr uint32_t kBucketEntries = 2;
 constexpr uint32_t kCellsPerKey = 2 * kBucketEntries;
@@ -69,6 +71,8 @@ struct Epoch {
 HOTROW_HOST_DEVICE inline bool is_mark(uint32_t location) {
   return location - kFirstMark < 2 * kMaxChanges;
 }
+
+HOTROW_HOST_DEVICE inline bool is_row(uint32_t location) { return location < kDeleted; }
 
 struct IndexView {
   IndexEntry* entries;

@@ -6,6 +6,7 @@
 #include <climits>
 
 #include "core/base/segment.h"
+#include "core/table/direct.h"
 #include "core/table/epochs.h"
 #include "core/table/obstacle.h"
 #include "core/table/table_shape.h"
@@ -77,10 +78,11 @@ struct Miss {
 // The host index as readers use it. These methods are safe while the writer changes the index.
 struct HostIndex : IndexView {
   const Change* changes;  // Indexed by a mark minus kFirstMark.
+  uint64_t direct_rows;
 
   struct Found {
-    const IndexEntry* entry;
-    uint32_t row;  // kNowhere for an absent key.
+    const IndexEntry* entry;  // Null if the key is absent or at its home.
+    uint32_t row;             // kNowhere for an absent key.
   };
 
   // Turns a location, which may be a mark, into the row that a reader of `epoch` must see.
@@ -91,11 +93,11 @@ struct HostIndex : IndexView {
   }
 
   Found locate(int64_t key, Epoch epoch) const {
-    Found found = probe(key, 0);
+    Found found = direct_rows > 0 ? Found{nullptr, kNowhere} : probe(key, 0);
     for (uint32_t round = 1; round <= epoch.depth && !found.entry; ++round) {
       found = probe(key, round);
     }
-    return {found.entry, resolve(found.row, epoch)};
+    return {found.entry, or_home(resolve(found.row, epoch), key, direct_rows)};
   }
 
   // This is branch-free, because the CPU cannot predict which of the four entries holds a key.
@@ -115,12 +117,12 @@ struct HostIndex : IndexView {
     return {reinterpret_cast<const IndexEntry*>(found), row};
   }
 
-  // Calls visit(entry, row) for every key.
+  // Calls visit(entry, row) for every key that has an entry and a row.
   template <typename Visit>
   void for_each(Epoch epoch, Visit visit) const {
     for (const IndexEntry* entry = entries; entry < entries + size(); ++entry) {
       const uint32_t row = resolve(__atomic_load_n(&entry->location, __ATOMIC_ACQUIRE), epoch);
-      if (row != kNowhere) visit(*entry, row);
+      if (is_row(row)) visit(*entry, row);
     }
   }
 };
@@ -135,7 +137,8 @@ class TableMemory {
   HostIndex index() const {
     return {{at<IndexEntry>(Segment::kAlignment), shape().buckets(), shape().overflow_buckets(),
              header().index_seed},
-            changes()};
+            changes(),
+            shape().direct_rows()};
   }
   Change* changes() const { return at<Change>(shape().changes_offset()); }
   Miss* misses() const { return at<Miss>(shape().misses_offset()); }

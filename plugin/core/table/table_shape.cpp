@@ -64,9 +64,18 @@ uint64_t TableShape::bytes() const {
   return rows_offset() + Segment::align(row_room() * row_bytes);
 }
 
-TableShape shape_table(const TableConfig& config, uint64_t table_rows) {
-  const TableShape shape = config.is_tiered() ? shape_tier(config, table_rows)
-                                              : shape_with_rows(config, table_rows, table_rows);
+bool allows_direct_addressing(const TableConfig& config) {
+  // Only a full index can say where a partitioned table's warm rows are.
+  return !config.is_tiered() && config.cache.index != IndexPlacement::kGpu &&
+         config.cache.placement != Placement::kPartitioned;
+}
+
+TableShape shape_table(const TableConfig& config, uint64_t table_rows, bool keys_count_up) {
+  TableShape shape = config.is_tiered() ? shape_tier(config, table_rows)
+                                        : shape_with_rows(config, table_rows, table_rows);
+  // A 32-bit key from 2^31 on is stored as a negative one.
+  shape.is_direct = keys_count_up && allows_direct_addressing(config) &&
+                    table_rows >= kFewestDirectRows && table_rows <= INT32_MAX;
   if (shape.row_room() >= kFirstMark) {
     fail("table '", config.name, "': found ", shape.rows, " rows and ", shape.spare_rows,
          " spare ones, expected fewer than ", kFirstMark, " together; lower spare_rows_per_table");

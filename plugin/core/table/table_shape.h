@@ -17,12 +17,17 @@ struct HOTROW_API TableShape {
   uint64_t spare_rows;
   uint64_t row_bytes;
   bool is_tiered;
+  bool is_direct = false;  // See direct.h.
 
+  uint64_t direct_rows() const { return is_direct ? rows : 0; }
   uint64_t row_room() const { return rows + spare_rows; }
   uint64_t max_changes() const { return std::min<uint64_t>(spare_rows, kMaxChanges); }
-  uint64_t buckets() const { return buckets_for(rows); }
-  // A tiered table gets all its keys through updates, so more of them overflow.
-  uint64_t overflow_buckets() const { return buckets_for(spare_rows + (is_tiered ? rows / 2 : 0)); }
+  uint64_t buckets() const { return buckets_for(is_direct ? 0 : rows); }
+  // A tiered table gets all its keys through updates, so more of them overflow. A direct table has
+  // all its entries here, and room to spare keeps its probes few.
+  uint64_t overflow_buckets() const {
+    return buckets_for(spare_rows + (is_tiered ? rows / 2 : is_direct ? spare_rows : 0));
+  }
   uint64_t entries() const { return (buckets() + overflow_buckets()) * kBucketEntries; }
   uint64_t index_bytes() const { return entries() * sizeof(IndexEntry); }
   uint64_t miss_slots() const;
@@ -34,8 +39,13 @@ struct HOTROW_API TableShape {
   uint64_t bytes() const;
 };
 
-// `table_rows` is zero for a tiered table that has no files.
-HOTROW_API TableShape shape_table(const TableConfig& config, uint64_t table_rows);
+// `table_rows` is zero for a tiered table that has no files. `keys_count_up` says that the keys are
+// 0, 1, 2 and so on.
+HOTROW_API TableShape shape_table(const TableConfig& config, uint64_t table_rows,
+                                  bool keys_count_up = false);
+
+// Whether the settings leave a table free to do without an index.
+bool allows_direct_addressing(const TableConfig& config);
 
 // Finds by bisection the largest number up to `most` that `fits`, or zero if none does.
 template <typename Fits>

@@ -1,5 +1,6 @@
 #include "core/updates/table_writer.h"
 
+#include <cstring>
 #include <functional>
 #include <thread>
 
@@ -49,11 +50,13 @@ void TableWriter::recover() {
   wait_for_old_readers();
   const Epoch epoch = epochs_.snapshot().epoch();
   std::vector<bool> used(memory_.shape().row_room());
+  std::fill_n(used.begin(), index_.direct_rows, true);
   for (IndexEntry* entry = index_.entries; entry < index_.entries + index_.size(); ++entry) {
     const uint32_t row = index_.resolve(entry->location, epoch);
     if (row != entry->location) set_location(*entry, row);
     if (entry->frequency != 0) entry->frequency = 0;
-    if (row != kNowhere) used[row] = true;
+    if (is_row(row)) used[row] = true;
+    if (row != kNowhere && index_.direct_rows > 0) ++entries_by_round_[round_of(*entry)];
   }
   for (uint64_t end = used.size(); end > 0; --end) {
     if (!used[end - 1]) free_rows_.push_back(end - 1);
@@ -87,6 +90,7 @@ bool TableWriter::apply(const Delta& delta, uint64_t version) {
   release(plan);
   free_rows_.resize(free_rows_.size() - plan.rows_taken);
   publish(plan.changes, plan.depth, version);
+  if (index_.direct_rows > 0) move_rows_home(plan.changes, version);
   return true;
 }
 
@@ -98,12 +102,16 @@ bool TableWriter::claim(const Delta& delta, Plan& plan) {
     return index_key(keys[i], config_.keys_are_32_bit);
   };
   for (uint64_t i = 0; i < delta.deleted.size(); ++i) {
-    claim_entry(key_at(delta.deleted, i), false, plan);
+    const int64_t key = key_at(delta.deleted, i);
+    Change* change = claim_entry(key, has_home(key), plan);
+    if (!has_home(key)) continue;
+    if (!change) return false;
+    change->after = kDeleted;
   }
   for (uint64_t i = 0; i < delta.keys.size(); ++i) {
     Change* change = claim_entry(key_at(delta.keys, i), true, plan);
     if (!change) return false;
-    if (change->after == kNowhere) {
+    if (!is_row(change->after)) {
       if (plan.rows_taken == free_rows_.size()) return false;
       ++plan.rows_taken;
       change->after = free_rows_[free_rows_.size() - plan.rows_taken];
@@ -120,7 +128,7 @@ Change* TableWriter::claim_entry(int64_t key, bool may_add, Plan& plan) {
     return e.location != kNowhere || e.frequency != 0;
   };
   const auto first_cell = [&](uint32_t rounds, auto accepts) -> std::pair<IndexEntry*, uint32_t> {
-    for (uint32_t round = 0; round < rounds; ++round) {
+    for (uint32_t round = index_.direct_rows > 0; round < rounds; ++round) {
       for (const uint32_t which : {0, 2, 1, 3}) {
         IndexEntry* cell = index_.cell(key, which, round);
         if (accepts(*cell)) return {cell, round};
@@ -143,6 +151,32 @@ Change* TableWriter::claim_entry(int64_t key, bool may_add, Plan& plan) {
   return &plan.changes[entry->frequency - 1];
 }
 
+uint32_t TableWriter::round_of(const IndexEntry& entry) const {
+  for (uint32_t cell = kCellsPerKey; cell < kMaxRounds * kCellsPerKey; ++cell) {
+    const uint32_t round = cell / kCellsPerKey;
+    if (index_.cell(entry.key, cell % kCellsPerKey, round) == &entry) return round;
+  }
+  return 0;
+}
+
+void TableWriter::move_rows_home(const std::vector<Change>& applied, uint64_t version) {
+  const uint64_t row_bytes = memory_.shape().row_bytes;
+  std::vector<Change> removals;
+  for_entries(index_, applied, [&](const Change& change, IndexEntry& entry) {
+    const bool moves = has_home(entry.key) && is_row(change.after);
+    const bool keeps_entry = !moves && change.after != kNowhere;
+    if (const int added = keeps_entry - (change.before != kNowhere))
+      entries_by_round_[round_of(entry)] += added;
+    if (!moves) return;
+    std::memcpy(memory_.rows() + entry.key * row_bytes, memory_.rows() + change.after * row_bytes,
+                row_bytes);
+    removals.push_back({change.entry, change.after, kNowhere});
+  });
+  uint32_t depth = kMaxRounds - 1;
+  while (depth > 0 && entries_by_round_[depth] == 0) --depth;
+  publish(removals, depth, version);
+}
+
 void TableWriter::release(const Plan& plan) {
   for_entries(index_, plan.changes, [](const Change&, IndexEntry& entry) { entry.frequency = 0; });
 }
@@ -162,7 +196,7 @@ void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, ui
   wait_for_old_readers();
   for_entries(index_, changes, [&](const Change& change, IndexEntry& entry) {
     set_location(entry, change.after);
-    if (change.before != kNowhere) free_rows_.push_back(change.before);
+    if (is_row(change.before)) free_rows_.push_back(change.before);
   });
 }
 

@@ -7,7 +7,11 @@
 //    becomes visible at once.
 // 4. When the old generation has no readers left (epochs.h), the marks are replaced by the new
 //    rows, and the old rows become spare.
+//
+// A directly addressed table then moves the rows to their homes; see direct.h.
 #pragma once
+
+#include <array>
 
 #include "core/table/table_memory.h"
 #include "core/updates/update_log.h"
@@ -43,6 +47,9 @@ class TableWriter {
   void recover();
   bool claim(const Delta& delta, Plan& plan);
   Change* claim_entry(int64_t key, bool may_add, Plan& plan);
+  void move_rows_home(const std::vector<Change>& applied, uint64_t version);
+  bool has_home(int64_t key) const { return static_cast<uint64_t>(key) < index_.direct_rows; }
+  uint32_t round_of(const IndexEntry& entry) const;
   void release(const Plan& plan);
   void publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version);
   void wait_for_old_readers() const;
@@ -53,6 +60,8 @@ class TableWriter {
   Epochs& epochs_;
   const std::atomic<bool>& stopping_;
   std::vector<uint32_t> free_rows_;
+  // For a direct table, whose depth falls again: how many entries each probe round has.
+  std::array<int64_t, kMaxRounds> entries_by_round_{};
 };
 
 }  // namespace hotrow

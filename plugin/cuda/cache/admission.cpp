@@ -61,6 +61,14 @@ Admission::Admission(int device, const AdmissionView& view, const HostTable& tab
   version_ = table_.memory().version_at(view_.epoch);
   check(cudaMemsetAsync(view_.state, 0, sizeof(AdmissionState), stream_), "clearing the cache");
   reset_async(view_, stream_);
+  if (const CacheView& cache = view_.cache; cache.holds_every_home()) {
+    // The writer changes only the home rows of keys that have an entry in our snapshot, and the
+    // next generation copies those again.
+    check(cudaMemcpyAsync(cache.slots, table_.memory().rows(),
+                          uint64_t{cache.direct_rows} * cache.row_bytes, cudaMemcpyHostToDevice,
+                          stream_),
+          "copying the table to the GPU");
+  }
   if (warm) link(*warm);
   stream_.wait();
 }

@@ -25,8 +25,8 @@ AdmissionView Cache::lay_out() {
   take(warm_parts, kMaxPartitions);
   take(admission.candidates, plan_.list_length);
   take(admission.freed_slots, plan_.list_length);
-  take(admission.unused_slots, plan_.capacity);
-  take(admission.backing_rows, plan_.capacity);
+  take(admission.unused_slots, plan_.managed_slots());
+  take(admission.backing_rows, plan_.managed_slots());
   take(admission.changes, plan_.changes);
   take(view_.misses.keys, plan_.list_length);
   take(view_.index.entries, plan_.index_bytes() / sizeof(IndexEntry));
@@ -51,10 +51,12 @@ AdmissionView Cache::lay_out() {
   view_.capacity = plan_.capacity;
   view_.first_warm = plan_.capacity + plan_.staging_rows;
   view_.first_host = view_.first_warm + (warm_ ? warm_->count() : 0);
+  view_.direct_rows = table_->shape().direct_rows();
+  view_.first_home = plan_.holds_every_home ? 0 : view_.first_host;
   view_.partitions = config_.cache.devices.size();
   view_.default_value = config_.default_value;
   view_.index_is_partial = plan_.index_on_host;
-  view_.counts_accesses = config_.cache.adaptive && plan_.capacity > 0;
+  view_.counts_accesses = config_.cache.adaptive && plan_.managed_slots() > 0;
   view_.keys_are_32_bit = table_->keys_are_32_bit();
   admission.cache = view_;
   return admission;
@@ -67,8 +69,8 @@ void Cache::fill(const std::vector<RankedRow>& rows) {
 }
 
 void Cache::prefetch(const int64_t* keys, uint64_t count) {
-  const auto rows =
-      rank_rows(*table_, table_->epochs().snapshot(), {keys, keys + count}, plan_.capacity, false);
+  const auto rows = rank_rows(*table_, table_->epochs().snapshot(), {keys, keys + count},
+                              plan_.managed_slots(), false);
   fill(rows);
 }
 

@@ -54,7 +54,12 @@ __global__ void reset(const AdmissionView view) {
     if (!cache.index_is_partial) entry = load_entry(cache.host_index.entries + i);
     cache.index.entries[i] = {entry.key, from_host(cache, entry.location, view.epoch), 0};
   }
-  for (uint64_t i = thread_id(); i < cache.capacity; i += thread_count()) view.unused_slots[i] = i;
+  if (cache.holds_every_home()) {
+    view.state->admissions = cache.capacity;
+  } else {
+    for (uint64_t i = thread_id(); i < cache.capacity; i += thread_count())
+      view.unused_slots[i] = i;
+  }
   if (thread_id() < kReaderShards) {
     cache.readers->shards[thread_id()].entered = EpochWord::of(view.epoch);
   }
@@ -98,8 +103,9 @@ __device__ void record_access(const AdmissionView& view, int64_t key, uint32_t f
   }
   if (!cache.index_is_partial) return;
   const IndexEntry* on_host = find(cache.host_index, key, view.epoch.depth);
-  const uint32_t location =
+  uint32_t location =
       on_host ? from_host(cache, load_entry(on_host).location, view.epoch) : kNowhere;
+  location = or_home(location, key, cache.direct_rows, cache.first_home);
   if (location == kNowhere) return;
   IndexEntry* coldest = nullptr;
   int64_t lowest = kRequested;

@@ -23,7 +23,7 @@
 #include <cstdint>
 
 #include "core/config/row_format.h"
-#include "core/table/index.h"
+#include "core/table/direct.h"
 
 namespace hotrow {
 
@@ -93,10 +93,15 @@ struct CacheView {
   uint32_t row_bytes;
   uint32_t capacity, first_warm, first_host;
   uint32_t partitions;
+  // For a directly addressed table (direct.h): its number of home rows, and where they start. That
+  // is either on the host, beside a partial index, or in the slots, if they hold every row.
+  uint32_t direct_rows, first_home;
   float default_value;
   bool index_is_partial;  // If so, only `host_index` can tell that a key is absent.
   bool counts_accesses;
   bool keys_are_32_bit;
+
+  HOTROW_HOST_DEVICE bool holds_every_home() const { return direct_rows > 0 && !index_is_partial; }
 
   HOTROW_HOST_DEVICE std::byte* slot_at(uint32_t slot) const {
     return slots + uint64_t{slot} * row_bytes;
@@ -111,7 +116,7 @@ struct CacheView {
   }
 
   HOTROW_HOST_DEVICE uint32_t location_of_host_row(uint32_t row) const {
-    return row == kNowhere ? kNowhere : first_host + row;
+    return is_row(row) ? first_host + row : row;
   }
 };
 

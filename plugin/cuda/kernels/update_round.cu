@@ -30,20 +30,22 @@ __global__ void translate(const AdmissionView view, uint32_t count) {
     const uint4 word = __ldcg(
         reinterpret_cast<const uint4*>(cache.host_changes + (view.epoch.mark(i) - kFirstMark)));
     const Change on_host = reinterpret_cast<const Change&>(word);
-    const uint32_t after = cache.location_of_host_row(on_host.after);
+    const int64_t key = load_entry(cache.host_index.entries + on_host.entry).key;
+    uint32_t after = cache.location_of_host_row(on_host.after);
+    // A partial index keeps the entry of a cached key that goes home, and so needs that location.
+    if (cache.index_is_partial && after == kNowhere)
+      after = or_home(after, key, cache.direct_rows, cache.first_home);
     const auto add = [&](IndexEntry* cell, uint32_t before) {
       if (is_cached(cache, before)) view.backing_rows[before] = after;
       view.changes[atomicAdd(&view.state->change_count, 1)] = {
           static_cast<uint64_t>(cell - cache.index.entries), before, after};
     };
-    const IndexEntry* host_entry = cache.host_index.entries + on_host.entry;
     if (!cache.index_is_partial) {
       IndexEntry* cell = cache.index.entries + on_host.entry;
-      if (on_host.before == kNowhere) store_entry(cell, {load_entry(host_entry).key, kNowhere, 0});
+      if (on_host.before == kNowhere) store_entry(cell, {key, kNowhere, 0});
       add(cell, __ldcg(&cell->location));
       continue;
     }
-    const int64_t key = load_entry(host_entry).key;
     for (uint32_t which = 0; which < kCellsPerKey; ++which) {
       IndexEntry* cell = cache.index.cell(key, which);
       const IndexEntry entry = load_entry(cell);
@@ -67,7 +69,7 @@ __global__ void stage(const AdmissionView view, uint32_t least_frequency) {
   by_warps(
       view,
       [&](const Change& change) {
-        return is_cached(cache, change.before) && change.after != kNowhere &&
+        return is_cached(cache, change.before) && is_row(change.after) &&
                change.after >= cache.first_host && __ldcg(&view.state->staged_count) < room &&
                __ldcg(&cache.index.entries[change.entry].frequency) >= least_frequency;
       },
@@ -78,6 +80,24 @@ __global__ void stage(const AdmissionView view, uint32_t least_frequency) {
         if (position >= room) return;
         copy_row(row, cache.slot_at(cache.capacity + position), cache.row_bytes);
         if (lane_id() == 0) change.after = cache.capacity + position;
+      });
+}
+
+// Step 2, if the slots are a direct table's home rows: fill those whose keys are about to return.
+// Every reader still finds an entry for these keys, so none reads their slots.
+__global__ void copy_home(const AdmissionView view) {
+  const CacheView& cache = view.cache;
+  const auto key_of = [&](const Change& change) -> uint64_t {
+    return cache.index.entries[change.entry].key;
+  };
+  by_warps(
+      view,
+      [&](const Change& change) {
+        return change.after == kNowhere && key_of(change) < cache.direct_rows;
+      },
+      [&](const Change& change) {
+        copy_row(cache.row_at(cache.first_host + key_of(change)), cache.slot_at(key_of(change)),
+                 cache.row_bytes);
       });
 }
 
@@ -107,9 +127,7 @@ __global__ void refill(const AdmissionView view) {
   const CacheView& cache = view.cache;
   by_warps(
       view,
-      [&](const Change& change) {
-        return is_cached(cache, change.before) && change.after != kNowhere;
-      },
+      [&](const Change& change) { return is_cached(cache, change.before) && is_row(change.after); },
       [&](const Change& change) {
         copy_row(cache.row_at(change.after), cache.slot_at(change.before), cache.row_bytes);
         __threadfence();
@@ -119,11 +137,13 @@ __global__ void refill(const AdmissionView view) {
   for (uint64_t i = thread_id(); i < view.state->change_count; i += thread_count()) {
     const Change change = view.changes[i];
     if (is_cached(cache, change.before)) {
-      if (change.after != kNowhere) continue;
+      if (is_row(change.after)) continue;
       view.unused_slots[atomicSub(&view.state->slots_used, 1) - 1] = change.before;
       atomicAdd(&view.state->evictions, 1);
     }
-    __stcg(&cache.index.entries[change.entry].location, change.after);
+    // Only the host's index keeps a tombstone for a partial one, whose entries must all be rows.
+    const bool drops = cache.index_is_partial && change.after == kDeleted;
+    __stcg(&cache.index.entries[change.entry].location, drops ? kNowhere : change.after);
   }
 }
 
@@ -137,8 +157,12 @@ __global__ void finish(const AdmissionView view) {
 
 void run_update_async(const AdmissionView& view, uint32_t count, Stream stream) {
   translate<<<kBlocks, kThreads, 0, stream>>>(view, count);
-  for (const uint32_t least_frequency : {kSampledFrequency, 0u}) {
-    stage<<<kBlocks, kThreads, 0, stream>>>(view, least_frequency);
+  if (view.cache.holds_every_home()) {
+    copy_home<<<kBlocks, kThreads, 0, stream>>>(view);
+  } else {
+    for (const uint32_t least_frequency : {kSampledFrequency, 0u}) {
+      stage<<<kBlocks, kThreads, 0, stream>>>(view, least_frequency);
+    }
   }
   mark<<<kBlocks, kThreads, 0, stream>>>(view);
   switch_gates<<<1, kReaderShards, 0, stream>>>(view);
@@ -147,6 +171,8 @@ void run_update_async(const AdmissionView& view, uint32_t count, Stream stream) 
   check_launch();
 }
 
-void load_update_kernels() { load_kernels(translate, stage, mark, switch_gates, refill, finish); }
+void load_update_kernels() {
+  load_kernels(translate, stage, copy_home, mark, switch_gates, refill, finish);
+}
 
 }  // namespace hotrow

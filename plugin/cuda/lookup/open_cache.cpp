@@ -3,6 +3,7 @@
 
 #include "core/base/log.h"
 #include "core/base/shared_pool.h"
+#include "core/table/cache_budget.h"
 #include "core/table/hot_keys.h"
 #include "cuda/cache/admission.h"
 #include "cuda/cache/pinned_table.h"
@@ -19,6 +20,7 @@ uint64_t free_gpu_bytes() {
 }
 
 CachePlan plan_for_device(TableConfig config, const TableShape& shape, int device) {
+  config.cache.fraction = cached_share(config);
   const auto fall_back = [&](const std::string& why) {
     log_warning(concat("table '", config.name, "' is replicated rather than partitioned: ", why));
     config.cache.placement = Placement::kReplicated;
@@ -84,7 +86,7 @@ Cache::Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int de
   admission_ = std::make_unique<Admission>(device, admission, *table_, warm_.get());
   if (config_.cache.start_warm) {
     const std::vector<int64_t> hot = hot_keys_or_none(config_.folder);
-    fill(rank_rows(*table_, table_->epochs().snapshot(), hot, plan_.capacity, true));
+    fill(rank_rows(*table_, table_->epochs().snapshot(), hot, plan_.managed_slots(), true));
   }
   const char* variable = std::getenv("HOTROW_SAVE_HOT_KEYS");
   const bool saves_hot_keys = view_.counts_accesses && variable && variable == std::string("1");
