@@ -64,15 +64,15 @@ void bind_lookups(py::module_& module) {
       .def(py::init([](const Cache& cache, uintptr_t keys, bool keys_are_int64, int64_t count,
                        uintptr_t out, bool out_is_fp16, const Pooling& pooling,
                        uintptr_t live_samples, int64_t keys_per_sample, int64_t key_stride,
-                       int64_t negative_offset) {
+                       int64_t negative_offset, int64_t out_stride) {
              return LookupRequest{
-                 &cache,          address(keys), keys_are_int64, count,
-                 address(out),    out_is_fp16,   pooling,        address<int32_t>(live_samples),
-                 keys_per_sample, key_stride,    negative_offset};
+                 &cache,          address(keys), keys_are_int64,  count,
+                 address(out),    out_is_fp16,   pooling,         address<int32_t>(live_samples),
+                 keys_per_sample, key_stride,    negative_offset, out_stride};
            }),
            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg(), py::arg("key_stride") = 1, py::arg("negative_offset") = 0,
-           py::keep_alive<1, 2>());
+           py::arg("out_stride") = 0, py::keep_alive<1, 2>());
   module.def("lookup_many_async", [](const std::vector<LookupRequest>& requests, uintptr_t stream) {
     lookup_async(requests.data(), requests.size(), as_stream(stream));
   });

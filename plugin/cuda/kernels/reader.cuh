@@ -62,6 +62,12 @@ class PendingKey {
     high_ = __ldg(words + are_int64);
   }
 
+  static __device__ PendingKey zero() {
+    PendingKey key;
+    key.low_ = key.high_ = key.is_int64_ = 0;
+    return key;
+  }
+
   __device__ int64_t value() const {
     return uint64_t{static_cast<uint32_t>(is_int64_ ? high_ : low_ >> 31)} << 32 |
            static_cast<uint32_t>(low_);
@@ -126,12 +132,33 @@ class Reader {
     if (unlikely(is_mark(location))) {
       location = resolve_mark(view_.changes + (location - kFirstMark) / 2, location, epoch());
     }
+    if (unlikely(view_.direct_rows > 0) && wanted) {
+      location = or_home(location, probe.key, view_.direct_rows, view_.first_home);
+    }
     if (wanted && recorded) {
       // Lane 0 of a quad counts hits, lane 1 misses and lane 2 absent keys.
       const uint32_t outcome = location < view_.first_host ? 0 : location != kNowhere ? 1 : 2;
       tally_ += outcome == lane_in_quad();
     }
     return location == kNowhere ? nullptr : view_.row_at(location);
+  }
+
+  // The same as `start` and `finish`, but each lane has a key of its own.
+  __device__ const std::byte* find_for_each_lane(int64_t key, bool wanted, bool recorded) {
+    if (view_.holds_every_home() && epoch().depth == 0) return find_at_home(key, wanted, recorded);
+    const uint32_t leader = lane_id() - lane_in_quad();
+    const uint32_t wanting = __ballot_sync(kWholeWarp, wanted) >> leader;
+    Probe probes[kCellsPerKey];
+#pragma unroll
+    for (uint32_t i = 0; i < kCellsPerKey; ++i)
+      probes[i] = start(__shfl_sync(kWholeWarp, key, leader + i));
+    const std::byte* own = nullptr;
+#pragma unroll
+    for (uint32_t i = 0; i < kCellsPerKey; ++i) {
+      const std::byte* row = finish(probes[i], wanting >> i & 1, recorded);
+      if (i == lane_in_quad()) own = row;
+    }
+    return own;
   }
 
   // Call only after using every value loaded from a row. Those loads have then completed, which is
@@ -165,6 +192,14 @@ class Reader {
     return view_.readers->shards[blockIdx.x % kShardsPerGate * kGates + ticket_.gate];
   }
 
+  __device__ const std::byte* find_at_home(int64_t key, bool wanted, bool recorded) {
+    const bool is_found = wanted && static_cast<uint64_t>(key) < view_.direct_rows;
+    const uint32_t hits = __popc(__ballot_sync(kWholeWarp, is_found && recorded));
+    const uint32_t absent = __popc(__ballot_sync(kWholeWarp, wanted && !is_found && recorded));
+    tally_ += lane_id() == 0 ? hits : lane_id() == 2 ? absent : 0;
+    return is_found ? view_.slot_at(key) : nullptr;
+  }
+
   static __device__ uint32_t share_in_quad(bool matches, uint32_t location) {
     const uint32_t leader = lane_id() - lane_in_quad();
     const uint32_t matching = __ballot_sync(kWholeWarp, matches) >> leader & 0xF;
@@ -189,19 +224,21 @@ class Reader {
                                     bool recorded) const {
     const bool on_host = view_.index_is_partial;
     const IndexView& index = on_host ? view_.host_index : view_.index;
+    const bool is_direct = view_.direct_rows > 0;
+    if (on_host && is_direct && wanted && recorded && location == kNowhere && lane_in_quad() == 0 &&
+        view_.counts_accesses) {
+      list_miss(key);
+    }
 #pragma unroll 1
-    for (uint32_t round = on_host ? 0 : 1; round <= epoch().depth; ++round) {
+    for (uint32_t round = on_host && !is_direct ? 0 : 1; round <= epoch().depth; ++round) {
       const bool missing = wanted && location == kNowhere;
       if (!__any_sync(kWholeWarp, missing)) break;
       Probe probe{key, index.cell(key, lane_in_quad(), round), {0, kNowhere, 0}};
       if (missing) probe.entry = load_entry(probe.cell);
       const bool matches = holds(probe.entry, key);
       if (matches && recorded && view_.counts_accesses) {
-        if (on_host) {
-          list_miss(key);
-        } else {
-          count_access(probe);
-        }
+        if (!on_host) count_access(probe);
+        if (on_host && !is_direct) list_miss(key);
       }
       if (matches && on_host) {
         probe.entry.location = from_host(view_, probe.entry.location, epoch());

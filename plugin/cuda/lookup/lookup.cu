@@ -1,33 +1,22 @@
 #include <algorithm>
 
 #include "cuda/base/runtime.h"
-#include "cuda/kernels/reader.cuh"
 #include "cuda/kernels/row_chunk.cuh"
 #include "cuda/lookup/lookup.h"
+#include "cuda/lookup/pooled.cuh"
 #include "cuda/lookup/request_keys.cuh"
 #include "cuda/lookup/tiered_lookup.h"
 
 namespace hotrow {
 namespace {
 
-// Small blocks spread a small batch evenly over the multiprocessors.
-constexpr uint32_t kWarpsPerBlock = 4;
 // Loads that a lane has in flight. With 128-wide rows, that is all of a warp's keys at once.
 constexpr int kLoadsInFlight = 8;
 // Arguments are copied at each launch, so small launches get small argument blocks.
 constexpr int kFewJobs = 4, kManyJobs = 64;
-
-struct Job {
-  CacheView view;
-  LookupRequest request;
-  LaunchTicket ticket;
-  uint32_t first_block;
-  uint32_t chunks;          // The number of chunks in a row.
-  uint32_t chunks_inverse;  // ceil(2^31 / chunks)
-  bool vectorised;
-
-  __device__ Reader enter() const { return Reader(view, ticket, blockIdx.x - first_block); }
-};
+// A group of lanes takes several short bags, to have about this many keys, if that still leaves
+// enough groups to fill the GPU.
+constexpr int64_t kKeysPerGroup = 32, kFewestGroups = 2048;
 
 template <int MaxJobs>
 struct Jobs {
@@ -72,58 +61,9 @@ __device__ __forceinline__ void copy_rows(const Job& job, int64_t warp) {
   reader.leave();
 }
 
-// A warp sums one bag in key order, so the result does not depend on what is cached. Rows wider
-// than the warp take several passes.
-template <Storage S, int Values>
-__device__ __forceinline__ void pool_rows(const Job& job, int64_t bag) {
-  const LookupRequest& request = job.request;
-  const Pooling& pooling = request.pooling;
-  if (bag >= pooling.bags) return;
-  const Pooling::Range range = pooling.range(bag, request.count);
-  const int64_t end = min(range.end, count_live_keys(request));
-  Reader reader = job.enter();
-  for (uint32_t base = 0; base < job.chunks; base += kWarpSize) {
-    const uint32_t chunk = min(base + lane_id(), job.chunks - 1);
-    float sums[Values] = {}, total = 0;
-    for (int64_t first = range.begin; first < end; first += kKeysPerWarp) {
-      const int64_t position = min(first + quad_id(), end - 1);
-      const int64_t key = key_of(request, load_key(request, position));
-      const float own_weight = pooling.weights ? __ldg(pooling.weights + position) : 1;
-      const bool is_member = first + quad_id() < end && pooling.is_member(key);
-      const std::byte* own_row = reader.finish(reader.start(key), is_member, base == 0);
-      const uint32_t members = __ballot_sync(kWholeWarp, is_member);
-      RowChunk<S, Values> loaded[kKeysPerWarp];
-      bool found[kKeysPerWarp];
-#pragma unroll
-      for (int quad = 0; quad < kKeysPerWarp; ++quad) {
-        const std::byte* row = row_of_quad(own_row, quad);
-        found[quad] = row;
-        if (row) loaded[quad].load(row, chunk, job.view.format);
-      }
-#pragma unroll
-      for (int quad = 0; quad < kKeysPerWarp; ++quad) {
-        const float weight = __shfl_sync(kWholeWarp, own_weight, quad * kCellsPerKey);
-        if (!(members >> quad * kCellsPerKey & 1)) continue;
-        total += pooling.share(weight);
-#pragma unroll
-        for (int v = 0; v < Values; ++v) {
-          // No fused multiply-add, so that the sum equals the host's bit for bit.
-          sums[v] += __fmul_rn(weight, found[quad] ? loaded[quad][v] : job.view.default_value);
-        }
-      }
-    }
-#pragma unroll
-    for (int v = 0; v < Values; ++v) sums[v] = pooling.finish(sums[v], total);
-    if (base + lane_id() < job.chunks) {
-      store_chunk(request.out, request.out_is_fp16, bag * job.chunks + chunk, sums);
-    }
-  }
-  reader.leave();
-}
-
 // Without Pools the kernel needs fewer registers, so its occupancy is higher.
 template <int MaxJobs, bool Pools>
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, Pools ? 4 : 8)
+__global__ void __launch_bounds__(kBlockThreads, Pools ? 5 : 8)
     lookup_kernel(const __grid_constant__ Jobs<MaxJobs> jobs) {
   int which = 0;  // Binary search for the job that this block belongs to.
   for (int step = MaxJobs / 2; step > 0; step /= 2) {
@@ -134,45 +74,91 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarpSize, Pools ? 4 : 8)
   const Job& job = jobs.items[which];
   const int64_t warp =
       int64_t{blockIdx.x - job.first_block} * kWarpsPerBlock + threadIdx.x / kWarpSize;
+  if constexpr (Pools) {
+    __shared__ PoolingScratch scratch;
+    if (job.request.pooling.combiner != Combiner::kNone) {
+      return job.vectorised ? Pooler<kPooledValues>(job, scratch).run()
+                            : Pooler<1>(job, scratch).run();
+    }
+  }
   with_storage(job.view.format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
-    if constexpr (Pools) {
-      if (job.request.pooling.combiner != Combiner::kNone) {
-        return job.vectorised ? pool_rows<S, 4>(job, warp) : pool_rows<S, 1>(job, warp);
-      }
-    }
     job.vectorised ? copy_rows<S, 4>(job, warp) : copy_rows<S, 1>(job, warp);
   });
 }
 
-// Skips requests for tiered tables, unless their rows have been `gathered`.
+// Only pooling can leave gaps between the rows that it writes, so each key is then a bag.
+bool needs_pooling(const LookupRequest& request) {
+  const bool has_gaps =
+      request.out_stride != 0 && request.out_stride != request.cache->view().format.width;
+  return request.pooling.combiner != Combiner::kNone || has_gaps;
+}
+
+Job plan_copies(const CacheView& view, const LookupRequest& request) {
+  Job job{view, request};
+  job.vectorised = view.format.width % 4 == 0 && reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
+  job.chunks = view.format.width / (job.vectorised ? 4 : 1);
+  job.chunks_inverse = ((1u << 31) + job.chunks - 1) / job.chunks;
+  job.ticket =
+      LaunchTicket::next((request.count + kKeysPerWarp - 1) / kKeysPerWarp, kWarpsPerBlock);
+  return job;
+}
+
+Job plan_pooling(const CacheView& view, const LookupRequest& request) {
+  Job job{view, request};
+  const int64_t bags = request.pooling.bags;
+  job.vectorised = view.format.width % kPooledValues == 0 &&
+                   request.out_stride % kPooledValues == 0 &&
+                   reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
+  job.chunks = view.format.width / (job.vectorised ? kPooledValues : 1);
+  // The groups' size does not depend on the output's alignment, as it decides the order of a sum.
+  const uint32_t width = view.format.width,
+                 widest = width % kPooledValues ? width : width / kPooledValues;
+  while (1u << job.lane_bits < std::min(widest, kWarpSize)) ++job.lane_bits;
+  job.keys_per_bag = request.count / bags;
+  const int64_t for_a_group =
+      std::min(kKeysPerGroup / std::max<int64_t>(job.keys_per_bag, 1), bags / kFewestGroups);
+  const int64_t groups = kBlockThreads >> job.lane_bits;
+  job.bags_per_block =
+      job.keys_per_bag > kLongestShortBag ? 1 : groups * std::max<int64_t>(for_a_group, 1);
+  const int64_t blocks = (bags + job.bags_per_block - 1) / job.bags_per_block;
+  job.ticket = LaunchTicket::next(blocks * kWarpsPerBlock, kWarpsPerBlock);
+  return job;
+}
+
+// Skips requests for tiered tables, unless their rows have been `gathered`. The kernel for a single
+// job cannot pool.
 template <int MaxJobs>
 void launch(const LookupRequest* requests, size_t count, Stream stream,
             const CacheView* gathered = nullptr) {
   Jobs<MaxJobs> jobs;
   jobs.count = 0;
-  uint64_t blocks = 0;
   bool pools = false;
-  for (const LookupRequest* request = requests; request < requests + count; ++request) {
-    const bool pooled = request->pooling.combiner != Combiner::kNone;
-    const int64_t warps =
-        pooled ? request->pooling.bags : (request->count + kKeysPerWarp - 1) / kKeysPerWarp;
-    if (warps == 0 || (request->cache->is_tiered() && !gathered)) continue;
-    const CacheView& view = gathered ? *gathered : request->cache->view();
-    const bool vectorised =
-        view.format.width % 4 == 0 && reinterpret_cast<uintptr_t>(request->out) % 16 == 0;
-    const uint32_t chunks = view.format.width / (vectorised ? 4 : 1);
-    const uint32_t inverse = ((1u << 31) + chunks - 1) / chunks;
-    const LaunchTicket ticket = LaunchTicket::next(warps, kWarpsPerBlock);
-    jobs.items[jobs.count++] =
-        Job{view, *request, ticket, static_cast<uint32_t>(blocks), chunks, inverse, vectorised};
-    blocks += ticket.blocks;
+  for (size_t i = 0; i < count; ++i) {
+    LookupRequest request = requests[i];
+    const CacheView& view = gathered ? *gathered : request.cache->view();
+    const bool pooled = needs_pooling(request);
+    if (request.out_stride == 0) request.out_stride = view.format.width;
+    if (pooled && request.pooling.combiner == Combiner::kNone) {
+      request.pooling = {Combiner::kSum, false, 0, request.count};
+    }
+    const bool is_empty = (pooled ? request.pooling.bags : request.count) == 0;
+    if (is_empty || (request.cache->is_tiered() && !gathered)) continue;
+    jobs.items[jobs.count++] = (pooled ? plan_pooling : plan_copies)(view, request);
     pools |= pooled;
+  }
+  // The slowest blocks start first, so that the GPU does not wait for them at the end.
+  std::sort(jobs.items, jobs.items + (pools ? jobs.count : 0),
+            [](const Job& a, const Job& b) { return a.keys_per_bag > b.keys_per_bag; });
+  uint64_t blocks = 0;
+  for (int i = 0; i < jobs.count; ++i) {
+    jobs.items[i].first_block = blocks;
+    blocks += jobs.items[i].ticket.blocks;
   }
   if (blocks == 0) return;
   if (blocks > INT32_MAX) fail("found ", blocks, " blocks of keys, expected at most ", INT32_MAX);
-  const auto kernel = pools ? lookup_kernel<MaxJobs, true> : lookup_kernel<MaxJobs, false>;
-  kernel<<<blocks, kWarpsPerBlock * kWarpSize, 0, stream>>>(jobs);
+  const auto kernel = pools ? lookup_kernel<MaxJobs, (MaxJobs > 1)> : lookup_kernel<MaxJobs, false>;
+  kernel<<<blocks, kBlockThreads, 0, stream>>>(jobs);
   check(cudaGetLastError(), "launching a lookup");
 }
 
@@ -193,10 +179,10 @@ void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
   for (const LookupRequest* request = requests; request < requests + count; ++request) {
     if (!request->cache->is_tiered()) continue;
     request->cache->tiered_lookup().gather(*request, stream, [&](auto& view, auto& by_number) {
-      launch<1>(&by_number, 1, stream, &view);
+      launch<kFewJobs>(&by_number, 1, stream, &view);
     });
   }
-  if (count == 1) return launch<1>(requests, count, stream);
+  if (count == 1 && !needs_pooling(*requests)) return launch<1>(requests, count, stream);
   if (count <= kFewJobs) return launch<kFewJobs>(requests, count, stream);
   for (size_t done = 0; done < count; done += kManyJobs) {
     launch<kManyJobs>(requests + done, std::min<size_t>(kManyJobs, count - done), stream);
@@ -204,7 +190,7 @@ void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
 }
 
 void load_lookup_kernels() {
-  load_kernels(lookup_kernel<1, false>, lookup_kernel<1, true>, lookup_kernel<kFewJobs, false>,
+  load_kernels(lookup_kernel<1, false>, lookup_kernel<kFewJobs, false>,
                lookup_kernel<kFewJobs, true>, lookup_kernel<kManyJobs, false>,
                lookup_kernel<kManyJobs, true>);
 }

@@ -22,6 +22,9 @@ struct LookupRequest {
   int64_t keys_per_sample = 0;
   int64_t key_stride = 1;       // Key i is keys[i * key_stride], so a column needs no copy.
   int64_t negative_offset = 0;  // Added to a negative key, which ONNX counts from the end.
+  // The distance between rows of `out`, in elements, so that they can be columns of a wider matrix.
+  // Zero stands for the table's width.
+  int64_t out_stride = 0;
 };
 
 // One launch serves up to 64 requests, whatever their tables. They must be on one GPU.

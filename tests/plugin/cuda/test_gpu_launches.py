@@ -10,7 +10,15 @@ import hotrow
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import Table
 from support.gpu import look_up, poisoned, request, stream
-from support.tables import DEFAULT, STORAGES, assert_same_bits, make_case, model_entry, write_config
+from support.tables import (
+    DEFAULT,
+    STORAGES,
+    assert_pooled,
+    assert_same_bits,
+    make_case,
+    model_entry,
+    write_config,
+)
 
 pytestmark = pytest.mark.gpu
 # A fifth of the rows cached and no admission thread, whose launches racecheck can lose track of.
@@ -51,10 +59,13 @@ def test_mixed_tables_in_one_call(tmp_path, jobs):
             expected = case.pooled(keys, range(0, len(keys) + 1, 5), "sum")
         on_gpu, out = torch.tensor(keys).cuda(), poisoned(*expected.shape)
         requests.append(request(caches[job % 5], on_gpu, out, pooling))
-        checks.append((on_gpu, out, expected))
+        checks.append((on_gpu, out, expected, pooling))
     _native.lookup_many_async(requests, stream())
-    for _, out, expected in checks:
-        assert_same_bits(out.cpu().numpy(), expected)
+    for _, out, expected, pooling in checks:
+        if pooling:
+            assert_pooled(out.cpu().numpy(), expected, 0)
+        else:
+            assert_same_bits(out.cpu().numpy(), expected)
 
 
 def test_a_graph_replays_with_new_keys_and_skips_its_padding(tmp_path):

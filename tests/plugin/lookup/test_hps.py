@@ -44,7 +44,7 @@ def test_pooled_lookup(tmp_path):
     found = hotrow.HPS(case.config).lookup_pooled(
         keys, "m", 0, combiner="mean", offsets=[0, 2, 5], weights=weights
     )
-    assert_same_bits(found, case.pooled(keys, [0, 2, 5], "mean", weights))
+    np.testing.assert_allclose(found, case.pooled(keys, [0, 2, 5], "mean", weights), 1e-5, 1e-6)
 
 
 def test_threads_share_an_instance(tmp_path):

@@ -13,6 +13,7 @@ from support.tables import (
     DEFAULT,
     STORAGES,
     as_stored,
+    assert_pooled,
     assert_same_bits,
     make_case,
     model_entry,
@@ -121,14 +122,14 @@ def test_pooling(tmp_path, device, width, storage, weighted, combiner):
 
     offsets = [0, 0, 1, 9, 17, 17, 50, 120, 120]
     bags = Bags.of(keys, combiner, offsets, weights, None)
-    assert_same_bits(
-        table.lookup(keys, device, bags), case.pooled(keys, offsets, combiner, weights)
+    assert_pooled(
+        table.lookup(keys, device, bags), case.pooled(keys, offsets, combiner, weights), device
     )
 
     padded = keys.reshape(12, 10)
     bags = Bags.of(padded, combiner, None, weights.reshape(12, 10) if weighted else None, padding)
     found = table.lookup(padded, device, bags)
-    assert_same_bits(found, case.pooled(keys, range(0, 121, 10), combiner, weights, padding))
+    assert_pooled(found, case.pooled(keys, range(0, 121, 10), combiner, weights, padding), device)
     assert not found[0].any()
 
 

@@ -33,7 +33,7 @@ from support.stores import (
     try_lookup,
     with_stores,
 )
-from support.tables import assert_same_bits, make_case
+from support.tables import assert_pooled, assert_same_bits, make_case
 from support.updates import Mirror
 from support.waiting import eventually, freeze, frozen
 
@@ -63,7 +63,7 @@ def test_a_table_larger_than_host_memory_is_exact(tmp_path, device, storage):
     padding = int(keys[3])
     bags = Bags.of(keys.reshape(65, 10), "mean", None, None, padding)
     expected = case.pooled(keys, range(0, 651, 10), "mean", None, padding)
-    assert_same_bits(table.lookup(keys.reshape(65, 10), device, bags), expected)
+    assert_pooled(table.lookup(keys.reshape(65, 10), device, bags), expected, device)
 
     mirror = Mirror(case, storage)
     mirror.update(case.keys[:120], case.keys[120:150])
