@@ -70,6 +70,14 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
             from hotrow.benchmarks.serving.ranking import ranking
 
             yield from ranking(scratch)
+        if "pooled" in suites:
+            from hotrow.benchmarks.lookup.pooled import pooled_lookups
+
+            yield from pooled_lookups(scratch)
+        if "dlrm-v2" in suites:
+            from hotrow.benchmarks.serving.dlrm_v2 import dlrm_v2
+
+            yield from dlrm_v2(scratch)
         if "backend" in suites:
             from hotrow.benchmarks.serving.backend import served_dlrm
 

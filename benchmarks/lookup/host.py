@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from hotrow.benchmarks.measure.process import memory_bytes, run_in_fresh_process
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.tables import WIDTH, keys_of, open_table, write_benchmark_table
 from hotrow.benchmarks.measure.timing import time_calls
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
+from hotrow.bundle.table_files import VECTOR_FILE
 from hotrow.common.errors import HotrowError
 
 _ROWS, _KEYS, _CALLS = 1 << 21, 262_144, 24
@@ -45,22 +45,22 @@ def host_lookup(scratch: Path) -> Iterator[Result]:
     )
 
 
-def _measure_load(folder: Path) -> tuple[float, int]:
+def _measure_load(folders: Sequence[Path]) -> tuple[float, int]:
     """Run this in a fresh process, so that the process's peak memory is that of the load."""
     status = Path("/proc/self/status")
     before, started = memory_bytes(status, "VmRSS"), time.perf_counter()
-    table = open_table(folder)
+    tables = [open_table(folder) for folder in folders]
     seconds = time.perf_counter() - started
-    del table
+    del tables
     return seconds, memory_bytes(status, "VmHWM") - before
 
 
-def table_load(folder: Path) -> Iterator[Result]:
+def table_load(*folders: Path) -> Iterator[Result]:
     """The files must be in the page cache, as they are when just written.
 
     Every load computes the table's digest, so this includes the cost of checking a bundle.
     """
-    size = sum((folder / name).stat().st_size for name in (KEY_FILE, VECTOR_FILE)) / 1e9
-    seconds, peak = run_in_fresh_process(_measure_load, folder)
+    size = sum(file.stat().st_size for folder in folders for file in folder.iterdir()) / 1e9
+    seconds, peak = run_in_fresh_process(_measure_load, folders)
     yield Result(f"load {size:.1f} GB", size / seconds, "GB/s")
     yield Result("peak host memory of the load", peak / 1e9, "GB", size, "files")

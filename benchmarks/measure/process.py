@@ -1,6 +1,7 @@
 """Runs a measurement in a process of its own, and reads the memory that processes use."""
 
 import contextlib
+import gc
 import multiprocessing
 import subprocess
 import tempfile
@@ -20,6 +21,13 @@ def run_in_fresh_process(function: Callable[..., _Value], *arguments: Any) -> _V
     """Call a function in a new process, so that its threads and peak memory are its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(function, *arguments).result()
+
+
+def release_gpu_memory() -> None:
+    import torch  # The processes that only measure memory must not load it.
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def memory_bytes(file: Path, *fields: str) -> int:

@@ -23,7 +23,7 @@ SLOTS, NUMBERS = 26, 13
 FP16_TOLERANCE = 5e-3
 
 
-def _mlp(*sizes: int) -> nn.Sequential:
+def mlp(*sizes: int) -> nn.Sequential:
     layers = [nn.Linear(a, b) for a, b in itertools.pairwise(sizes)]
     for layer in layers:
         # This keeps the activations' scale through the layers, so the scores depend on the rows.
@@ -38,8 +38,8 @@ class ReferenceDlrm(nn.Module):
         super().__init__()
         settings, pairs = PRESETS["reference"], np.flatnonzero(np.tri(SLOTS + 1, k=-1))
         self.register_buffer("pairs", torch.from_numpy(pairs))
-        self.bottom = _mlp(NUMBERS, *settings.bottom_layers, WIDTH)
-        self.top = _mlp(WIDTH + len(pairs), *settings.top_layers)
+        self.bottom = mlp(NUMBERS, *settings.bottom_layers, WIDTH)
+        self.top = mlp(WIDTH + len(pairs), *settings.top_layers)
         self.logit = nn.Linear(settings.top_layers[-1], 1)
 
     def forward(self, rows: Tensor, numbers: Tensor, table: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ Suite = Literal[
     "dlrm",
     "zoo",
     "ranking",
+    "pooled",
+    "dlrm-v2",
     "backend",
     "host",
     "convert",
