@@ -12,8 +12,13 @@ from torch.fx.experimental import _config as shape_config
 
 from hotrow.common.errors import wrapping_errors
 from hotrow.serving.runtimes.compiling.cache import LIBRARY, RECORD, CompileRecord
-from hotrow.serving.runtimes.compiling.custom_operators import UntraceableError, c_declarations
+from hotrow.serving.runtimes.compiling.custom_operators import (
+    TracedKernels,
+    UntraceableError,
+    c_declarations,
+)
 from hotrow.serving.runtimes.compiling.guards import guards_of
+from hotrow.serving.runtimes.compiling.products import ProductKernels
 from hotrow.serving.runtimes.compiling.tracing import trace_graph
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 
@@ -37,12 +42,15 @@ def _compile(
 ) -> CompileRecord:
     # By default, PyTorch assumes without a guard that no free size is 0 or 1.
     shape_config.backed_size_oblivious = True
+    # So does the cache of fake tensors, for a view in which a free axis is not the first.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
     # PyTorch 2.11 assumes the same when it asks whether a tensor has its channels last, so the code
     # would refuse a decoder's single token. No operator of ours gains from that layout.
     FakeTensor.is_contiguous = _is_in_row_order  # type: ignore[method-assign, assignment]
     # cuDNN's attention compiles a kernel for each new shape, while a request waits.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    trace = trace_graph(lowered, device)
+    products = ProductKernels(folder) if ProductKernels.can_run_on(device) else None
+    trace = trace_graph(lowered, TracedKernels(lowered, products), device)
     search_path = [str(adapter.parent), *filter(None, [os.environ.get("LIBRARY_PATH")])]
     os.environ["LIBRARY_PATH"] = os.pathsep.join(search_path)
     settings = {
