@@ -1,5 +1,6 @@
 """The standard operators that are a network's layers: products, normalisations, activations."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,12 +48,13 @@ def _conv(attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None
     strides, dilations = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
     for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
         x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    places, offsets = "xyz"[:rank], "uvw"[:rank]
-    result = torch.einsum(
-        f"ngc{places}{offsets},goc{offsets}->ngo{places}",
-        x.unflatten(1, (groups, -1)),
-        weight.unflatten(0, (groups, -1)),
-    ).flatten(1, 2)
+    rows, places = x.shape[0], x.shape[2 : 2 + rank]
+    filters = weight.reshape(groups, weight.shape[0] // groups, -1)
+    # The axes become the group, the row and its places, and then a window's channels and offsets.
+    windows = in_row_order(x).unflatten(1, (groups, -1)).movedim(2, 2 + rank).transpose(0, 1)
+    windows = in_row_order(windows).reshape(groups, rows * math.prod(places), filters.shape[2])
+    products = (windows @ filters.mT).reshape(groups, rows, *places, filters.shape[1])
+    result = in_row_order(products.transpose(0, 1).movedim(-1, 2)).flatten(1, 2)
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
