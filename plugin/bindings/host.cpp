@@ -5,6 +5,7 @@
 #include "core/base/string_hashes.h"
 #include "core/lookup/host_table.h"
 #include "core/lookup/table_load.h"
+#include "core/table/cache_budget.h"
 #include "core/table/cache_plan.h"
 #include "core/table/hot_keys.h"
 
@@ -51,17 +52,21 @@ void bind_config(py::module_& module) {
       .def_property_readonly("warm_bytes", &CachePlan::warm_bytes)
       .def_property_readonly("index_bytes", &CachePlan::index_bytes)
       .def_property_readonly("total_bytes", &CachePlan::total_bytes);
-  module.def("plan_cache", [](const TableConfig& config, uint64_t rows, uint64_t free_bytes) {
-    return plan_cache(config, shape_table(config, rows), free_bytes);
+  module.def("plan_cache", &plan_cache);
+  module.def("with_cached_share", [](TableConfig config, const std::vector<uint64_t>& model_rows) {
+    config.cache.fraction = cached_share(config, model_rows);
+    return config;
   });
 
   py::class_<TableShape>(module, "TableShape")
       .def_readonly("rows", &TableShape::rows)
       .def_readonly("spare_rows", &TableShape::spare_rows)
+      .def_readonly("is_direct", &TableShape::is_direct)
       .def_property_readonly("bytes", &TableShape::bytes);
-  module.def("shape_table", &shape_table);
+  module.def("shape_table",
+             [](const TableConfig& config, uint64_t rows) { return shape_table(config, rows); });
   module.def("available_memory", &available_memory);
-  module.def("count_table_rows", &count_table_rows, WithoutGil());
+  module.def("shape_of_files", &shape_of_files, WithoutGil());
 }
 
 // Python may drop the table before the snapshot, so this keeps both alive.

@@ -29,9 +29,13 @@ def plan_memory(path: Path, free_gpu_bytes: int, rows: list[int] | None = None) 
     decides whether an index fits on the GPU.
     """
     plans = []
-    for number, config in enumerate(_native.read_config(str(path))):
-        count = rows[number] if rows else _native.count_table_rows(config)
-        cache = _native.plan_cache(config, count, max(0, free_gpu_bytes))
-        plans.append(TablePlan(config, _native.shape_table(config, count), cache))
+    for number, as_written in enumerate(_native.read_config(str(path))):
+        # The tables of a model are adjacent, and share a budget.
+        config = _native.with_cached_share(as_written, (rows or [])[number - as_written.table_id :])
+        shape = (
+            _native.shape_table(config, rows[number]) if rows else _native.shape_of_files(config)
+        )
+        cache = _native.plan_cache(config, shape, max(0, free_gpu_bytes))
+        plans.append(TablePlan(config, shape, cache))
         free_gpu_bytes -= max(plans[-1].gpu_bytes.values())
     return plans

@@ -112,7 +112,8 @@ def test_configurations(text):
         (path := folder / "hps.json").write_bytes(text)
         config, tables = or_none(read_config, path), or_none(_native.read_config, str(path))
         for table in tables or []:
-            or_none(_native.plan_cache, table, 1000, 2**30)
+            if shape := or_none(_native.shape_table, table, 1000):
+                or_none(_native.plan_cache, table, shape, 2**30)
         if config and tables:
             assert [(t.model, t.name, Path(t.folder), t.width) for t in tables] == [
                 (m.model, m.table_name(i), m.table_folder(i, path), width)

@@ -27,6 +27,21 @@ class LoggedChanges {
   // The upserted keys that the files do not have.
   const std::vector<int64_t>& new_keys() const { return new_keys_; }
 
+  // Whether the table's keys are 0, 1, 2 and so on, with none added or deleted.
+  bool leaves_keys_counting_up(const TableFiles& files) const {
+    bool counts_up = files.rows() >= kFewestDirectRows && new_keys_.empty() && net_.deleted.empty();
+    if (!counts_up) return false;
+    int64_t next = 0;
+    files.for_keys([&](const std::vector<int64_t>& keys) {
+      for (const int64_t key : keys) counts_up &= key == next++;
+    });
+    return counts_up;
+  }
+
+  TableShape shape(const TableFiles& files) const {
+    return shape_table(config_, files.rows() + new_keys_.size(), leaves_keys_counting_up(files));
+  }
+
   // The files must be loaded, and the index must hold the new keys.
   void apply(const TableMemory& memory) const {
     if (!log_) return;
@@ -72,7 +87,7 @@ class LoggedChanges {
         const uint64_t offset = record.rows_offset() + i * log_->row_bytes();
         if (next == net_.keys.size() || net_.row_offsets[next] != offset) return;
         const int64_t key = net_.keys[next++];
-        const uint64_t row = index.find(key)->location;
+        const uint64_t row = index.direct_rows > 0 ? key : index.find(key)->location;
         if (!encode_row(format, values, rows + row * format.bytes())) {
           fail_to_encode(format, concat(log_->file().path(), ": key ", key));
         }
@@ -88,8 +103,7 @@ class LoggedChanges {
 };
 
 std::unique_ptr<Segment> create_segment(const TableConfig& config, const std::string& name,
-                                        uint64_t table_rows) {
-  const TableShape shape = shape_table(config, table_rows);
+                                        const TableShape& shape) {
   auto segment = Segment::create(name, shape.bytes());
   TableHeader& header = TableMemory(*segment).header();
   header.shape = shape;
@@ -100,7 +114,7 @@ std::unique_ptr<Segment> create_segment(const TableConfig& config, const std::st
 }
 
 std::unique_ptr<Segment> create_tier(const TableConfig& config, const std::string& name) {
-  auto segment = create_segment(config, name, count_file_rows(config));
+  auto segment = create_segment(config, name, shape_of_files(config));
   const TableMemory memory(*segment);
   clear_index(memory.index());
   memory.header().differs_from_files = true;
@@ -116,11 +130,12 @@ std::unique_ptr<Segment> load_table(const TableConfig& config, const RecordedChe
   IntegrityCheck check = files.start_check(recorded);
   const LoggedChanges changes(config, files);
   const std::vector<int64_t>& new_keys = changes.new_keys();
-  auto segment = create_segment(config, segment_name, files.rows() + new_keys.size());
+  auto segment = create_segment(config, segment_name, changes.shape(files));
   const TableMemory memory(*segment);
   TableHeader& header = memory.header();
   auto indexing = std::async(std::launch::async, [&] {
     IndexView index = memory.index();
+    if (header.shape.is_direct) return clear_index(index);
     header.duplicate_keys = build_index(index, [&](IndexBuilder& builder) {
       files.for_keys([&](const auto& keys) { builder.add(keys.data(), keys.size()); });
       builder.add(new_keys.data(), new_keys.size());
@@ -134,10 +149,10 @@ std::unique_ptr<Segment> load_table(const TableConfig& config, const RecordedChe
   return segment;
 }
 
-uint64_t count_table_rows(const TableConfig& config) {
-  if (config.is_tiered()) return count_file_rows(config);
+TableShape shape_of_files(const TableConfig& config) {
+  if (config.is_tiered()) return shape_table(config, count_file_rows(config));
   const TableFiles files(config);
-  return files.rows() + LoggedChanges(config, files).new_keys().size();
+  return LoggedChanges(config, files).shape(files);
 }
 
 }  // namespace hotrow

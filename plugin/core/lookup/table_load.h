@@ -10,7 +10,7 @@ namespace hotrow {
 std::unique_ptr<Segment> load_table(const TableConfig& config, const RecordedChecksums& recorded,
                                     const std::string& segment_name, const Progress& progress);
 
-// Counts the rows of the files, and the keys that the log adds to them.
-HOTROW_API uint64_t count_table_rows(const TableConfig& config);
+// Returns the shape that loading would give: the rows of the files, and the keys that the log adds.
+HOTROW_API TableShape shape_of_files(const TableConfig& config);
 
 }  // namespace hotrow

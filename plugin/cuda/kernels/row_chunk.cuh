@@ -9,9 +9,30 @@
 
 namespace hotrow {
 
+struct Word32 {
+  uint4 low, high;
+};
+
+template <typename Bits>
+__device__ Bits load_word(const Bits* from) {
+  return __ldcg(from);
+}
+__device__ inline Word32 load_word(const Word32* from) {
+  return {__ldcg(&from->low), __ldcg(&from->high)};
+}
+
+template <typename Bits>
+__device__ void store_word(Bits* to, Bits bits) {
+  __stcs(to, bits);
+}
+__device__ inline void store_word(Word32* to, Word32 bits) {
+  __stcs(&to->low, bits.low);
+  __stcs(&to->high, bits.high);
+}
+
 template <int Bytes>
 using Word = std::conditional_t<
-    Bytes == 16, uint4,
+    Bytes >= 16, std::conditional_t<Bytes == 32, Word32, uint4>,
     std::conditional_t<Bytes == 8, uint2,
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
@@ -36,7 +57,7 @@ struct RowChunk {
     if constexpr (S == Storage::kInt4 && Values == 1) {
       bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk / 2) >> (chunk % 2 * 4);
     } else {
-      bits = __ldcg(reinterpret_cast<const Bits*>(row) + chunk);
+      bits = load_word(reinterpret_cast<const Bits*>(row) + chunk);
     }
     if constexpr (is_integer(S)) {
       const uint32_t offset = RowFormat{S, format.width}.scale_offset();
@@ -65,7 +86,7 @@ __device__ void store_chunk_as(void* out, int64_t chunk, const float (&values)[V
 #pragma unroll
   for (int i = 0; i < Values; ++i) converted[i] = values[i];
   // A streaming store, so that L2 evicts the output before the index and the hot rows.
-  __stcs(static_cast<Bits*>(out) + chunk, *reinterpret_cast<Bits*>(converted));
+  store_word(static_cast<Bits*>(out) + chunk, *reinterpret_cast<Bits*>(converted));
 }
 
 template <int Values>
