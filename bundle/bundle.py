@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ from hotrow.bundle.file_names import (
 from hotrow.bundle.integrity import compute_table_digest, sha256_of
 from hotrow.bundle.items import ITEM_TABLE, Items
 from hotrow.bundle.signature import Signature, TensorSpec
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, check_table_target, count_rows
+from hotrow.bundle.table_files import KEY_FILE, check_table_target, count_rows, rows_path
 from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
 from hotrow.common.atomic import check_replaceable, replacing_folder
 from hotrow.common.document import Document
@@ -57,6 +58,10 @@ class TableRecord(Document):
     rows: Count
     width: Count
     default_value: float
+    rounded: bool = False
+    """Whether its files hold narrower rows than the source model had."""
+    copy_in_graph: str | None = None
+    """What holds a copy of its rows from before they were rounded, if anything does."""
 
 
 class Manifest(Signature):
@@ -95,7 +100,8 @@ def _scoring_files(
 ) -> dict[str, Path]:
     """The files that decide the scores. hps.json is left out, because users tune it."""
     names = [GRAPH, *(name for name in _OPTIONAL_SCORING_FILES if name in present)]
-    names += [f"{TABLES}/{t.name}/{file}" for t in tables for file in (KEY_FILE, VECTOR_FILE)]
+    for table in (f"{TABLES}/{each.name}" for each in tables):
+        names += [f"{table}/{KEY_FILE}", f"{table}/{rows_path(folder / table).name}"]
     return {name: folder / name for name in names}
 
 
@@ -144,8 +150,11 @@ def write_manifest(
 ) -> None:
     """Describe the files that are in `folder`. This is the last step of writing a bundle."""
     files = _scoring_files(folder, tables, [path.name for path in folder.iterdir()])
-    checksums = {name: sha256_of(path) for name, path in files.items()}
-    digests = {t.name: compute_table_digest(folder / TABLES / t.name, t.width) for t in tables}
+    with ThreadPoolExecutor() as pool:
+        sums = pool.map(sha256_of, files.values())
+        found = pool.map(lambda t: compute_table_digest(folder / TABLES / t.name, t.width), tables)
+        checksums = dict(zip(files, sums, strict=True))
+        digests = {table.name: digest for table, digest in zip(tables, found, strict=True)}
     contents = json.dumps([checksums, [table.default_value for table in tables]], sort_keys=True)
     Manifest(
         format_version=3,

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, as_keys
+from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, as_keys, map_table, narrow_format
 from hotrow.common.atomic import replacing_folder
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
@@ -93,6 +93,9 @@ def read_delta(folder: Path, width: int) -> Delta:
             f"{folder} is not a delta, which is a folder with {KEY_FILE} and {VECTOR_FILE}, "
             f"with {DELETED_FILE}, or with all three"
         )
+    if narrow_format(folder):  # A narrow table can serve as a delta, but is decoded in memory.
+        keys, rows = map_table(folder, width)
+        return Delta.of(keys, rows[:], _read_keys(folder / DELETED_FILE))
     keys, path = _read_keys(folder / KEY_FILE), folder / VECTOR_FILE
     if (size := _size_of(path)) != len(keys) * width * 4:
         raise HotrowError(

@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 
 from hotrow.bundle.file_names import CONFIG, MANIFEST, TABLES
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
+from hotrow.bundle.table_files import KEY_FILE, NARROW_FILE, NARROW_HEADER, file_format, rows_path
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 
@@ -36,23 +36,25 @@ def sha256_of(path: Path) -> str:
 
 def compute_table_digest(folder: Path, width: int) -> str:
     """Read both files in full. A missing file counts as an empty one."""
-    row_bytes = 4 * width
-    block_sizes = {KEY_FILE: _BLOCK_BYTES, VECTOR_FILE: _BLOCK_BYTES // row_bytes * row_bytes}
+    row_bytes = file_format(folder, width).bytes
+    block_of_rows = _BLOCK_BYTES // row_bytes * row_bytes
     digest = hashlib.sha256()
-    for name, block_bytes in block_sizes.items():
+    for path, block_bytes in (folder / KEY_FILE, _BLOCK_BYTES), (rows_path(folder), block_of_rows):
         size = 0
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                while block := file.read(block_bytes):
+        if path.is_file():
+            with path.open("rb") as file:
+                block = file.read(NARROW_HEADER.size if path.name == NARROW_FILE else block_bytes)
+                while block:
                     digest.update(struct.pack("<I", zlib.crc32(block)))
                     size += len(block)
+                    block = file.read(block_bytes)
         digest.update(struct.pack("<Q", size))
     return digest.hexdigest()[:16]
 
 
 def large_table_stamp(folder: Path) -> str | None:
     """A value that changes whenever a large table's files are written. None for a small table."""
-    paths = [folder / KEY_FILE, folder / VECTOR_FILE]
+    paths = [folder / KEY_FILE, rows_path(folder)]
     statuses = [path.stat() for path in paths if path.is_file()]
     if sum(status.st_size for status in statuses) < _LARGE_TABLE_BYTES:
         return None
@@ -88,8 +90,8 @@ def _recorded(folder: Path) -> tuple[str | None, dict[str, str]]:
     bundle, table = found
     manifest = _RecordedChecksums.read(bundle / MANIFEST)
     checksums = manifest.checksums or {}
-    paths = {name: f"{TABLES}/{table}/{name}" for name in (KEY_FILE, VECTOR_FILE)}
-    by_file = {name: checksums[path] for name, path in paths.items() if path in checksums}
+    prefix = f"{TABLES}/{table}/"
+    by_file = {p.removeprefix(prefix): v for p, v in checksums.items() if p.startswith(prefix)}
     return (manifest.table_digests or {}).get(table), by_file
 
 
@@ -106,7 +108,8 @@ def check_table(folder: Path, width: int) -> str:
     if recorded_digest:
         is_intact = digest == recorded_digest
     else:
-        is_intact = all(sha256_of(folder / name) == value for name, value in checksums.items())
+        paths = (folder / KEY_FILE, rows_path(folder))
+        is_intact = not checksums or all(sha256_of(p) == checksums.get(p.name) for p in paths)
     if not is_intact:
         raise HotrowError(
             f"{folder}: the table's files have changed since the bundle was written, and no longer "

@@ -54,6 +54,8 @@ def _keep_permissions(old: Path, draft: Path) -> None:
     """Give a draft the owner and mode of what it replaces. A private draft stays private."""
     if not old.exists() or old.is_symlink() or draft.is_symlink() or old.is_dir() != draft.is_dir():
         return
+    if draft.is_file() and draft.stat().st_nlink > 1:  # Its other name is not ours to change.
+        return
     status, shared = old.stat(), stat.S_IRWXG | stat.S_IRWXO
     mode = stat.S_IMODE(status.st_mode)
     if not draft.stat().st_mode & shared:

@@ -6,6 +6,7 @@ from typing import Any
 
 from hotrow.bundle.bundle import TableRecord
 from hotrow.bundle.file_names import TABLES
+from hotrow.bundle.narrow_rows import RowFormat
 from hotrow.graph_surgery.importers.hps_graph import HpsImport
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.hps_config.config import HpsConfig, ModelConfig, Storage
@@ -32,10 +33,15 @@ class TableEntry:
     storage: Storage = "fp32"
     tensor: str = ""
     """The name of the constant in the source model that it replaces, if there is one."""
+    is_storage_chosen: bool = False
+    """If so, it overrides the storage in a configuration from HPS."""
 
 
-def _default_cache_fraction(tables: list[TableRecord]) -> float:
-    size = sum(table.rows * (4 * table.width + _BYTES_PER_KEY) for table in tables)
+def _default_cache_fraction(entries: list[TableEntry]) -> float:
+    size = sum(
+        each.record.rows * (RowFormat(each.storage, each.record.width).bytes + _BYTES_PER_KEY)
+        for each in entries
+    )
     return 1.0 if size <= _SMALL_MODEL_BYTES else 0.2
 
 
@@ -65,7 +71,9 @@ def build_configuration(
     old_ids = [hps.table_ids.get(each.tensor) if hps else None for each in entries]
     old_storages = entry.pop("embedding_storage_per_table", None)
     storages = [
-        old_storages[old_id] if old_storages and old_id is not None else each.storage
+        old_storages[old_id]
+        if old_storages and old_id is not None and not each.is_storage_chosen
+        else each.storage
         for each, old_id in zip(entries, old_ids, strict=True)
     ]
     for key in ModelConfig.model_fields:
@@ -86,7 +94,7 @@ def build_configuration(
     if cache_fraction is not None:
         entry["gpucacheper"] = cache_fraction
     elif not hps:
-        entry["gpucacheper"] = _default_cache_fraction(tables)
+        entry["gpucacheper"] = _default_cache_fraction(entries)
     if max_batch is not None:
         entry["max_batch_size"] = max_batch
     return HpsConfig.model_validate(top | {"models": [entry]})

@@ -1,7 +1,7 @@
 """Converts a model to a bundle: finds its tables, runs the passes, and writes the files."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from hotrow.bundle.table_files import map_table, write_table_chunks
 from hotrow.common.errors import HotrowError, warn
 from hotrow.graph_surgery.analysis.key_paths import EXACT_INTEGER_LIMITS, float_type_on_path
 from hotrow.graph_surgery.analysis.signature import read_signature
+from hotrow.graph_surgery.analysis.table_copies import find_copy
 from hotrow.graph_surgery.configuration import TableEntry, build_configuration
 from hotrow.graph_surgery.importers.raw_inputs import RawInputs
 from hotrow.graph_surgery.importers.source import SourceModel, as_onnx
@@ -32,9 +33,10 @@ from hotrow.graph_surgery.passes.lookups import merge_lookups, simplify_lone_loo
 from hotrow.graph_surgery.passes.pooling import pool_lookups
 from hotrow.graph_surgery.passes.sharing.share import share_inputs
 from hotrow.graph_surgery.passes.squeeze import keep_row_axis_in_squeezes
-from hotrow.graph_surgery.passes.tables import find_tables
+from hotrow.graph_surgery.passes.tables import choose_storages, find_tables
 from hotrow.graph_surgery.passes.unknown_ids import allow_unknown_ids
 from hotrow.graph_surgery.passes.vocabulary_search import search_vocabularies
+from hotrow.hps_config.config import Storage
 
 _PROTOBUF_LIMIT = 2_000_000_000
 # A ranking request has some hundreds of candidates, and a batch should hold several requests.
@@ -61,6 +63,8 @@ class Conversion:
     """Which inputs the server looks up, as lines to print. Empty without a catalogue."""
     hashing: str
     """Which inputs the server turns into keys, as a line to print. Empty if there are none."""
+    source_rows: Mapping[int, Callable[[NDArray[np.int64]], NDArray[np.float32]]]
+    """For the id of each rounded table, a function that reads its unrounded rows by number."""
 
     @property
     def is_batched(self) -> bool:
@@ -112,7 +116,15 @@ def _move_table(table: FoundTable, model: str, table_id: int) -> TableEntry:
     _warn_of_float_ids(table, lookups)
     default = float(np.float32(table.default_value))
     record = TableRecord(name=table.name, rows=table.rows, width=table.width, default_value=default)
-    return TableEntry(record, lookups, table.storage, table.weights.name)
+    is_chosen = table.chosen_storage is not None
+    return TableEntry(record, lookups, table.storage, table.weights.name, is_chosen)
+
+
+def _as_rounded(record: TableRecord, table: FoundTable, graph: gs.Graph) -> TableRecord:
+    holder = find_copy(graph, record, table.source_rows)
+    return record.model_copy(
+        update={"rounded": True} | ({"copy_in_graph": holder} if holder else {})
+    )
 
 
 def _add_catalogue(graph: gs.Graph, catalogue: Catalogue, model: str, table_id: int) -> TableEntry:
@@ -138,6 +150,8 @@ def convert(
     shared: Sequence[str] = (),
     items: Path | None = None,
     item_key: str | None = None,
+    storage: Mapping[str, Storage] | None = None,
+    exported_tables: Mapping[str, Path] | None = None,
     unfused_graph: Path | None = None,
 ) -> Conversion:
     """Write a bundle into `folder`, which exists and holds none yet. With None, write nothing.
@@ -145,7 +159,8 @@ def convert(
     `tables` attaches key/vector folders to stub tables. A graph made for HPS keeps its model name
     instead of `name`. `independent_rows` overrides the axis analysis. `shared` names the inputs
     that are the same for all rows of a request. The inputs that are columns of `items` are looked
-    up by the input `item_key`.
+    up by the input `item_key`. `storage` is as for `choose_storages`, and `exported_tables` as for
+    `find_tables`.
 
     A source with stub tables cannot run by itself. For such a source, its graph is also saved to
     `unfused_graph` with plain lookups and no other change, as a reference to compare with.
@@ -155,13 +170,16 @@ def convert(
         graph, interpreter = source.graph, Interpreter(source.model, model_path)
         raw_inputs = RawInputs.of(source.model, model_path, item_key)
         catalogue = Catalogue.open(graph, items, item_key, shared)
-        found, left = find_tables(source, interpreter, min_rows, tables or {}, table_copies)
+        found, left = find_tables(
+            source, interpreter, min_rows, tables or {}, table_copies, exported_tables or {}
+        )
         if not found and not catalogue:
             reasons = "".join(f"\n  {table} stays: {reason}" for table, reason in left.items())
             raise HotrowError(
                 f"{model_path}: found no table to move; a table is a constant of floats from "
                 f"which a Gather picks rows{reasons}"
             )
+        choose_storages(found, storage or {})
         if source.hps:
             name = source.hps.entry.model
         entries = [_move_table(table, name, table_id) for table_id, table in enumerate(found)]
@@ -196,6 +214,9 @@ def convert(
             name, entries, source.hps, cache_fraction=cache_fraction, max_batch=max_batch
         )
         records = [entry.record for entry in entries]
+        rounded = {table_id: table for table_id, table in enumerate(found) if table.is_rounded}
+        for table_id, table in rounded.items():
+            records[table_id] = _as_rounded(records[table_id], table, graph)
         signature, encoded = raw_inputs.for_callers(signature)
         if folder is not None:
             if catalogue:  # It comes first, because a bad value in it ends the conversion.
@@ -220,4 +241,5 @@ def convert(
         sharing,
         looked_up,
         raw_inputs.describe(),
+        {table_id: table.source_rows for table_id, table in rounded.items()},
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hotrow.bundle.file_names import TABLES
-from hotrow.bundle.table_files import KEY_FILE, LOG_FILE, VECTOR_FILE
+from hotrow.bundle.table_files import KEY_FILE, LOG_FILE, NARROW_FILE, VECTOR_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.roles import Roles, SchemaOverrides, assign_roles, keep_roles
 from hotrow.features.encoding.schema import KeyType
@@ -20,7 +20,7 @@ from hotrow.training.frozen import describe_frozen
 from hotrow.training.settings import SHAPE_SETTINGS, Settings
 from hotrow.training.trained_bundle import TrainedBundle
 
-_FROZEN_FILES = (KEY_FILE, VECTOR_FILE, LOG_FILE)
+_FROZEN_FILES = (KEY_FILE, VECTOR_FILE, NARROW_FILE, LOG_FILE)
 
 
 @dataclass(frozen=True)

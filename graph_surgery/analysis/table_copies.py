@@ -6,13 +6,14 @@ does not show the link. The copy is therefore recognised by its values: rows sam
 table's files are searched for in each constant.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.bundle import Bundle, TableRecord
 from hotrow.bundle.table_files import chunk_slices, map_table
 from hotrow.graph_surgery.ir.nodes import constants_of
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
@@ -74,19 +75,28 @@ def _holds_rows(matrix: NDArray[Any], sample: NDArray[np.float32], table_rows: i
     return max(len(exact_matches), len(direction_matches)) >= max(2, expected / 2)
 
 
+def find_copy(
+    graph: gs.Graph, table: TableRecord, rows_at: Callable[[NDArray[np.int64]], NDArray[np.float32]]
+) -> str | None:
+    """Say what holds a copy of the table, if anything does. `rows_at` reads its rows by number."""
+    positions = np.linspace(0, table.rows - 1, min(table.rows, _SAMPLED_ROWS)).astype(np.int64)
+    sample = np.unique(rows_at(positions), axis=0)
+    for constant in constants_of(graph):
+        matrices = (
+            _as_matrices(constant.values, table.width) if "float" in str(constant.dtype) else ()
+        )
+        if any(_holds_rows(matrix, sample, table.rows) for matrix in matrices):
+            users = " and ".join(sorted({node.op for node in constant.outputs}))
+            return f"the constant {constant.name!r}, a weight of {users}"
+    return None
+
+
 def tables_copied_into_graph(bundle: Bundle) -> dict[str, str]:
     """Map the name of each table that has a copy in the graph to what holds that copy."""
-    graph = import_graph(read_bundle_graph(bundle))
-    constants = [each for each in constants_of(graph) if "float" in str(each.dtype)]
-    copies = {}
+    graph, copies = import_graph(read_bundle_graph(bundle)), {}
     for table_id, table in enumerate(bundle.manifest.tables):
         _, vectors = map_table(bundle.table_folder(table_id), table.width)
-        positions = np.linspace(0, table.rows - 1, min(table.rows, _SAMPLED_ROWS)).astype(np.int64)
-        sample = np.unique(vectors[positions], axis=0)
-        for constant in constants:
-            matrices = _as_matrices(constant.values, table.width)
-            if any(_holds_rows(matrix, sample, table.rows) for matrix in matrices):
-                users = " and ".join(sorted({node.op for node in constant.outputs}))
-                copies[table.name] = f"the constant {constant.name!r}, a weight of {users}"
-                break
+        # Rounded rows no longer equal their copy, so `convert` has looked for it beforehand.
+        if holder := table.copy_in_graph or find_copy(graph, table, vectors.__getitem__):
+            copies[table.name] = holder
     return copies

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hotrow.bundle.narrow_rows import NarrowRows, TableRows
 from hotrow.bundle.table_files import as_keys, chunk_slices, write_table_chunks
 from hotrow.common.errors import HotrowError, require, wrapping_errors
 from hotrow.graph_surgery.importers.source import is_distributed_checkpoint
 from hotrow.graph_surgery.importers.tensorflow_source import import_tensorflow
-from hotrow.hps_config.config import MAX_WIDTH
+from hotrow.hps_config.config import MAX_WIDTH, Storage
 
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
 
@@ -42,7 +44,14 @@ def _flattened(nested: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _weights_in_object(source: Any) -> dict[str, _Weights]:
     if hasattr(source, "state_dict"):
-        return _as_weights(dict(_flattened(source.state_dict())))
+        weights = dict(_flattened(source.state_dict()))
+        if "torchrec" in sys.modules and hasattr(source, "named_modules"):
+            from hotrow.graph_surgery.importers.pytorch.torchrec_models import quantised_tables
+
+            # The state has such a table's bytes under its name, and its scales under longer ones.
+            tables = quantised_tables(source)
+            weights = {k: v for k, v in weights.items() if not k.startswith(tuple(tables))} | tables
+        return _as_weights(weights)
     if hasattr(source, "weights"):
         return _as_weights({getattr(each, "path", each.name): each for each in source.weights})
     return _as_weights(dict(_flattened(source)))
@@ -99,7 +108,9 @@ def check_not_quantised(bytes_per_value: int, dtype: object, source: object) -> 
         )
 
 
-def _as_array(rows: Any, source: object) -> NDArray[Any]:
+def _as_array(rows: Any, source: object) -> TableRows:
+    if isinstance(rows, NarrowRows):
+        return rows
     if hasattr(rows, "detach"):  # It is a PyTorch tensor, whose type NumPy may not have.
         check_not_quantised(1 if rows.is_quantized else rows.element_size(), rows.dtype, source)
         rows = rows.detach().cpu()
@@ -118,6 +129,7 @@ def export_table(
     *,
     name: str | None = None,
     keys: ArrayLike | None = None,
+    storage: Storage = "fp32",
     discard_updates: bool = False,
 ) -> None:
     """Write one matrix of weights as a table folder, without copying it whole.
@@ -126,6 +138,7 @@ def export_table(
     or the path of a .pt, .safetensors, .keras, .h5 or .npy file, or of a checkpoint of TensorFlow
     or of torch.distributed.
     `name` is any part of the matrix's name, where there are several. Row i gets `keys[i]`, or i.
+    `storage` is as for `write_table`.
     A table that has an update log is replaced only with `discard_updates`, which deletes the log.
     """
     is_path = isinstance(source, str | os.PathLike)
@@ -144,9 +157,9 @@ def export_table(
         if given is not None and given.shape != (rows,):
             raise HotrowError(f"keys: found shape {list(given.shape)}, expected [{rows}]")
 
-        def chunks() -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        def chunks() -> Iterator[tuple[NDArray[np.int64], TableRows]]:
             for part in chunk_slices(rows, width):
                 part_keys = np.arange(part.start, part.stop) if given is None else given[part]
                 yield part_keys, _as_array(matrix[part], label)
 
-        write_table_chunks(Path(folder), chunks(), discard_updates)
+        write_table_chunks(Path(folder), chunks(), discard_updates, storage)

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from hotrow.bundle.table_files import as_keys, write_table, write_table_chunks
+from hotrow.bundle.table_files import KEY_FILE, as_keys, write_table, write_table_chunks
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.checkpoints import check_not_quantised, export_table
-from hotrow.hps_config.config import MAX_WIDTH
+from hotrow.hps_config.config import MAX_WIDTH, Storage
 from hotrow.plugin.updates.stored_table import StoredTable
 
 KEYS, VECTORS = "key", "vector"
@@ -93,21 +93,41 @@ def _parquet_chunks(
 
 
 def import_file(
-    path: Path, folder: Path, name: str | None, keys: str | None, *, discard_updates: bool = False
+    path: Path,
+    folder: Path,
+    name: str | None,
+    keys: str | None,
+    *,
+    storage: Storage = "fp32",
+    discard_updates: bool = False,
 ) -> None:
     """`name` picks the vectors. `keys` names a Parquet column, an .npz member or an .npy file."""
     try:
-        if path.suffix == ".parquet":
+        if (path / KEY_FILE).is_file():
+            if name or keys:
+                raise HotrowError(f"{path} is a table's folder, which takes no --name or --keys")
+            table = StoredTable.open(path)
+            if not len(table.keys):
+                raise HotrowError(f"{path}: its updates have deleted all its keys")
+            write_table_chunks(folder, table.encoded_chunks(), discard_updates, storage)
+        elif path.suffix == ".parquet":
             chunks = _parquet_chunks(path, keys or KEYS, name or VECTORS)
-            write_table_chunks(folder, chunks, discard_updates)
+            write_table_chunks(folder, chunks, discard_updates, storage)
         elif path.suffix == ".npz":
             with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
                 key_array = archive[_column(path, archive.files, keys or KEYS, "--keys")]
                 rows = archive[_column(path, archive.files, name or VECTORS, "--name")]
             check_not_quantised(rows.itemsize, rows.dtype, path)
-            write_table(folder, key_array, rows, discard_updates=discard_updates)
+            write_table(folder, key_array, rows, storage=storage, discard_updates=discard_updates)
         else:
             given = np.load(keys) if keys else None
-            export_table(path, folder, name=name, keys=given, discard_updates=discard_updates)
+            export_table(
+                path,
+                folder,
+                name=name,
+                keys=given,
+                storage=storage,
+                discard_updates=discard_updates,
+            )
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
         raise HotrowError(f"{path}: cannot read a table from it: {error}") from None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ class Exported:
     """The model, as errors name it."""
     example: Arrays | None
     cases: Sequence[Case]
+    tables: Mapping[str, Path] = field(default_factory=dict)
+    """The table folder of each quantised table, by the name of the stub that stands for it."""
 
 
 def check_free_axes(example: Arrays, free_axes: Mapping[str, Sequence[int]]) -> None:

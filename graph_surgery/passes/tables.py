@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from hotrow.bundle.items import ITEM_TABLE
 from hotrow.bundle.table_files import chunk_slices
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.key_paths import before_wrapping
@@ -22,7 +23,7 @@ from hotrow.graph_surgery.passes.embedding_bag import feeds_a_bag_loop
 from hotrow.graph_surgery.passes.found_table import STORAGE_OF_TYPE, UNKNOWN_MARK, FoundTable, Use
 from hotrow.graph_surgery.passes.plain_gathers import make_gathers_plain
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
-from hotrow.hps_config.config import MAX_WIDTH
+from hotrow.hps_config.config import MAX_WIDTH, Storage
 
 _Candidates = Mapping[str, list[Use]]
 """The Gathers from each constant that may be a table, by the constant's name."""
@@ -144,16 +145,46 @@ def _split_by_vocabulary(
     return [table for table in (*by_vocabulary, by_row_number) if table.uses]
 
 
+def choose_storages(tables: list[FoundTable], storages: Mapping[str, Storage]) -> None:
+    """`storages` goes by any unique part of a table's name. The name "" stands for all others."""
+    for table in tables:
+        table.chosen_storage = storages.get("")
+    named_as: dict[str, str] = {}
+    for wanted, storage in storages.items():
+        if wanted == ITEM_TABLE and storage != "fp32":
+            raise HotrowError(f"--storage {wanted}: the items' table must stay fp32, to be exact")
+        if wanted in ("", ITEM_TABLE):
+            continue
+        matches = [table for table in tables if wanted == table.name] or [
+            table for table in tables if wanted in table.name or wanted in table.weights.name
+        ]
+        if len(matches) != 1:
+            raise HotrowError(
+                f"--storage {wanted}: found {len(matches)} moved tables of that name, expected "
+                f"one of {', '.join(table.name for table in matches or tables) or 'none'}"
+            )
+        if (other := named_as.setdefault(matches[0].name, wanted)) != wanted:
+            raise HotrowError(f"--storage: {other} and {wanted} both name {matches[0].name}")
+        matches[0].chosen_storage = storage
+    for table in tables:
+        if table.storage != "fp32":
+            table.notes.append(f"{'rounded to' if table.is_rounded else 'kept in'} {table.storage}")
+
+
 def find_tables(
     source: SourceModel,
     interpreter: Interpreter,
     min_rows: int,
     attached: Mapping[str, Path],
     allow_copies: bool,
+    exported: Mapping[str, Path],
 ) -> tuple[list[FoundTable], dict[str, str]]:
-    """Return the tables to move out, and the reason why each of the others stays."""
+    """Return the tables to move out, and the reason why each of the others stays.
+
+    `exported` has the folders that an exporter wrote for some stubs, by their exact names.
+    """
     graph, hps = source.graph, source.hps
-    folders = {}
+    folders = dict(exported)
     if hps:
         folders = {name: hps.entry.table_folder(i, hps.path) for name, i in hps.table_ids.items()}
     # A stub has few rows, and must be found even if it is computed, to be refused below.
@@ -183,7 +214,8 @@ def find_tables(
         notes += handle_other_uses(graph, weights, uses, is_stub=is_stub, allow_copy=allow_copies)
         if is_stub:
             tables = [FoundTable("", weights, uses, folder=folders[name])]
-            notes.append(f"from {folders[name]}")
+            if folders[name] != exported.get(name):
+                notes.append(f"from {folders[name]}")
         else:
             tables = _split_by_vocabulary(weights, uses, interpreter)
         for table in tables:

@@ -9,14 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE
+from hotrow.bundle.table_files import KEY_FILE, NARROW_FILE, VECTOR_FILE
 from hotrow.common.atomic import replacing_file
 from hotrow.common.errors import HotrowError, require
 from hotrow.common.progress import progress
 from hotrow.plugin import _native
 
 _RECORD_FILE, _DRAFT_FOLDER = ".downloaded", ".downloading"
-_FILES = (KEY_FILE, VECTOR_FILE)
+_Infos = dict[str, dict[str, Any]]
+"""What the remote file system says of each of a table's files, by the file's name."""
 # The metadata by which file systems tell one version of a file from another.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "LastModified")
 _OPTIONAL_VERSION_KEYS = ("Last-Modified", "Content-MD5", "Digest", "last_modified", "modify")
@@ -32,12 +33,12 @@ def download_tables(tables: Iterable[_native.TableConfig]) -> None:
             _download(table.url, Path(table.folder))
 
 
-def _describe_version(infos: list[dict[str, Any]]) -> str:
+def _describe_version(infos: _Infos) -> str:
     return json.dumps(
         [
             [str(info.get(key)) for key in _VERSION_KEYS]
             + [str(info[key]) for key in _OPTIONAL_VERSION_KEYS if key in info]
-            for info in infos
+            for info in infos.values()
         ]
     )
 
@@ -47,9 +48,15 @@ def _has_only_size(info: dict[str, Any]) -> bool:
     return not any(info.get(key) for key in keys)
 
 
-def _file_infos(remote: Any, root: str) -> list[dict[str, Any]]:
+def _file_infos(remote: Any, root: str) -> _Infos:
     remote.invalidate_cache()
-    return [remote.info(f"{root}/{name}") for name in _FILES]
+    infos = {KEY_FILE: remote.info(f"{root}/{KEY_FILE}")}
+    try:
+        return infos | {VECTOR_FILE: remote.info(f"{root}/{VECTOR_FILE}")}
+    except FileNotFoundError:
+        if not remote.exists(f"{root}/{NARROW_FILE}"):
+            raise
+    return infos | {NARROW_FILE: remote.info(f"{root}/{NARROW_FILE}")}
 
 
 def _redacted(error: BaseException) -> str:
@@ -67,9 +74,9 @@ def _download(url: str, folder: Path) -> None:
             fcntl.flock(record, fcntl.LOCK_EX)
             infos = _file_infos(remote, root)
             record.seek(0)
-            has_files = all((folder / name).exists() for name in _FILES)
+            has_files = all((folder / name).exists() for name in infos)
             # Equal sizes say nothing about the rows, so such files are fetched every time.
-            is_comparable = not any(_has_only_size(info) for info in infos)
+            is_comparable = not any(_has_only_size(info) for info in infos.values())
             if has_files and is_comparable and record.read() == _describe_version(infos):
                 return
             record.truncate(0)
@@ -87,7 +94,7 @@ def _download(url: str, folder: Path) -> None:
         raise HotrowError(f"{url}: cannot download: {_redacted(error)}") from None
 
 
-def _copy(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> None:
+def _copy(remote: Any, root: str, folder: Path, infos: _Infos) -> None:
     """Neither file is replaced until both have arrived in full, and from the same version."""
     # The caller holds the folder's lock, so this name is free, and reuses what a kill left behind.
     drafts = folder / _DRAFT_FOLDER
@@ -98,8 +105,10 @@ def _copy(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> 
             raise HotrowError("its files changed during the download; try again after the upload")
         # Running processes know a table by its files' inodes, so unchanged files must stay.
         filecmp.clear_cache()
-        unchanged, _, _ = filecmp.cmpfiles(drafts, folder, _FILES, shallow=False)
-        for name in _FILES:
+        unchanged, _, _ = filecmp.cmpfiles(drafts, folder, infos, shallow=False)
+        for name in {VECTOR_FILE, NARROW_FILE} - infos.keys():
+            (folder / name).unlink(missing_ok=True)
+        for name in infos:
             if name not in unchanged:
                 with replacing_file(folder / name) as replacement:
                     (drafts / name).rename(replacement)
@@ -107,10 +116,10 @@ def _copy(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> 
         shutil.rmtree(drafts, ignore_errors=True)
 
 
-def _fetch_files(remote: Any, root: str, folder: Path, infos: list[dict[str, Any]]) -> None:
-    done, total = 0, sum(info["size"] or 0 for info in infos)
+def _fetch_files(remote: Any, root: str, folder: Path, infos: _Infos) -> None:
+    done, total = 0, sum(info["size"] or 0 for info in infos.values())
     with progress(f"download {folder.parent.name}", only_if_slow=True) as report:
-        for name, info in zip(_FILES, infos, strict=True):
+        for name, info in infos.items():
             with remote.open(f"{root}/{name}", "rb") as source, (folder / name).open("wb") as file:
                 while chunk := source.read(_CHUNK_BYTES):
                     done += file.write(chunk)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.delta import Delta
 from hotrow.bundle.integrity import check_table, table_identity
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
+from hotrow.bundle.table_files import KEY_FILE, chunk_slices, map_table, rows_path
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.plugin import _native
@@ -30,7 +30,7 @@ class TableFiles:
     def __init__(self, config: _native.TableConfig) -> None:
         self.layout, self.folder, self._name = Layout.of(config), Path(config.folder), config.name
         self.keys, self._vectors = map_table(self.folder, config.width)
-        self._paths = [self.folder / KEY_FILE, self.folder / VECTOR_FILE]
+        self._paths = [self.folder / KEY_FILE, rows_path(self.folder)]
         self._descriptors = [os.open(path, os.O_RDONLY) for path in self._paths]
         for descriptor in self._descriptors:
             weakref.finalize(self, os.close, descriptor)

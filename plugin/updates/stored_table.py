@@ -9,18 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.integrity import check_table, find_bundle_of
-from hotrow.bundle.table_files import KEY_FILE, VECTOR_FILE, chunk_slices, map_table
+from hotrow.bundle.narrow_rows import NarrowRows, RowFormat, TableRows, encode_rows, storage_of
+from hotrow.bundle.table_files import (
+    KEY_FILE,
+    NARROW_FILE,
+    VECTOR_FILE,
+    chunk_slices,
+    map_table,
+    narrow_format,
+    release_pages,
+    rows_path,
+)
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import MAX_WIDTH
 from hotrow.plugin.updates.log import Keys, NetChange, Rows, TableLog, last_positions
 
 
 def _width_of(folder: Path) -> int:
-    """The files have no header, so the width is inferred from their sizes."""
-    if not (folder / KEY_FILE).is_file() or not (folder / VECTOR_FILE).is_file():
+    """HPS's files have no header, so their width is inferred from their sizes."""
+    if not (folder / KEY_FILE).is_file() or not rows_path(folder).is_file():
         raise HotrowError(
-            f"{folder} is not a table, which has the files {KEY_FILE} and {VECTOR_FILE}"
+            f"{folder} is not a table, which has the files {KEY_FILE} and {VECTOR_FILE}, "
+            f"or {KEY_FILE} and {NARROW_FILE}"
         )
+    if narrow := narrow_format(folder):
+        return narrow.width
     rows = max((folder / KEY_FILE).stat().st_size / 8, 1)
     values = (folder / VECTOR_FILE).stat().st_size / 4
     return min(max(round(values / rows), 1), MAX_WIDTH)
@@ -37,7 +50,7 @@ class StoredTable:
     _row_numbers: NDArray[np.intp]
     """Each key's row. Numbers past the end of the file continue into `_updates`."""
     _file_keys: Keys
-    _file_rows: Rows
+    _file_rows: TableRows
     _updates: NetChange
 
     @classmethod
@@ -60,13 +73,27 @@ class StoredTable:
     def width(self) -> int:
         return int(self._file_rows.shape[1])
 
-    def rows(self, positions: slice | NDArray[np.intp]) -> Rows:
-        """Copy out the rows of `keys[positions]`."""
+    @property
+    def format(self) -> RowFormat:
+        return RowFormat(storage_of(self._file_rows), self.width)
+
+    def encoded_rows(self, positions: slice | NDArray[np.intp]) -> NarrowRows:
+        """Copy out the rows of `keys[positions]`, in the format of the files."""
         numbers, end = self._row_numbers[positions], len(self._file_rows)
-        rows = np.array(self._file_rows[numbers.clip(max=end - 1)])
+        in_files = encode_rows(self._file_rows, self.format.storage)
+        encoded = np.asarray(in_files.encoded[numbers.clip(max=end - 1)])
+        release_pages(self._file_rows)
         is_updated = numbers >= end
-        rows[is_updated] = self._updates.rows(numbers[is_updated] - end)
-        return rows
+        updated = self._updates.rows(numbers[is_updated] - end)
+        encoded[is_updated] = encode_rows(updated, self.format.storage).encoded
+        return NarrowRows(self.format, encoded)
+
+    def rows(self, positions: slice | NDArray[np.intp]) -> Rows:
+        return self.encoded_rows(positions)[:]
+
+    def encoded_chunks(self) -> Iterator[tuple[Keys, NarrowRows]]:
+        for part in chunk_slices(len(self.keys), self.width):
+            yield self.keys[part], self.encoded_rows(part)
 
     def chunks(self) -> Iterator[tuple[Keys, Rows]]:
         for part in chunk_slices(len(self.keys), self.width):
@@ -80,7 +107,8 @@ class StoredTable:
             low = min(low, rows.min(where=finite, initial=np.inf))
             high = max(high, rows.max(where=finite, initial=-np.inf))
         count = len(self.keys)
-        lines = [f"{count:,} rows x {self.width}, {count * self.width * 4:,} bytes"]
+        storage = "" if self.format.storage == "fp32" else f" {self.format.storage}"
+        lines = [f"{count:,} rows x {self.width}{storage}, {count * self.format.bytes:,} bytes"]
         if count:
             lines.append(f"keys from {self.keys.min()} to {self.keys.max()}")
             lines.append(f"values from {low:.7g} to {high:.7g}")

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from hotrow.bundle.delta import Delta
 from hotrow.bundle.integrity import table_identity
-from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE, VECTOR_FILE, chunk_slices
+from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE, chunk_slices, rows_path
 from hotrow.common.atomic import set_permissions
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
@@ -167,7 +167,7 @@ class LogWriter:
         """A rewritten log keeps its owner and mode, and a new one takes those of the table."""
         draft.unlink(missing_ok=True)  # A killed writer may have left one.
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        model = self._path if self._path.exists() else self._log.folder / VECTOR_FILE
+        model = self._path if self._path.exists() else rows_path(self._log.folder)
         if not model.exists():  # A tiered table need not have files.
             return os.open(draft, flags, 0o666)
         status = model.stat()

@@ -2,6 +2,8 @@
 
 import contextlib
 import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.items import ITEM_FOUND
 from hotrow.bundle.signature import Arrays
+from hotrow.bundle.table_files import file_format
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.sample_inputs import InputSampler, Run
 from hotrow.graph_surgery.importers.live import Case, Exported, inputs_with_rows
@@ -17,7 +20,8 @@ from hotrow.graph_surgery.ir.interpreter import Interpreter, Session
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph, read_model
 from hotrow.serving.runtimes.encoding import after_encoding
 from hotrow.serving.verify.comparison import Agreement, Excuse, scaled_differences, worst_element
-from hotrow.serving.verify.mapped_tables import MappedTables
+from hotrow.serving.verify.mapped_tables import MappedTables, RowReader
+from hotrow.serving.verify.narrowing import RoundingCost
 from hotrow.serving.verify.near_ties import NearTies
 from hotrow.serving.verify.references import source_model
 from hotrow.serving.verify.rounding import own_precision
@@ -27,6 +31,18 @@ _ROWS = 33
 # Summing in another order changes the last bits, so the bounds are looser than those of `verify`.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 8e-2}
 _QUOTED_IDS = 3
+
+
+@dataclass(frozen=True)
+class SourceAgreement(Agreement):
+    """`difference` is with the source's own rows, and `rounding` is what narrower ones add."""
+
+    rounding: RoundingCost | None = None
+
+    def __str__(self) -> str:
+        if self.rounding is None:
+            return super().__str__()
+        return f"{super().__str__()}, before its rows are rounded\n{self.rounding}"
 
 
 def read_sample(path: Path) -> Arrays:
@@ -82,12 +98,12 @@ def _describe_changes(inputs: Arrays, original: Arrays) -> str:
     return f" for ids {', '.join(ids)}" if ids else ""
 
 
-def _check_export(live: Exported, tolerance: float, excuse: Excuse) -> float:
+def _check_export(live: Exported, run_exported: Run, tolerance: float, excuse: Excuse) -> float:
     """Compare a live model's own scores with those of the ONNX graph that it was exported to."""
-    session, largest = Session(read_model(live.path), live.path), 0.0
+    largest = 0.0
     for inputs, expected in live.cases:
         try:
-            found = session.run(inputs)
+            found = run_exported(inputs)
             # A model that calls squeeze() loses the axis of a single row, which its trace keeps.
             found |= {
                 name: found[name].reshape(array.shape)
@@ -112,14 +128,15 @@ def compare_with_source(
     *,
     checkpoint: Path | None = None,
     live: Exported | None = None,
-) -> Agreement:
+    source_rows: Mapping[int, RowReader] | None = None,
+) -> SourceAgreement:
     """Score `sample` or made-up inputs, and then the same with zero, negative and extreme ids.
 
     The reference is the source in its own framework. A source whose tables are stubs cannot run
     there, so `unfused_graph` takes its place. If `source` was exported from a `live` model, that
-    model's example and its recorded scores are checked too.
+    model's example and its recorded scores are checked too. `source_rows` is as for `MappedTables`.
     """
-    tables = MappedTables(bundle)
+    tables = MappedTables(bundle, source_rows)
     model = read_bundle_graph(bundle)
     graph = import_graph(model)
     expand_interactions(graph)
@@ -128,19 +145,22 @@ def compare_with_source(
     run_bundle = after_encoding(bundle, run_bundle)
     sampler = InputSampler.for_bundle(bundle)
     excuse = NearTies(bundle, tables).excuse
-    largest = _check_export(live, tolerance, excuse) if live and live.cases else 0.0
+    run_unfused, largest = None, 0.0
+    if unfused_graph:
+        unfused_model = read_model(unfused_graph)
+        unfused = import_graph(unfused_model)
+        interpreter = Interpreter(unfused_model, source, tables)
+        run_unfused = interpreter.function(unfused.inputs, unfused.outputs)
+    if live and live.cases:
+        run_exported = run_unfused or Session(read_model(live.path), live.path).run
+        largest = _check_export(live, run_exported, tolerance, excuse)
+        del run_exported  # Its session holds memory.
 
     with contextlib.ExitStack() as stack:
-        if unfused_graph is None:
+        if run_unfused is None:
             reference = stack.enter_context(source_model(source, bundle, checkpoint)).predict
         else:
-            unfused_model = read_model(unfused_graph)
-            unfused = import_graph(unfused_model)
-            interpreter = Interpreter(unfused_model, source, tables)
-            run_unfused = after_encoding(
-                bundle, interpreter.function(unfused.inputs, unfused.outputs)
-            )
-            reference = on_bundle_requests(bundle, run_unfused)
+            reference = on_bundle_requests(bundle, after_encoding(bundle, run_unfused))
         sample = None if sample is None else bundle.manifest.conform(sample)
         cases: list[Case] = []
         # With --shared or --items, the example is no longer a request that the bundle takes.
@@ -163,4 +183,12 @@ def compare_with_source(
                     f"{source}: the converted model differs from this one{changes}, "
                     f"so no bundle was written: {error}"
                 ) from None
-    return Agreement("bundle", str(source), largest)
+    if not source_rows:
+        return SourceAgreement("bundle", str(source), largest)
+    as_stored = Interpreter(model, source, MappedTables(bundle)).function(
+        graph.inputs, graph.outputs
+    )
+    results = [(after_encoding(bundle, as_stored)(first), run_bundle(first))]
+    records = bundle.manifest.tables
+    storages = [file_format(bundle.table_folder(i), records[i].width).storage for i in source_rows]
+    return SourceAgreement("bundle", str(source), largest, RoundingCost.between(storages, results))

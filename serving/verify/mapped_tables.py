@@ -5,23 +5,29 @@ much slower for each lookup, but takes no memory, and shares no code with the na
 """
 
 import functools
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.narrow_rows import encode_rows, storage_of
 from hotrow.bundle.table_files import map_table, release_pages
+from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.interpreter import pool_rows
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.plugin.lookup.bags import Bags
 
+RowReader = Callable[[NDArray[np.int64]], NDArray[np.float32]]
+"""Reads a table's rows by their numbers."""
 _ABSENT = -1
 _KEYS_PER_SCAN = 1 << 20
 
 
 class _MappedTable:
-    def __init__(self, bundle: Bundle, table_id: int) -> None:
+    def __init__(self, bundle: Bundle, table_id: int, source_rows: RowReader | None) -> None:
         record = bundle.manifest.tables[table_id]
+        self._name, self._source_rows = record.name, source_rows
         self._keys, self._vectors = map_table(bundle.table_folder(table_id), record.width)
         self._default = np.float32(record.default_value)
         self._known_positions: dict[int, int] = {}
@@ -55,14 +61,26 @@ class _MappedTable:
 
     def rows(self, keys: NDArray[np.int64]) -> NDArray[np.float32]:
         positions = self._positions(keys)
-        return np.where(positions[..., None] == _ABSENT, self._default, self._vectors[positions])
+        present = positions.clip(0)
+        rows = self._vectors[present]
+        if self._source_rows:
+            stored, rows = rows, self._source_rows(present)
+            rounded = encode_rows(rows.reshape(-1, rows.shape[-1]), storage_of(self._vectors))[:]
+            if not np.array_equal(stored, rounded.reshape(stored.shape), equal_nan=True):
+                raise HotrowError(f"table {self._name}: its rows are not the source's, rounded")
+        return np.where(positions[..., None] == _ABSENT, self._default, rows)
 
 
 class MappedTables:
-    """This is the `lookup_rows` function of an `Interpreter`. It ignores update logs."""
+    """This is the `lookup_rows` function of an `Interpreter`. It ignores update logs.
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._tables = [_MappedTable(bundle, i) for i in range(len(bundle.manifest.tables))]
+    The tables whose ids are in `source_rows` give those rows, once they are seen to round to the
+    stored ones. A graph can then be checked as strictly as if nothing had been rounded.
+    """
+
+    def __init__(self, bundle: Bundle, source_rows: Mapping[int, RowReader] | None = None) -> None:
+        ids = range(len(bundle.manifest.tables))
+        self._tables = [_MappedTable(bundle, i, (source_rows or {}).get(i)) for i in ids]
 
     def __call__(
         self, lookup: Lookup, keys: NDArray[np.int64], bags: Bags | None

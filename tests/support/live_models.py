@@ -20,7 +20,8 @@ def export(model, example, folder, checkpoint=None, free_axes=None):
 
 
 def bundle_of(model, example, folder, **options):
-    return to_bundle(export(model, example, folder, **options).path, folder / "bundle")
+    exported = export(model, example, folder, **options)
+    return to_bundle(exported.path, folder / "bundle", exported_tables=exported.tables)
 
 
 def assert_scores(bundle, request, expected, tolerance=1e-5):

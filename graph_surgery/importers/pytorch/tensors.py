@@ -83,6 +83,8 @@ class WeightFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._mapped: dict[int, tuple[Tensor, str]] = {}
+        self.table_folders: dict[str, Path] = {}
+        """The folder that has the rows of each stub, by the name of the stub's file."""
 
     def load(self, stored: StoredTensor) -> Tensor:
         count = math.prod(stored.shape)
@@ -105,6 +107,12 @@ class WeightFolder:
         with self._next_path().open("wb") as file:
             file.truncate(math.prod(shape) * dtype.itemsize)
         return self._map_next(shape, dtype)
+
+    def table_stub(self, shape: Sequence[int]) -> tuple[Tensor, Path]:
+        """Make a float32 stub, and name the table folder in which the caller must put its rows."""
+        path = self._next_path()
+        self.table_folders[path.name] = path.with_suffix(".table")
+        return self.zeros(shape, torch.float32), self.table_folders[path.name]
 
     def file_of(self, tensor: Tensor) -> str | None:
         """Name the file that holds exactly this tensor, if there is one."""

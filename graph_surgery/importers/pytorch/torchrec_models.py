@@ -1,10 +1,11 @@
-"""Lets TorchRec's modules be traced: a tensor for each feature, and quantised rows decoded."""
+"""Lets TorchRec's modules be traced: a tensor for each feature, and quantised tables unpacked."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrec.distributed.types import ShardedModule
@@ -14,8 +15,10 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, Embedding
 from torchrec.quant import embedding_modules as quantised
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
+from hotrow.bundle.narrow_rows import NarrowRows, RowFormat, TableRows
 from hotrow.bundle.request_forms import LENGTHS, VALUES, WEIGHTS
-from hotrow.common.errors import HotrowError, warn
+from hotrow.bundle.table_files import chunk_slices, map_table, write_table_chunks
+from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.pytorch.decompositions import offsets_of, pool_bags
 from hotrow.graph_surgery.importers.pytorch.tensors import StoredTensor, WeightFolder
 
@@ -92,47 +95,113 @@ def check_not_sharded(model: nn.Module, subject: object) -> None:
             )
 
 
-def _decoded(config: Any, parts: Sequence[StoredTensor]) -> StoredTensor:
-    """`parts` is the packed rows, or else the codes, the scales and the biases.
+@dataclasses.dataclass(frozen=True)
+class _Codes:
+    """An integer table. Slicing it gives its own codes, scales and biases in hotrow's layout.
 
-    A packed row is an FP16 scale, an FP16 bias, the codes (low bits first) and padding.
+    `parts` is the packed rows, or else the codes, the scales and the biases. A packed row is an
+    FP16 scale, an FP16 bias, the codes (low bits first) and padding.
     """
-    width, packed = config.embedding_dim, parts[0]
-    shape = (packed.shape[0], width)
-    if dtype := _FLOAT_TYPES.get(config.data_type):
-        size = width * dtype.itemsize
-        return StoredTensor(shape, dtype, lambda rows: packed[rows][:, :size].clone().view(dtype))
-    bits = _CODE_BITS[config.data_type]
 
-    def read(rows: slice) -> Tensor:
-        if len(parts) == 1:
-            codes = packed[rows][:, _SCALE_AND_BIAS_BYTES:]
-            scale, bias = (
-                packed[rows][:, :_SCALE_AND_BIAS_BYTES].clone().view(torch.half).split(1, 1)
-            )
+    parts: Sequence[StoredTensor]
+    bits: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.parts[0].shape[0], self.width
+
+    @property
+    def format(self) -> RowFormat:
+        return RowFormat("int8" if self.bits == 8 else "int4", self.width)
+
+    def __getitem__(self, rows: slice) -> NarrowRows:
+        if len(self.parts) == 1:
+            packed = self.parts[0][rows]
+            codes = packed[:, _SCALE_AND_BIAS_BYTES:]
+            scale, bias = packed[:, :_SCALE_AND_BIAS_BYTES].clone().view(torch.half).split(1, 1)
         else:
-            codes, scale, bias = (part[rows] for part in parts)
-        steps = codes[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1
-        values: Tensor = steps.flatten(1)[:, :width].float() * scale.float() + bias.float()
-        return values
+            codes, scale, bias = (part[rows] for part in self.parts)
+        shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8)
+        steps = (codes[..., None] >> shifts & (1 << self.bits) - 1).flatten(1)[:, : self.width]
+        return NarrowRows.of_codes(self.format, steps.numpy(), scale.numpy(), bias.numpy())
 
-    return StoredTensor(shape, torch.float32, read)
+
+def _unpacked(name: str, config: Any, parts: Sequence[StoredTensor]) -> StoredTensor | _Codes:
+    width, packed = config.embedding_dim, parts[0]
+    if bits := _CODE_BITS.get(config.data_type):
+        return _Codes(parts, bits, width)
+    if not (dtype := _FLOAT_TYPES.get(config.data_type)):
+        raise HotrowError(f"layer {name}: table {config.name}: cannot read {config.data_type}")
+    size = width * dtype.itemsize
+    return StoredTensor(
+        (packed.shape[0], width), dtype, lambda rows: packed[rows][:, :size].clone().view(dtype)
+    )
+
+
+class _Rows(nn.Embedding):
+    """If it has `narrow_rows`, its weight is only a stub for the trace."""
+
+    narrow_rows: TableRows | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return super().forward(input)
+        return _look_up(self, input)
 
 
 class _Bags(nn.EmbeddingBag):
     """Unlike PyTorch's layer, a quantised collection sums FP16 rows in FP32."""
+
+    narrow_rows: TableRows | None = None
 
     def forward(self, input: Tensor, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         if torch.compiler.is_exporting():
             return pool_bags(self.weight, input, offsets, per_sample_weights, self.mode)
         return nn.functional.embedding_bag(
             torch.arange(len(input)),
-            nn.functional.embedding(input, self.weight).float(),
+            _look_up(self, input).float(),
             offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=True,
         )
+
+
+def _look_up(layer: _Rows | _Bags, ids: Tensor) -> Tensor:
+    if layer.narrow_rows is None:
+        return nn.functional.embedding(ids, layer.weight)
+    return torch.from_numpy(layer.narrow_rows[ids.numpy()])
+
+
+def _store(table: StoredTensor | _Codes, files: WeightFolder) -> tuple[Tensor, TableRows | None]:
+    """Integer rows go straight into a table folder, so they are never held as floats."""
+    if isinstance(table, StoredTensor):
+        return files.load(table), None
+    stub, folder = files.table_stub(table.shape)
+    chunks = (
+        (np.arange(part.start, part.stop), table[part]) for part in chunk_slices(*table.shape)
+    )
+    write_table_chunks(folder, chunks, storage=table.format.storage)
+    return stub, map_table(folder, table.width)[1]
+
+
+def _layers_and_configs(collection: Any) -> tuple[Any, list[Any]]:
+    if isinstance(collection, quantised.EmbeddingBagCollection):
+        return collection.embedding_bags, collection.embedding_bag_configs()
+    return collection.embeddings, collection.embedding_configs()
+
+
+def quantised_tables(model: nn.Module) -> dict[str, StoredTensor | _Codes]:
+    """The tables of the model's quantised collections, by their weights' names."""
+    paths, tables = {id(layer): path for path, layer in model.named_modules()}, {}
+    for name, collection in quantised_collections(model).items():
+        layers, configs = _layers_and_configs(collection)
+        for config in configs:
+            layer = layers[config.name]
+            parts = [StoredTensor.of(getattr(each, "elem", each)) for each in layer.buffers()]
+            tables[f"{paths[id(layer)]}.weight"] = _unpacked(name, config, parts)
+    return tables
 
 
 def quantised_collections(model: nn.Module) -> dict[str, Any]:
@@ -149,8 +218,7 @@ def decode_collection(
 ) -> nn.Module:
     """Make the plain collection that gives a quantised one's results."""
     is_pooled = isinstance(source, quantised.EmbeddingBagCollection)
-    layers = source.embedding_bags if is_pooled else source.embeddings
-    listed = source.embedding_bag_configs() if is_pooled else source.embedding_configs()
+    layers, listed = _layers_and_configs(source)
     # The collection's outputs are in the order of its layers, which is not that of its configs.
     configs = sorted(listed, key=lambda config: list(layers).index(config.name))
     if source.output_dtype() != torch.float32:
@@ -163,20 +231,16 @@ def decode_collection(
     else:
         plain = EmbeddingCollection(unpacked, torch.device("meta"), source.need_indices())
     for config in configs:
-        if config.data_type not in _CODE_BITS | _FLOAT_TYPES:
-            raise HotrowError(f"layer {name}: table {config.name}: cannot read {config.data_type}")
-        table = files.load(_decoded(config, list(map(values_of, layers[config.name].buffers()))))
+        parts = list(map(values_of, layers[config.name].buffers()))
+        weight, narrow_rows = _store(_unpacked(name, config, parts), files)
+        layer: _Bags | _Rows
         if is_pooled:
             mode = plain.embedding_bags[config.name].mode
-            plain.embedding_bags[config.name] = _Bags.from_pretrained(table, mode=mode)
+            layer = plain.embedding_bags[config.name] = _Bags.from_pretrained(weight, mode=mode)
         else:
-            plain.embeddings[config.name] = nn.Embedding.from_pretrained(table)
+            layer = plain.embeddings[config.name] = _Rows.from_pretrained(weight)
+        layer.narrow_rows = narrow_rows
     if processor is not None:
         plain.feature_processor = processor
         plain.register_forward_pre_hook(lambda _, arguments: processor(*arguments))
-    if coded := [config.name for config in configs if config.data_type in _CODE_BITS]:
-        warn(
-            f"the quantised tables {', '.join(coded)} are stored in fp32, to keep their scores; "
-            '"int8" in embedding_storage_per_table takes a quarter of the memory, but rounds again'
-        )
     return cast(nn.Module, plain)

@@ -211,4 +211,10 @@ def export_module(
         return {value.name: inputs[value.name] for value in converted.graph.input}
 
     cases = [(as_request(inputs), outputs) for inputs, outputs in cases]
-    return Exported(program.save(converted), subject, as_request(given), cases)
+    tables = {
+        constant.name: files.table_folders[entry.value]
+        for constant in converted.graph.initializer
+        for entry in constant.external_data
+        if entry.value in files.table_folders
+    }
+    return Exported(program.save(converted), subject, as_request(given), cases, tables)

@@ -39,6 +39,14 @@ def convert(
         list[str] | None,
         typer.Option(metavar="NAME=FOLDER", help="Take this table from a key/vector folder."),
     ] = None,
+    storage: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]TYPE",
+            help="Store all tables, or the one named, as fp32, fp16, bf16, int8 or int4. "
+            "By default each keeps its own type.",
+        ),
+    ] = None,
     checkpoint: Annotated[
         Path | None,
         typer.Option(
@@ -94,7 +102,7 @@ def convert(
     discard_updates: DiscardUpdates = False,
 ) -> None:
     """Move a model's embedding tables into a bundle, and check it against the model."""
-    from hotrow.pipelines.convert import ConvertOptions, convert_into, convert_model
+    from hotrow.pipelines.convert import ConvertOptions, convert_into, convert_model, parse_storages
 
     options = ConvertOptions(
         min_rows=min_rows,
@@ -110,6 +118,7 @@ def convert(
         item_key=item_key,
         data=data,
         checkpoint=checkpoint,
+        storage=parse_storages(storage or []),
     )
     if dry_run:
         print(convert_into(model, None, out or model, options))

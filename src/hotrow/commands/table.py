@@ -50,7 +50,10 @@ def diff(
 @app.command("import")
 def import_(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Parquet, .npz, .npy, or a model's checkpoint.")
+        Path,
+        typer.Argument(
+            metavar="FILE", help="Parquet, .npz, .npy, a model's checkpoint, or a table's folder."
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="The table folder to write.")],
     name: Annotated[
@@ -59,12 +62,17 @@ def import_(
     keys: Annotated[
         str | None, typer.Option(help="The column or array that holds the keys, or an .npy file.")
     ] = None,
+    storage: Annotated[
+        str,
+        typer.Option(metavar="TYPE", help="Store the rows as fp32, fp16, bf16, int8 or int4."),
+    ] = "fp32",
     discard_updates: DiscardUpdates = False,
 ) -> None:
     """Write a table from a file. If there are no keys, each row's number is its key."""
     from hotrow.pipelines.table import import_table
 
-    print(f"wrote {out}: {import_table(file, out, name, keys, discard_updates).describe()}")
+    table = import_table(file, out, name, keys, storage, discard_updates)
+    print(f"wrote {out}: {table.describe()}")
 
 
 @app.command()

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.narrow_rows import as_storage
 from hotrow.common.atomic import check_outside
 from hotrow.common.errors import HotrowError
 from hotrow.common.isolation import report_stage, run_isolated
 from hotrow.common.progress import progress
+from hotrow.hps_config.config import Storage
 
 if TYPE_CHECKING:
     from hotrow.graph_surgery.convert import Conversion
@@ -37,6 +39,19 @@ class ConvertOptions:
     item_key: str | None = None
     data: Path | None = None
     checkpoint: Path | None = None
+    storage: Mapping[str, Storage] = field(default_factory=dict)
+    """By a part of a table's name. The name "" stands for all other tables."""
+
+
+def parse_storages(values: Sequence[str]) -> dict[str, Storage]:
+    """Each value is TYPE or NAME=TYPE."""
+    storages = {}
+    for value in values:
+        name, _, storage = value.rpartition("=")
+        if name in storages:
+            raise HotrowError(f"--storage: found two types for {name or 'all tables'}")
+        storages[name] = as_storage(storage, "--storage")
+    return storages
 
 
 @dataclass(frozen=True)
@@ -126,8 +141,12 @@ def _convert_and_check(
             shared=options.shared,
             items=options.items,
             item_key=options.item_key,
+            storage=options.storage,
+            exported_tables=live.tables if live else None,
             unfused_graph=unfused_graph,
         )
+        # These functions hold the source model, which must not travel back with the report.
+        source_rows, conversion = conversion.source_rows, replace(conversion, source_rows={})
         stack.close()
         if draft is None:
             return ConvertReport(conversion)
@@ -136,7 +155,13 @@ def _convert_and_check(
         bundle = Bundle.open(draft)
         stand_in = unfused_graph if unfused_graph.exists() else None
         agreement = compare_with_source(
-            bundle, model, sample, stand_in, checkpoint=options.checkpoint, live=live
+            bundle,
+            model,
+            sample,
+            stand_in,
+            checkpoint=options.checkpoint,
+            live=live,
+            source_rows=source_rows,
         )
     return ConvertReport(conversion, agreement, tables_copied_into_graph(bundle))
 

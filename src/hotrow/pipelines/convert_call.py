@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hotrow.bundle.bundle import MAX_BATCH
+from hotrow.bundle.narrow_rows import as_storage
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.live import Exported
 from hotrow.pipelines.convert import (
@@ -75,6 +76,7 @@ def convert(
     free_axes: Mapping[str, Sequence[int]] | None = None,
     min_rows: int = 1000,
     table: Mapping[str, FilePath] | None = None,
+    storage: str | Mapping[str, str] | None = None,
     hps_config: FilePath | None = None,
     dry_run: bool = False,
     fuse: bool = True,
@@ -95,7 +97,8 @@ def convert(
     keywords, or the only argument. A path, and a Keras model with `keras.Input`s, need none.
 
     The first axis of each input is free, and `free_axes` frees others, as in `{"history": [1]}`.
-    `checkpoint` has the weights of a PyTorch model, which may then be on the meta device. The other
+    `checkpoint` has the weights of a PyTorch model, which may then be on the meta device.
+    `storage` is a type for all tables, or a dict of types by name, with "" for the rest. The other
     keywords are the options of `hotrow convert`, and printing the result gives its report.
     """
     _check_range("min_rows", min_rows, numbers.Integral, 1, 2**63 - 1)
@@ -104,6 +107,7 @@ def convert(
     if out is None and not dry_run:
         raise HotrowError("give out=BUNDLE, or dry_run=True")
     names = shared.split(",") if isinstance(shared, str) else shared
+    storages = storage if isinstance(storage, Mapping) else {"": storage} if storage else {}
     options = ConvertOptions(
         min_rows=min_rows,
         fuse=fuse,
@@ -118,6 +122,7 @@ def convert(
         item_key=item_key,
         data=_path(data),
         checkpoint=_path(checkpoint),
+        storage={name: as_storage(each) for name, each in storages.items()},
     )
     target = None if dry_run else _path(out)
     if not isinstance(model, str | os.PathLike):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import MANIFEST
+from hotrow.bundle.narrow_rows import as_storage
 from hotrow.bundle.table_files import writing_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.importers.interchange import export_file, import_file
@@ -39,11 +40,11 @@ def compare_tables(old: Path, new: Path, out: Path | None) -> Difference:
 
 
 def import_table(
-    file: Path, out: Path, name: str | None, keys: str | None, discard_updates: bool
+    file: Path, out: Path, name: str | None, keys: str | None, storage: str, discard_updates: bool
 ) -> StoredTable:
     _check_apart(out, file)
     with writing_table(out, discard_updates) as draft:
-        import_file(file, draft, name, keys)
+        import_file(file, draft, name, keys, storage=as_storage(storage, "--storage"))
     return StoredTable.open(out)
 
 

@@ -11,12 +11,12 @@ from urllib.parse import unquote, urlparse
 import numpy as np
 import pytest
 
-from hotrow import HotrowError
+from hotrow import HotrowError, write_table
 from hotrow.plugin import _native
 from hotrow.plugin.stores.download import download_tables
 from support.cli import hotrow
 from support.stores import table_config
-from support.tables import assert_same_bits, make_case
+from support.tables import as_stored, assert_same_bits, make_case
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -111,6 +111,12 @@ def download(folder, objects, name="table", **settings):
     config = table_config(case := make_case(folder, sparse_files=[url], **settings))
     download_tables([config])
     return case, np.fromfile(f"{config.folder}/key", "<i8")
+
+
+def test_a_narrow_table_replaces_a_wide_one(tmp_path, objects):
+    case, _ = download(tmp_path, objects)
+    write_table(tmp_path / "table", case.keys, case.rows, storage="int8")
+    assert_same_bits(case.open().lookup(case.keys), as_stored(case.rows, "int8"))
 
 
 def test_a_table_that_changes_as_it_downloads_is_not_kept(tmp_path, objects):

@@ -8,7 +8,6 @@ from torch import nn
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
-from hotrow.common.errors import HotrowWarning
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
@@ -127,8 +126,15 @@ def quantised(model, dtype):
 )
 def test_quantised_tables_keep_their_scores(tmp_path, dtype, weighted):
     model = quantised(Pooled(bag_collection(weighted)), dtype)
-    with pytest.warns(HotrowWarning, match="quantised tables"):
-        bundle, _ = bundle_of(model, sparse_features(3, weighted=weighted), tmp_path)
+    bundle, _ = bundle_of(model, sparse_features(3, weighted=weighted), tmp_path)
+    storage, opened = "int8" if dtype == torch.qint8 else "int4", Bundle.open(bundle)
+    assert opened.config.embedding_storage_per_table == [storage] * 3
+    for table in opened.manifest.tables:
+        name = table.name.split("_bags_")[1].replace("_weight", ".weight")
+        hotrow.export_table(model, tmp_path / "t", name=name, storage=storage)
+        converted = bundle / "tables" / table.name / "narrow_rows"
+        assert (tmp_path / "t" / "narrow_rows").read_bytes() == converted.read_bytes()
+        assert not table.rounded
     assert ("a_weights" in input_names(bundle)) == weighted
     features = sparse_features(40, weighted=weighted)
     assert_scores(bundle, features, model(features))
@@ -143,7 +149,7 @@ def test_a_quantised_model_on_the_meta_device(tmp_path, dtype):
     hotrow.convert(empty, features, out=tmp_path / "b", checkpoint=tmp_path / "w.pt", min_rows=1)
     assert_scores(tmp_path / "b", features, model(features))
     storages = Bundle.open(tmp_path / "b").config.embedding_storage_per_table
-    assert storages == (["fp16"] * 3 if dtype == torch.float16 else None)
+    assert storages == [{torch.qint8: "int8", torch.quint4x2: "int4"}.get(dtype, "fp16")] * 3
 
 
 @slow
@@ -169,7 +175,6 @@ class Sequences(nn.Module):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:the quantised")
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_an_embedding_collection(tmp_path, is_quantised):
     model = Sequences()
