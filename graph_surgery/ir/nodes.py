@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ DOMAIN = "hotrow"
 ML_DOMAIN = "ai.onnx.ml"
 PADDING_COLUMN = -1
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 REARRANGING = (
     *("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"),
     *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),

@@ -4,6 +4,8 @@ This is mixed precision: only matrix products, lookups and the cheap operators b
 narrowed to 16 bits. Reductions, normalisations, masks' large constants, the items' features and
 everything that a key is computed from stay in FP32. Each tensor keeps its name and type, and its
 narrow version has SUFFIX added to the name, so inputs, outputs and subgraphs see no change.
+
+Under FP8, passes/fp8.py has already marked the layers that use it, and the rest works in FP16.
 """
 
 from collections.abc import Collection
@@ -14,6 +16,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from hotrow.graph_surgery.ir.item_nodes import is_item_lookup
+from hotrow.graph_surgery.ir.layers import is_fp8_conversion
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.ir.nodes import (
     FLOAT32,
@@ -27,16 +30,17 @@ from hotrow.graph_surgery.ir.nodes import (
     reads,
 )
 
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "fp16", "bf16", "fp8"]
 SUFFIX = "/narrow"
 LARGEST_FP16 = float(np.finfo(np.float16).max)
-_TYPES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_FLOAT16 = np.dtype(np.float16)
+_TYPES = {"fp16": _FLOAT16, "bf16": np.dtype(ml_dtypes.bfloat16), "fp8": _FLOAT16}
 _HEAVY = ("Conv", "Einsum", "Gemm", "MatMul")
 _ARITHMETIC = ("Add", "LeakyRelu", "Mul", "Neg", "PRelu", "Relu", "Sigmoid", "Sub", "Tanh")
 _REARRANGING = ("Concat", *REARRANGING)
 
 
-def _key_sources(graph: gs.Graph) -> set[str]:
+def key_sources(graph: gs.Graph) -> set[str]:
     """Name the tensors that keys are computed from, where rounding would fetch another row."""
     sources: set[str] = set()
     for node in reversed(graph.nodes):
@@ -50,7 +54,7 @@ def _key_sources(graph: gs.Graph) -> set[str]:
             # These count too, because TensorRT-RTX fails on one whose input was widened from FP16.
             sources |= {tensor.name for tensor in reads(node)}
         for body in node.subgraphs():
-            inner = _key_sources(body)
+            inner = key_sources(body)
             # A loop may carry anything that it reads into a later iteration's keys.
             is_carried = any(tensor.name in inner for tensor in body.inputs)
             sources |= {tensor.name for tensor in reads(node)} if is_carried else inner
@@ -124,17 +128,21 @@ def lower_precision(
     """`self_casting` names further heavy operators, which take inputs of either precision."""
     if precision == "fp32":
         return
-    narrowing, exact = _Narrowing(graph, _TYPES[precision]), _key_sources(graph)
+    narrowing, exact = _Narrowing(graph, _TYPES[precision]), key_sources(graph)
     for node in list(graph.nodes):
         if is_item_lookup(node) or any(tensor.name in exact for tensor in node.outputs):
             continue
         if node.op in (LOOKUP, INTERACTION):
             # The kernels write FP32 or FP16. Under BF16, the next product casts their rows.
-            if precision == "fp16":
+            if precision != "bf16":
                 if node.op == LOOKUP:
-                    node.attrs["output_type"] = onnx_type(_TYPES["fp16"])
+                    node.attrs["output_type"] = onnx_type(_FLOAT16)
                 else:
                     narrowing.narrow_inputs(node)
+                narrowing.narrow_outputs(node)
+        elif precision == "fp8" and is_fp8_conversion(node):
+            narrowing.narrow_inputs(node)
+            if node.op == "DequantizeLinear":
                 narrowing.narrow_outputs(node)
         elif any(producer(tensor, "DequantizeLinear") for tensor in node.inputs):
             continue  # TensorRT uses an INT8 kernel only if the product directly follows that node.

@@ -11,6 +11,7 @@
 #include <torch/csrc/inductor/aoti_runtime/interface.h>
 
 #include <exception>
+#include <map>
 #include <stdexcept>
 
 #include "backend/executor/session.h"
@@ -18,6 +19,8 @@
 #ifdef HOTROW_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+
+#include "backend/product_launcher.h"
 #define SHIM(name) aoti_torch_cuda_##name
 #else
 #define SHIM(name) aoti_torch_cpu_##name
@@ -29,11 +32,17 @@ namespace hotrow::executor {
 namespace {
 
 constexpr std::pair<DataType, at::ScalarType> kTypes[] = {
-    {DataType::kFloat32, at::kFloat},  {DataType::kFloat16, at::kHalf},
-    {DataType::kInt64, at::kLong},     {DataType::kInt32, at::kInt},
-    {DataType::kBool, at::kBool},      {DataType::kUint8, at::kByte},
-    {DataType::kInt8, at::kChar},      {DataType::kInt16, at::kShort},
-    {DataType::kFloat64, at::kDouble}, {DataType::kBfloat16, at::kBFloat16},
+    {DataType::kFloat32, at::kFloat},
+    {DataType::kFloat16, at::kHalf},
+    {DataType::kInt64, at::kLong},
+    {DataType::kInt32, at::kInt},
+    {DataType::kBool, at::kBool},
+    {DataType::kUint8, at::kByte},
+    {DataType::kInt8, at::kChar},
+    {DataType::kInt16, at::kShort},
+    {DataType::kFloat64, at::kDouble},
+    {DataType::kBfloat16, at::kBFloat16},
+    {DataType::kFloat8, at::kFloat8_e4m3fn},
 };
 
 at::ScalarType to_torch(DataType type) {
@@ -63,9 +72,19 @@ AtenTensorHandle new_handle(at::Tensor tensor) {
   return reinterpret_cast<AtenTensorHandle>(new at::Tensor(std::move(tensor)));
 }
 
+// The kernels of a session's fused products, which lie in the folder of its compiled code.
+struct Products {
+  std::string folder;
+  void* stream;
+#ifdef HOTROW_WITH_CUDA
+  std::map<int64_t, ProductLauncher> loaded = {};
+#endif
+};
+
 // Compiled code calls the operators on the thread that runs it, which is how they find this.
 struct CurrentRun {
   Lookups& lookups;
+  Products& products;
   std::exception_ptr failure;
 };
 thread_local CurrentRun* current_run = nullptr;
@@ -100,7 +119,8 @@ class CompiledSession final : public Session {
       : device_(options.device == kCpu ? at::Device(at::kCPU)
                                        : at::Device(at::kCUDA, options.device)),
         stream_(options.stream),
-        output_count_(options.outputs) {
+        output_count_(options.outputs),
+        products_{options.library.substr(0, options.library.rfind('/')), options.stream} {
     void* library = dlopen(options.library.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!library) throw std::runtime_error(dlerror());
 #define FIND(name) reinterpret_cast<decltype(&name)>(dlsym(library, #name))
@@ -109,7 +129,7 @@ class CompiledSession final : public Session {
     const auto create = FIND(AOTInductorModelContainerCreateWithDevice);
 #undef FIND
     for (const Tensor& weight : options.weights) weights_.push_back(wrap(weight));
-    const std::string folder = options.library.substr(0, options.library.rfind('/'));
+    const std::string& folder = products_.folder;
     if (!run_ || !delete_ || !create ||
         create(&container_, 1, device_.str().c_str(), folder.c_str()) != AOTI_RUNTIME_SUCCESS) {
       throw std::runtime_error("cannot start the compiled code in " + options.library);
@@ -140,7 +160,7 @@ class CompiledSession final : public Session {
     for (const at::Tensor& weight : weights_) arguments.push_back(new_handle(weight));
 
     const at::NoTF32Guard exact_products;  // The host program may have allowed TF32 for itself.
-    CurrentRun run{lookups, nullptr};
+    CurrentRun run{lookups, products_, nullptr};
     current_run = &run;
     const auto status =
         run_(container_, arguments.data(), arguments.size(), results.data(), results.size(),
@@ -182,6 +202,7 @@ class CompiledSession final : public Session {
   const at::Device device_;
   void* const stream_;
   const size_t output_count_;
+  Products products_;
   decltype(&AOTInductorModelContainerRunSingleThreaded) run_;
   decltype(&AOTInductorModelContainerDelete) delete_;
   AOTInductorModelContainerHandle container_ = nullptr;
@@ -201,20 +222,23 @@ EXPORTED Session* hotrow_open_session(const CompiledSessionOptions& options) {
 
 // The operators below are declared in serving/runtimes/compiling/custom_operators.py.
 
-// `layout` has the start, the rows and the width of each lookup's part of the one flat output.
+// `layout` has the start, the rows, the width and the distance between rows of each lookup's part
+// of the one output.
 EXPORTED AOTITorchError SHIM(hotrow_look_up)(int64_t node, const AtenTensorHandle* inputs,
                                              int64_t input_count, const int64_t* layout,
-                                             int64_t layout_size, int64_t size, int32_t is_fp16,
+                                             int64_t layout_size, const int64_t* shape,
+                                             int64_t rank, int32_t is_fp16,
                                              AtenTensorHandle* output) {
   return make_output(output, [&] {
     const auto options = tensor_of(inputs[0]).options().dtype(is_fp16 ? at::kHalf : at::kFloat);
-    at::Tensor flat = at::empty({size}, options);
+    at::Tensor flat = at::empty(at::IntArrayRef(shape, rank), options);
     fill_unless_failed([&] {
       Tensors arguments, parts;
       for (int64_t i = 0; i < input_count; ++i) arguments.push_back(view_of(tensor_of(inputs[i])));
-      for (const int64_t* part = layout; part < layout + layout_size; part += 3) {
+      for (const int64_t* part = layout; part < layout + layout_size; part += 4) {
         void* data = static_cast<char*>(flat.data_ptr()) + part[0] * flat.element_size();
         parts.push_back({from_torch(flat.scalar_type()), {part[1], part[2]}, data});
+        if (part[3] != part[2]) parts.back().row_stride = part[3];
       }
       current_run->lookups.look_up(node, arguments, parts);
     });
@@ -243,5 +267,39 @@ EXPORTED AOTITorchError SHIM(hotrow_linear_relu)(AtenTensorHandle x, AtenTensorH
     return at::_addmm_activation(tensor_of(bias), tensor_of(x), tensor_of(weight).t());
   });
 }
+
+#ifdef HOTROW_WITH_CUDA
+// `matrices` has x, the weight, and any multiplier and addend.
+EXPORTED AOTITorchError SHIM(hotrow_product)(int64_t number, const AtenTensorHandle* matrices,
+                                             int64_t count, AtenTensorHandle factors, int64_t type,
+                                             AtenTensorHandle* output) {
+  return make_output(output, [&] {
+    constexpr at::ScalarType kOutputTypes[] = {at::kHalf, at::kBFloat16, at::kFloat8_e4m3fn};
+    const at::Tensor &x = tensor_of(matrices[0]), &weight = tensor_of(matrices[1]);
+    const at::Tensor result =
+        at::empty({x.size(0), weight.size(0)}, x.options().dtype(kOutputTypes[type]));
+    ProductLauncher::Matrices views;
+    std::vector<at::Tensor> kept;
+    for (int64_t i = 0; i < std::ssize(views); ++i) {
+      at::Tensor& matrix = kept.emplace_back(i < count ? tensor_of(matrices[i]) : result);
+      const int64_t bytes = matrix.element_size(), row_bytes = matrix.stride(0) * bytes;
+      const bool is_aligned =
+          (reinterpret_cast<uintptr_t>(matrix.data_ptr()) | row_bytes) % 16 == 0;
+      if (!is_aligned || matrix.stride(1) != 1 || matrix.stride(0) < matrix.size(1)) {
+        matrix = at::empty(matrix.sizes(), matrix.options()).copy_(matrix);
+      }
+      views[i] = {matrix.data_ptr(),
+                  {int32_t(matrix.size(0)), int32_t(matrix.size(1))},
+                  {matrix.stride(0), 1},
+                  bytes};
+    }
+    Products& products = current_run->products;
+    const auto& launcher =
+        products.loaded.try_emplace(number, products.folder, number).first->second;
+    launcher.launch(views, tensor_of(factors).data_ptr(), products.stream);
+    return result;
+  });
+}
+#endif
 
 }  // namespace hotrow::executor

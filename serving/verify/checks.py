@@ -10,6 +10,7 @@ from typing import get_args
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.file_names import CALIBRATION
 from hotrow.bundle.items import ITEM_TABLE
 from hotrow.bundle.request_forms import resize_rows
 from hotrow.bundle.shared_rows import requests_of
@@ -27,13 +28,16 @@ from hotrow.graph_surgery.passes.precision import LARGEST_FP16
 from hotrow.plugin.lookup.table import open_tables, why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime
+from hotrow.serving.scoring.samples import Sample
 from hotrow.serving.verify.comparison import Agreement, Scorer, compare, compare_scorers
 from hotrow.serving.verify.near_ties import NearTies
+from hotrow.serving.verify.quality import Cost, UserRows, fp8_difference
 from hotrow.serving.verify.references import source_model
 from hotrow.serving.verify.rounding import own_precision
 
 CPU_TOLERANCE, GPU_TOLERANCE = 1e-5, 1e-4
-NARROW_TOLERANCES = {"fp16": 1e-2, "bf16": 8e-2}
+NARROW_TOLERANCES = {"fp16": 1e-2, "bf16": 8e-2, "fp8": 1e-2}
+"""FP8 also gets the difference that its own rounding explains."""
 # 33 rows are one more than the smallest CUDA graph takes, so they are padded.
 _SMALL_BATCHES = (1, 33)
 # With shared inputs, each row of a log may be a request of its own.
@@ -62,7 +66,7 @@ class Unsafe:
         return f"do not use {self.precision}: {self.reason}"
 
 
-Finding = Agreement | Skipped | Unsafe
+Finding = Agreement | Cost | Skipped | Unsafe
 
 
 def _batches_to_try(
@@ -174,6 +178,7 @@ def _check_runtimes(
     precisions: dict[Precision, bool],
     *,
     compiles: bool,
+    rows: UserRows | None = None,
 ) -> Iterator[Finding]:
     """Compare the other runtimes with `baseline`. `precisions` says whether each must pass.
 
@@ -181,7 +186,7 @@ def _check_runtimes(
     """
     reference = _scorer("the onnxruntime runtime", baseline)
 
-    def check(name: str, precision: Precision | None) -> Agreement | Skipped:
+    def check(name: str, precision: Precision | None) -> Iterator[Finding]:
         runtime = try_runtime(
             bundle,
             name,
@@ -189,21 +194,26 @@ def _check_runtimes(
             compiles=compiles and precisions.get(precision or "fp32", False),
         )
         if isinstance(runtime, Skipped):
-            return runtime
+            yield runtime
+            return
         fp32_tolerance = CPU_TOLERANCE if runtime.device is None else GPU_TOLERANCE
         bound = NARROW_TOLERANCES.get(runtime.precision, fp32_tolerance)
-        return comparer(_scorer(runtime.describe(), runtime), reference, batches, bound)
+        if runtime.precision == "fp8":
+            bound += fp8_difference(bundle, baseline, batches)
+        yield comparer(_scorer(runtime.describe(), runtime), reference, batches, bound)
+        if rows and runtime.precision != "fp32":
+            yield rows.cost_of(runtime)
 
     for precision, must_pass in precisions.items():
         try:
-            if precision == "fp16":
+            if precision in ("fp16", "fp8"):
                 _check_fp16_range(bundle, range(len(bundle.manifest.tables)))
-            yield check("torch", precision)
+            yield from check("torch", precision)
         except HotrowError as error:
             if must_pass:
                 raise
             yield Unsafe(precision, str(error))
-    yield check("tensorrt", None)
+    yield from check("tensorrt", None)
 
 
 def check_parity(
@@ -221,7 +231,7 @@ def check_parity(
 
 def verify_scores(
     bundle: Bundle,
-    inputs: Arrays | None,
+    sample: Sample | None,
     references: Sequence[tuple[Scorer, float]],
     in_use: Collection[Precision],
     tolerance: float | None,
@@ -235,7 +245,7 @@ def verify_scores(
     _check_fp16_range(bundle, [i for i, storage in enumerate(storages) if storage == "fp16"])
     baseline = open_runtime(bundle, "onnxruntime", None, None)
     sampler, comparer = InputSampler.for_bundle(bundle), _Comparer(bundle, tolerance)
-    batches = _batches_to_try(bundle, inputs, sampler, baseline.predict)
+    batches = _batches_to_try(bundle, sample.inputs if sample else None, sampler, baseline.predict)
     smallest = min(batches, key=lambda batch: sum(array.size for array in batch.values()))
     for reference, default_tolerance in references:
         edge_cases = [request for request, _ in sampler.with_edge_ids(reference.predict, smallest)]
@@ -243,4 +253,11 @@ def verify_scores(
             _scorer("bundle", baseline), reference, batches + edge_cases, default_tolerance
         )
     precisions = {each: each == "fp32" or each in in_use for each in get_args(Precision)}
-    yield from _check_runtimes(bundle, baseline, batches, comparer, precisions, compiles=True)
+    if "fp8" not in in_use and not (bundle.folder / CALIBRATION).exists():
+        del precisions["fp8"]
+    rows = UserRows(bundle, baseline, sample) if sample else None
+    if rows and (why := rows.why_no_auc()):
+        yield Skipped("AUC", why)
+    yield from _check_runtimes(
+        bundle, baseline, batches, comparer, precisions, compiles=True, rows=rows
+    )

@@ -25,6 +25,7 @@ enum class DataType : int32_t {
   kFloat16 = 10,
   kFloat64 = 11,
   kBfloat16 = 16,
+  kFloat8 = 17,  // E4M3. Only a weight has this type.
 };
 
 using Shape = std::vector<int64_t>;
@@ -36,6 +37,8 @@ struct Tensor {
   void* data;
   // The distance between elements. Only a lookup's keys may have another than 1.
   int64_t stride = 1;
+  // The distance between a matrix's rows, if it has gaps. Only a lookup's output may.
+  int64_t row_stride = 0;
 };
 using Tensors = std::vector<Tensor>;
 

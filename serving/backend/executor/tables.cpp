@@ -1,5 +1,7 @@
 #include "backend/executor/tables.h"
 
+#include <algorithm>
+
 namespace hotrow::executor {
 namespace {
 
@@ -73,11 +75,19 @@ void HostLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& ou
     const Table& table = versions_.tables()[call.spec.table];
     const Snapshot* snapshot = versions_.snapshot_of(call.spec.table);
     const float default_value = table.config.default_value;
-    auto* rows = static_cast<float*>(call.output.data);
+    auto* output = static_cast<float*>(call.output.data);
+    const int64_t count = call.output.shape[0], width = call.output.shape[1];
+    // A host table writes only contiguous rows.
+    const std::unique_ptr<float[]> staged(call.output.row_stride ? new float[count * width]
+                                                                 : nullptr);
+    float* rows = staged ? staged.get() : output;
     if (call.spec.combiner == Combiner::kNone) {
       table.host->lookup(keys.data(), keys.size(), default_value, rows, snapshot);
     } else {
       table.host->pool(keys.data(), keys.size(), call.pooling, default_value, rows, snapshot);
+    }
+    for (int64_t row = 0; staged && row < count; ++row) {
+      std::copy_n(rows + row * width, width, output + row * call.output.row_stride);
     }
   }
 }

@@ -20,7 +20,7 @@ constexpr TypeInfo kTypes[] = {
     {DataType::kBool, "bool", 1},       {DataType::kUint8, "uint8", 1},
     {DataType::kInt8, "int8", 1},       {DataType::kInt16, "int16", 2},
     {DataType::kFloat64, "float64", 8}, {DataType::kBfloat16, "bfloat16", 2},
-    {DataType::kString, "string", 1},
+    {DataType::kString, "string", 1},   {DataType::kFloat8, "float8_e4m3fn", 1},
 };
 
 const TypeInfo& info_of(DataType type) {

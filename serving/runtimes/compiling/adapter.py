@@ -10,7 +10,9 @@ from hotrow.common.errors import HotrowError
 from hotrow.serving import backend
 
 _BACKEND = Path(backend.__file__).parent
-SOURCES = (_BACKEND / "torch_adapter.cpp", _BACKEND / "executor" / "session.h")
+SOURCES = tuple(
+    _BACKEND / name for name in ("torch_adapter.cpp", "product_launcher.h", "executor/session.h")
+)
 TORCH = Path(torch.__file__).parent
 
 

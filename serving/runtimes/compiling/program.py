@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.calibration import Calibration
 from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.passes.fp8 import check_gpu_has_fp8
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.runtimes.compiling.code import compiled_code
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
@@ -24,7 +26,10 @@ def lower_bundle(
 ) -> LoweredGraph:
     """The executor's graph takes whole batches, and any other takes the bundle's own inputs."""
     signature = with_batching_verdict(bundle).manifest if for_executor else None
-    return LoweredGraph(bundle.folder / GRAPH, precision, gpu is not None, signature)
+    ranges = Calibration.of(bundle).ranges if precision == "fp8" else None
+    if precision == "fp8" and gpu is not None and gpu < torch.cuda.device_count():
+        check_gpu_has_fp8(torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu))
+    return LoweredGraph(bundle.folder / GRAPH, precision, gpu is not None, signature, ranges)
 
 
 def _packed_weights(lowered: LoweredGraph) -> bytes:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from hotrow.graph_surgery.passes.batching.plan import OFFSETS
-from hotrow.serving.runtimes.compiling.custom_operators import TracedKernels, UntraceableError
-from hotrow.serving.runtimes.lowering.evaluator import Evaluator
+from hotrow.serving.runtimes.compiling.custom_operators import UntraceableError
+from hotrow.serving.runtimes.lowering.evaluator import Evaluator, Kernels
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.tensors import torch_dtype
 
@@ -29,13 +29,15 @@ def _equate_leading_axes(lowered: LoweredGraph, inputs: Sequence[Tensor]) -> Non
 
 
 class _Module(torch.nn.Module):
-    def __init__(self, lowered: LoweredGraph, device: torch.device, faults: list[str]) -> None:
+    def __init__(
+        self, lowered: LoweredGraph, kernels: Kernels, device: torch.device, faults: list[str]
+    ) -> None:
         super().__init__()
 
         def evaluate(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
             if lowered.plan.is_stacked:
                 _equate_leading_axes(lowered, inputs)
-            evaluator = Evaluator(lowered, TracedKernels(lowered), device)
+            evaluator = Evaluator(lowered, kernels, device)
             outputs = evaluator.outputs(inputs, weights)
             faults[:] = evaluator.faults.flags
             # A copy is contiguous and aliases nothing. The compiler removes needless ones.
@@ -89,7 +91,9 @@ def _example_shapes(lowered: LoweredGraph) -> Iterator[list[list[int]]]:
             yield shapes
 
 
-def _export(lowered: LoweredGraph, device: torch.device, shapes: list[list[int]]) -> Trace:
+def _export(
+    lowered: LoweredGraph, kernels: Kernels, device: torch.device, shapes: list[list[int]]
+) -> Trace:
     declared = lowered.graph.inputs
     inputs = [
         torch.zeros(shape, dtype=torch_dtype(tensor.dtype), device=device)
@@ -102,7 +106,7 @@ def _export(lowered: LoweredGraph, device: torch.device, shapes: list[list[int]]
     ]
     faults: list[str] = []
     program = torch.export.export(
-        _Module(lowered, device, faults),
+        _Module(lowered, kernels, device, faults),
         (inputs, weights),
         dynamic_shapes=(free_axes, [None] * len(weights)),
         strict=False,
@@ -122,12 +126,12 @@ def _check_no_broadcast_is_lost(lowered: LoweredGraph, trace: Trace) -> None:
                 raise UntraceableError(f"the first axis of {declared.name} may be broadcast")
 
 
-def trace_graph(lowered: LoweredGraph, device: torch.device) -> Trace:
+def trace_graph(lowered: LoweredGraph, kernels: Kernels, device: torch.device) -> Trace:
     """The caller must have turned off PyTorch's assumption that no size is 1."""
     failures = []
     for shapes in _example_shapes(lowered):
         try:
-            trace = _export(lowered, device, shapes)
+            trace = _export(lowered, kernels, device, shapes)
         except (UntraceableError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # PyTorch's exceptions share no base class.

@@ -7,7 +7,6 @@ from typing import Any, Protocol, cast
 import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW, bodies_of, run_control_flow
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
@@ -18,13 +17,15 @@ from hotrow.serving.runtimes.lowering.attention import (
     count_broadcast_axes,
     with_shared_operands,
 )
+from hotrow.serving.runtimes.lowering.concatenation import Placement, find_concatenations, place
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.linear import LINEAR
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS
+from hotrow.serving.runtimes.lowering.products import PRODUCT, ProductCall, layer_rows
 from hotrow.serving.runtimes.lowering.scatters import SHAPED_BY_VALUES
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, STATIC_RULES, Static
-from hotrow.serving.runtimes.lowering.tensors import Attributes, Faults, in_row_order, torch_dtype
+from hotrow.serving.runtimes.lowering.tensors import Attributes, Faults, torch_dtype
 
 Value = Tensor | Static
 Values = dict[str, Value]
@@ -42,7 +43,14 @@ class Kernels(Protocol):
     def look_up(self, node: gs.Node, calls: Sequence[LookupCall]) -> list[Tensor]:
         """Return each call's rows as a matrix."""
 
+    def look_up_side_by_side(
+        self, node: gs.Node, calls: Sequence[LookupCall], placement: Placement
+    ) -> Tensor | None:
+        """Return one matrix with each call's rows in its place, if the kernel can write that."""
+
     def interact(self, node: gs.Node, keys: Tensor, dense: Tensor) -> Tensor: ...
+
+    def product(self, call: ProductCall) -> Tensor: ...
 
     def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor: ...
 
@@ -61,11 +69,21 @@ def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
     return (a.float().unsqueeze(-2) * b.float().mT.unsqueeze(-3)).sum(-1).to(a.dtype)
 
 
+def _transposed(x: Tensor) -> Tensor:
+    """A stack of vectors keeps its plain strides, so that it needs no copy later."""
+    if x.ndim < 2:
+        return x.reshape(-1, 1)
+    if isinstance(x.shape[-1], int) and x.shape[-1] == 1:
+        return x.squeeze(-1).unsqueeze(-2)
+    return x.mT
+
+
 class Evaluator:
     """One evaluation of the graph."""
 
     def __init__(self, lowered: LoweredGraph, kernels: Kernels, device: torch.device) -> None:
         self._lowered, self._kernels, self._device = lowered, kernels, device
+        self._concatenations = find_concatenations(lowered.graph) if kernels.fuses else {}
         self.faults = Faults()
 
     def all_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Values:
@@ -88,21 +106,33 @@ class Evaluator:
         for node in graph.nodes:
             results = self._evaluate(node, values)
             values.update(zip((tensor.name for tensor in node.outputs), results, strict=False))
+            if lookup := self._concatenations.get(node.outputs[0].name):
+                self._look_up_in_place(lookup, node, values)
+
+    def _calls_of(self, node: gs.Node, values: Values) -> list[LookupCall]:
+        tensors = {tensor.name: self.on_device(values[tensor.name]) for tensor in node.inputs}
+        return [LookupCall.of(lookup, tensors) for lookup in lookups_of(node)]
+
+    def _look_up_in_place(self, lookup: gs.Node, concat: gs.Node, values: Values) -> None:
+        """Nothing then reads the first lookup and its copies, so the compiler removes them."""
+        if placement := place(lookup, concat, values):
+            calls, name = self._calls_of(lookup, values), concat.outputs[0].name
+            if (joined := self._kernels.look_up_side_by_side(lookup, calls, placement)) is not None:
+                values[name] = placement.add_others(joined).view(self.on_device(values[name]).shape)
 
     def _evaluate(self, node: gs.Node, values: Values) -> Sequence[Value]:
         inputs = [values[tensor.name] if tensor.name else None for tensor in node.inputs]
         if node.op in CONTROL_FLOW:
             return self._control_flow(node, inputs, values)
-        if node.op not in (LOOKUP, INTERACTION, LINEAR, ATTENTION):
+        if node.op not in (LOOKUP, INTERACTION, LINEAR, PRODUCT, ATTENTION):
             return self._standard_operator(node, inputs)
-        tensors = {tensor.name: self.on_device(values[tensor.name]) for tensor in node.inputs}
         if node.op == LOOKUP:
-            calls = [LookupCall.of(lookup, tensors) for lookup in lookups_of(node)]
+            calls = self._calls_of(node, values)
             found = zip(calls, self._kernels.look_up(node, calls), strict=True)
             return [rows.view(*call.leading_shape, call.lookup.width) for call, rows in found]
-        arguments = [tensors[tensor.name] for tensor in node.inputs]
-        if node.op == LINEAR:
-            return [self._linear(node, *arguments)]
+        arguments = [self.on_device(values[tensor.name]) for tensor in node.inputs]
+        if node.op in (LINEAR, PRODUCT):
+            return [self._layer(node, *arguments)]
         if node.op == ATTENTION:
             queries, keys, contents = (
                 each.to(torch_dtype(node.outputs[0].dtype)) for each in arguments
@@ -168,13 +198,19 @@ class Evaluator:
             return False
         return math.prod(map(_example_size, a.shape)) * columns <= _LARGEST_PRODUCT_AS_SUM
 
+    def _layer(
+        self, node: gs.Node, x: Tensor, weight: Tensor, vector: Tensor, *operands: Tensor
+    ) -> Tensor:
+        if has_columns := node.attrs["has_columns"]:
+            x, operands = _transposed(x), tuple(map(_transposed, operands))
+        if node.op == LINEAR:
+            result = self._linear(node, x, weight, vector)
+        else:
+            result = self._kernels.product(ProductCall.of(node, x, weight, vector, *operands))
+        return result.mT if has_columns else result
+
     def _linear(self, node: gs.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        depth, size, has_relu = (node.attrs[name] for name in ("depth", "size", "relu"))
-        if x.shape[-1] != depth:
-            raise ValueError(f"a layer of {depth} inputs is given {x.shape[-1]}")
-        rows = (x if x.ndim == 2 else in_row_order(x).reshape(-1, depth)).to(weight.dtype)
-        if depth < weight.shape[1]:
-            rows = functional.pad(rows, (0, weight.shape[1] - depth))
+        rows, size, has_relu = layer_rows(node, x, weight), node.attrs["size"], node.attrs["relu"]
         if size == 1 or self._writes_as_sum(rows, size):
             sums = (rows.float()[:, None] * weight.float()).sum(2) + bias.float()
             result = (sums.relu() if has_relu else sums).to(weight.dtype)

@@ -1,7 +1,7 @@
 """Prepares a bundle's graph for PyTorch, and separates its weights from its structure."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from hotrow.graph_surgery.ir.nodes import (
 )
 from hotrow.graph_surgery.ir.protos import import_graph, read_self_contained_model
 from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
+from hotrow.graph_surgery.passes.fp8 import quantise_layers
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.serving.runtimes.lowering.attention import ATTENTION, fuse_attention
 from hotrow.serving.runtimes.lowering.linear import (
@@ -39,6 +40,7 @@ from hotrow.serving.runtimes.lowering.linear import (
     narrow_linear_weights,
 )
 from hotrow.serving.runtimes.lowering.operators import LIST_INPUTS, OPERATORS, WITH_ALL_OUTPUTS
+from hotrow.serving.runtimes.lowering.products import fuse_products
 from hotrow.serving.runtimes.lowering.sequences import SEQUENCES
 from hotrow.serving.runtimes.lowering.shaping import SELECT
 from hotrow.serving.runtimes.lowering.static_values import SIZE_RULES, Static
@@ -120,9 +122,15 @@ class LoweredGraph:
     """Compiled code depends on `graph` and `static_constants`, and takes `weights` as arguments."""
 
     def __init__(
-        self, path: Path, precision: Precision, on_gpu: bool, signature: Signature | None
+        self,
+        path: Path,
+        precision: Precision,
+        on_gpu: bool,
+        signature: Signature | None,
+        fp8_ranges: Mapping[str, float] | None = None,
     ) -> None:
         """With a `signature`, the graph is rewritten to take the executor's batches."""
+        self._fp8_ranges = fp8_ranges
         self.path, self.precision, self.on_gpu, self._signature = path, precision, on_gpu, signature
         graph, self.plan = import_graph(read_self_contained_model(path)), BatchPlan("whole")
         _check_operators(graph)
@@ -132,6 +140,8 @@ class LoweredGraph:
         skips_padding = on_gpu and self.plan.layout == "rows" and not self.plan.jagged
         self.keys_by_row = _keys_grouped_by_row(graph) if skips_padding else set()
         _specialise_batch_index(graph, self.plan, group_size(on_gpu))
+        if fp8_ranges:
+            quantise_layers(graph, fp8_ranges)
         if precision != "fp32":  # The fused kernels gain little without a GPU's 16-bit units.
             fuse_attention(graph, self._scalar_of)
         fuse_linear_layers(graph, aligns=on_gpu and precision != "fp32")
@@ -139,6 +149,7 @@ class LoweredGraph:
             expand_interactions(graph)
         lower_precision(graph, precision, self_casting=[LINEAR, ATTENTION])
         narrow_linear_weights(graph)
+        fuse_products(graph)
         _specialise_constant_operands(graph)
         graph.cleanup()
 
@@ -159,7 +170,8 @@ class LoweredGraph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the file again, since a graph is too deep for pickle."""
-        return LoweredGraph, (self.path, self.precision, self.on_gpu, self._signature)
+        settings = self.precision, self.on_gpu, self._signature, self._fp8_ranges
+        return LoweredGraph, (self.path, *settings)
 
     def _fold_constants(self) -> dict[str, Tensor]:
         """Compute once what follows from constants alone. Returns the constants that are read."""

@@ -12,6 +12,7 @@ from hotrow.serving.runtimes.lowering.tensors import (
     Attributes,
     Operator,
     in_row_order,
+    saturated,
     torch_dtype,
     widened,
 )
@@ -129,7 +130,9 @@ def _quantise(
     attributes: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
     declared = torch_dtype(attributes.get("output_dtype") or "uint8")
-    limits = torch.iinfo(dtype := declared if zero is None else zero.dtype)
+    if (dtype := declared if zero is None else zero.dtype).is_floating_point:
+        return saturated(x.float() / _per_channel(attributes, x, scale), dtype)
+    limits = torch.iinfo(dtype)
     steps = (x / _per_channel(attributes, x, scale)).round() + _per_channel(attributes, x, zero)
     return steps.clamp(limits.min, limits.max).to(dtype)
 

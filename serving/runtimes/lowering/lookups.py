@@ -13,6 +13,8 @@ from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.bags import Bags
 from hotrow.plugin.lookup.table import Table
+from hotrow.serving.runtimes.lowering.concatenation import Placement
+from hotrow.serving.runtimes.lowering.products import ProductCall
 from hotrow.serving.runtimes.lowering.tensors import torch_dtype
 
 
@@ -72,6 +74,11 @@ class EagerKernels:
         _native.lookup_many_async(requests, torch.cuda.current_stream(self._device).cuda_stream)
         return outputs
 
+    def look_up_side_by_side(
+        self, node: gs.Node, calls: Sequence[LookupCall], placement: Placement
+    ) -> None:
+        """The rows have been looked up already, since nothing here removes unused work."""
+
     def _look_up_on_host(self, call: LookupCall) -> Tensor:
         keys, bags = call.keys.long(), None
         keys = torch.where(keys < 0, keys + call.lookup.negative_offset, keys).contiguous()
@@ -126,6 +133,9 @@ class EagerKernels:
             torch.cuda.current_stream(self._device).cuda_stream,
         )
         return output
+
+    def product(self, call: ProductCall) -> Tensor:
+        return call.plainly()
 
     def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return torch._addmm_activation(bias, x, weight.T)

@@ -57,6 +57,13 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert `x`. FP8 has no infinity, so PyTorch would turn a value past its range into NaN."""
+    if dtype == torch.float8_e4m3fn:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
     """From a NumPy type or ONNX's number for one."""
     if isinstance(dtype, int):
@@ -70,8 +77,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_tensor(array: NDArray[Any]) -> Tensor:
-    """A copy. PyTorch does not know NumPy's bfloat16."""
-    is_bf16 = array.dtype.name == "bfloat16"
-    return torch.tensor(np.asarray(array, np.float32 if is_bf16 else None, order="C")).to(
+    """A copy. PyTorch does not know NumPy's bfloat16 and FP8."""
+    is_foreign = array.dtype.name in ("bfloat16", "float8_e4m3fn")
+    return torch.tensor(np.asarray(array, np.float32 if is_foreign else None, order="C")).to(
         torch_dtype(array.dtype)
     )

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from hotrow.commands.options import BundleArgument, Precision
+from hotrow.bundle.trust import granted
+from hotrow.commands.options import BundleArgument, TrustStores
 from hotrow.common.errors import HotrowError
 
 
@@ -31,22 +32,42 @@ def engine(
             "values of an input such as a top-k's k.",
         ),
     ] = None,
-    precision: Precision = "fp32",
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16", "fp8"],
+        typer.Option(help="Of the matrix products and looked-up rows. The first fp8 needs --data."),
+    ] = "fp32",
+    data: Annotated[
+        Path | None, typer.Option(help="A click log or .npz file on which to calibrate fp8.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="How much error fp8 may add, as a fraction of the outputs' standard deviation; "
+            "by default 0.05. Layers that would exceed it stay in fp16."
+        ),
+    ] = None,
     timing_cache: Annotated[
         Path | None, typer.Option(help="A file of kernel timings to reuse and add to.")
     ] = None,
+    trust_stores: TrustStores = False,
 ) -> None:
     """Build a bundle's engine with TensorRT or TensorRT-RTX, or compile it for PyTorch."""
     from hotrow.bundle.bundle import Bundle
     from hotrow.bundle.file_names import PLAN
     from hotrow.graph_surgery.analysis.batching import with_batching_verdict
-    from hotrow.pipelines.engine import build_bundle_engine, compile_for_torch
+    from hotrow.pipelines.engine import build_bundle_engine, calibrate_bundle, compile_for_torch
     from hotrow.serving.engine.profile import parse_axes
 
-    opened = with_batching_verdict(Bundle.open(bundle))
+    if runtime == "torch" and (max_batch or opt_batch or min_batch != 1 or axis or timing_cache):
+        raise HotrowError("the torch runtime takes any size, so only --precision goes with it")
+    if data and precision != "fp8":
+        raise HotrowError("--data calibrates fp8, so it needs --precision fp8")
+    if max_error is not None and not data:
+        raise HotrowError("--max-error applies to a calibration, so it needs --data")
+    opened = with_batching_verdict(Bundle.open(bundle, granted(stores=trust_stores)))
+    if precision == "fp8":
+        print(calibrate_bundle(opened, data, max_error))
     if runtime == "torch":
-        if max_batch or opt_batch or min_batch != 1 or axis or timing_cache:
-            raise HotrowError("the torch runtime takes any size, so only --precision goes with it")
         folder, place = compile_for_torch(opened, precision)
         print(f"compiled {bundle} in {precision}, for {place}, into {folder}")
         return

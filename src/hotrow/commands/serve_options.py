@@ -19,7 +19,7 @@ Instances = Annotated[
     typer.Option(min=1, max=1024, help="Batches that run at once on each GPU; usually 4."),
 ]
 ServedPrecision = Annotated[
-    Literal["fp32", "fp16", "bf16"] | None,
+    Literal["fp32", "fp16", "bf16", "fp8"] | None,
     typer.Option(help="By default an engine's own, and otherwise fp32."),
 ]
 BatchLimit = Annotated[

@@ -23,10 +23,13 @@ def verify(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(help="A click log or .npz file to score, instead of made-up inputs."),
+        typer.Option(
+            help="A click log or .npz file to score, instead of made-up inputs. With labels, it gives "
+            "each narrow precision's AUC."
+        ),
     ] = None,
     precision: Annotated[
-        Literal["fp32", "fp16", "bf16"] | None,
+        Literal["fp32", "fp16", "bf16", "fp8"] | None,
         typer.Option(help="A precision that must pass, in addition to those that the bundle uses."),
     ] = None,
     tolerance: Annotated[
@@ -34,7 +37,7 @@ def verify(
         typer.Option(
             min=1e-12,
             help="The largest difference allowed. By default it is 1e-5 on the CPU, 1e-4 on a GPU, "
-            "0.01 in fp16 and 0.08 in bf16.",
+            "0.01 in fp16 and 0.08 in bf16. In fp8, it follows from the rounding.",
         ),
     ] = None,
     trust_remote_code: TrustRemoteCode = False,

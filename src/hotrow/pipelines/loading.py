@@ -34,10 +34,10 @@ def load(
     and the choice is logged with its reason. A runtime asked for by name never falls back.
 
     `device` is a GPU's number, by default the first of the bundle's `deployed_device_list`.
-    `precision` defaults to the engine's under tensorrt and to "fp32" otherwise; "fp16" and "bf16"
-    need the torch runtime, or an engine built in that precision. `trust_engine` allows an engine
-    that was built elsewhere to run. `trust_stores` allows the bundle to use the Redis, RocksDB or
-    Kafka that it names.
+    `precision` defaults to the engine's under tensorrt and to "fp32" otherwise. "fp16", "bf16" and
+    "fp8" need the torch runtime, or an engine built in that precision, and "fp8" needs the
+    calibration that `hotrow engine` stores. `trust_engine` allows an engine that was built elsewhere
+    to run. `trust_stores` allows the bundle to use the Redis, RocksDB or Kafka that it names.
 
     With `raw_columns`, a model from `hotrow train` takes its log's columns in place of keys.
     """

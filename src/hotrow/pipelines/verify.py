@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.calibration import Calibration
 from hotrow.bundle.file_names import PLAN, TEXT
-from hotrow.bundle.signature import Arrays, join_batches
-from hotrow.common.errors import HotrowError
-from hotrow.features.encoding.encoder import encoding_of
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.record import read_engine_record
-from hotrow.serving.scoring.inputs import read_inputs
+from hotrow.serving.scoring.samples import read_sample
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.verify.checks import (
     CPU_TOLERANCE,
@@ -38,13 +36,6 @@ class VerifyOptions:
     trust_remote_code: bool = False
 
 
-def _read_data(path: Path, bundle: Bundle) -> Arrays:
-    batches = [batch for batch, _ in read_inputs(path, encoding_of(bundle))]
-    if not batches:
-        raise HotrowError(f"{path}: found no rows to score")
-    return join_batches(batches)
-
-
 def verify_bundle(bundle: Bundle, options: VerifyOptions) -> Iterator[object]:
     """Yield a printable finding for each check as it passes, and raise at the first failure."""
     file_count, settings = bundle.verify_checksums(), ServingSettings.of(bundle)
@@ -54,6 +45,8 @@ def verify_bundle(bundle: Bundle, options: VerifyOptions) -> Iterator[object]:
         precisions.add(engine)
         file_count += 1
     yield f"checksums: {file_count} files match"
+    if "fp8" in precisions:
+        yield Calibration.of(bundle)
 
     skipped = []
     for finding in _compare_scores(with_batching_verdict(bundle), options, settings, precisions):
@@ -83,7 +76,7 @@ def _compare_scores(
         )
         return
 
-    inputs = _read_data(options.data, bundle) if options.data else None
+    sample = read_sample(options.data, bundle) if options.data else None
     with contextlib.ExitStack() as stack:
         references = []
         if options.against:
@@ -91,4 +84,4 @@ def _compare_scores(
             references.append((source, CPU_TOLERANCE))
         if served:
             references.append((stack.enter_context(served_model(*served)), GPU_TOLERANCE))
-        yield from verify_scores(bundle, inputs, references, precisions, options.tolerance)
+        yield from verify_scores(bundle, sample, references, precisions, options.tolerance)

@@ -40,6 +40,7 @@ void GpuLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& out
                           call.output.type == DataType::kFloat16,
                           call.pooling};
     request.key_stride = call.keys.stride;
+    request.out_stride = call.output.row_stride;
     request.negative_offset = call.spec.negative_offset;
     if (live_rows_ && call.spec.is_by_row) {
       request.live_samples = live_rows_;

@@ -1,0 +1,46 @@
+"""Reads the rows on which a bundle is verified or calibrated, with their labels if they have any."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.signature import Arrays, join_batches
+from hotrow.common.errors import HotrowError
+from hotrow.features.encoding.encoder import encoding_of
+from hotrow.serving.scoring.inputs import read_inputs
+
+_LABELS = "labels"
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Arrays
+    labels: NDArray[Any] | None = None
+
+
+def _without_labels(path: Path, arrays: Arrays) -> Sample:
+    labels = np.ravel(arrays.pop(_LABELS))
+    if labels.dtype.kind not in "biuf" or not np.isin(labels, (0, 1)).all():
+        raise HotrowError(f"{path}: {_LABELS}: expected only the numbers 0 and 1")
+    return Sample(arrays, labels)
+
+
+def read_sample(path: Path, bundle: Bundle, enough_rows: float = np.inf) -> Sample:
+    """In an .npz file, an array called "labels" holds the labels, unless the model takes it."""
+    parts, rows = [], 0
+    for inputs, labels in read_inputs(path, encoding_of(bundle)):
+        if _LABELS in inputs and all(spec.name != _LABELS for spec in bundle.manifest.inputs):
+            return _without_labels(path, inputs)
+        parts.append(Sample(inputs, labels))
+        rows += min((len(array) for array in inputs.values() if array.ndim), default=0)
+        if rows >= enough_rows:
+            break
+    if not parts:
+        raise HotrowError(f"{path}: found no rows to score")
+    known = [part.labels for part in parts if part.labels is not None]
+    inputs = join_batches([part.inputs for part in parts])
+    return Sample(inputs, np.concatenate(known) if len(known) == len(parts) else None)
