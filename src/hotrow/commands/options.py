@@ -14,7 +14,7 @@ CacheFraction = Annotated[
     typer.Option(
         min=0,
         max=1,
-        help="The share of each table's rows that a GPU caches. By default it is 1 for tables of "
+        help="The share of the tables' rows that a GPU caches. By default it is 1 for tables of "
         "up to 256 MiB in all, and otherwise 0.2.",
     ),
 ]

@@ -40,7 +40,7 @@ MaxWait = Annotated[
     ),
 ]
 CacheShare = Annotated[
-    float | None, typer.Option(min=0, max=1, help="The share of each table that a GPU caches.")
+    float | None, typer.Option(min=0, max=1, help="The share of the rows that a GPU caches.")
 ]
 Placement = Annotated[
     Literal["replicated", "partitioned"] | None,

@@ -20,6 +20,7 @@ from hotrow.serving.verify.checks import (
     check_nothing_in_use_was_skipped,
     verify_scores,
 )
+from hotrow.serving.verify.narrowing import measure_rounding
 from hotrow.serving.verify.references import served_model, source_model
 
 
@@ -81,7 +82,11 @@ def _compare_scores(
         references = []
         if options.against:
             source = stack.enter_context(source_model(Path(options.against), bundle))
-            references.append((source, CPU_TOLERANCE))
+            inputs = sample.inputs if sample else None
+            cost, explained = measure_rounding(bundle, source, inputs) or (None, 0)
+            if cost:
+                yield cost
+            references.append((source, CPU_TOLERANCE + explained))
         if served:
             references.append((stack.enter_context(served_model(*served)), GPU_TOLERANCE))
         yield from verify_scores(bundle, sample, references, precisions, options.tolerance)
