@@ -153,10 +153,6 @@ CASES = [
     ("e = Exp(x) c = Sum(e, high, high) a = Acosh(c) y = ReduceLogSum<axes = [1]>(a)", 3),
     ("r = Relu(x) l = Log(r) i = IsInf<detect_positive = 0>(l) y = Cast<to = 1>(i)", 3),
     (
-        "q = QuantizeLinear(x, step, bytes) p = MatMulInteger(q, codes, bytes) y = Cast<to = 1>(p)",
-        3,
-    ),
-    (
         f'{BY_TIME} {LENGTHS} a, l = GRU<hidden_size = 4, direction = "bidirectional">'
         f"(s, gru_w, gru_r, gru_b, n) u = ReduceSum<keepdims = 0>(a, zero) h = Add(u, l) {BY_ROW}",
         3,
@@ -176,7 +172,6 @@ CASES = [
         f"activation_alpha = [0.3]>(s, rnn_w, rnn_r) {BY_ROW}",
         3,
     ),
-    (f"{LENGTHS} y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, r)", 3),
     *(
         (
             "f = Flatten(x) i = Sub(k, seven) u = Cast<to = 1>(k) "
@@ -185,6 +180,14 @@ CASES = [
         )
         for reduction in ("add", "mul")
     ),
+]
+# These compile, but the axis analysis has no rule for them, so their models are not batched.
+UNPROVED_CASES = [
+    (
+        "q = QuantizeLinear(x, step, bytes) p = MatMulInteger(q, codes, bytes) y = Cast<to = 1>(p)",
+        3,
+    ),
+    (f"{LENGTHS} y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, r)", 3),
     (f"{BY_TIME} u = Slice(s, zero, two) v = Neg(u) h = ScatterND(s, places, v) {BY_ROW}", 3),
     (
         "p = SplitToSequence<axis = 1, keepdims = 0>(x) a = SequenceAt(p, axis) "
@@ -224,12 +227,12 @@ def save_case(folder, body, rank):
     return save_model(folder, text, 20 if "Gelu" in body else 17, **constants)
 
 
-def save_all_cases(folder):
+def save_all_cases(folder, cases=CASES):
     """One model whose output y_I is that of case I, so that one compilation covers them all."""
     model = onnx.load(save_case(folder, "y = Identity(x)", 3))
     del model.graph.node[1:], model.graph.output[:], model.graph.initializer[:]
     constants = {}
-    for number, (body, rank) in enumerate(CASES):
+    for number, (body, rank) in enumerate(cases):
         case = onnx.load(save_case(folder, body, rank))
         if case.opset_import[0].version != model.opset_import[0].version:
             continue

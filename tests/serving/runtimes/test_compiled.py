@@ -11,7 +11,8 @@ from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
-from support.operator_cases import UNBATCHED_CASES, save_all_cases, save_case
+from support.live_models import slow
+from support.operator_cases import CASES, UNBATCHED_CASES, UNPROVED_CASES, save_all_cases, save_case
 from support.serving import lookup_bundle
 from support.waiting import eventually
 
@@ -52,8 +53,11 @@ def sequences(rows, length, seed=0):
     }
 
 
-def test_every_operator_compiles(tmp_path, device, caplog):
-    source = save_all_cases(tmp_path)
+@pytest.mark.parametrize(
+    "cases", [CASES, pytest.param(UNPROVED_CASES, marks=slow)], ids=["batched", "whole"]
+)
+def test_every_operator_compiles(tmp_path, device, caplog, cases):
+    source = save_all_cases(tmp_path, cases)
     runtime = open_compiled(to_bundle(source)[0], device)
     for rows in (4, 40, 1, 40):
         inputs = {"k": np.random.default_rng(rows).integers(20, size=(rows, 3))}

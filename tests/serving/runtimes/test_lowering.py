@@ -15,7 +15,16 @@ from hotrow.serving.runtimes.lowering.operators import OPERATORS
 from hotrow.serving.runtimes.lowering.shaping import SELECT, SHAPING
 from hotrow.serving.runtimes.torch import open_torch_runtime
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
-from support.operator_cases import CASES, CONSTANTS, ONLY_IN_ONNXS_CASES, UNBATCHED_CASES, save_case
+from support.operator_cases import (
+    CASES,
+    CONSTANTS,
+    ONLY_IN_ONNXS_CASES,
+    UNBATCHED_CASES,
+    UNPROVED_CASES,
+    save_case,
+)
+
+ALL_CASES = CASES + UNPROVED_CASES + UNBATCHED_CASES
 
 
 def build(folder, body, rank):
@@ -23,7 +32,7 @@ def build(folder, body, rank):
     return source, Bundle.open(to_bundle(source)[0])
 
 
-@pytest.mark.parametrize(("body", "rank"), CASES + UNBATCHED_CASES)
+@pytest.mark.parametrize(("body", "rank"), ALL_CASES)
 def test_operator(tmp_path, device, body, rank):
     source, bundle = build(tmp_path, body, rank)
     runtime = open_torch_runtime(bundle, device, "fp32")
@@ -33,7 +42,7 @@ def test_operator(tmp_path, device, body, rank):
 
 
 def test_every_operator_has_a_case():
-    tested = {op for body, _ in CASES + UNBATCHED_CASES for op in re.findall(r"= (\w+)[(<]", body)}
+    tested = {op for body, _ in ALL_CASES for op in re.findall(r"= (\w+)[(<]", body)}
     assert set(OPERATORS) - tested == {SELECT, *ONLY_IN_ONNXS_CASES}
 
 
