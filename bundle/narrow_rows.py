@@ -103,8 +103,8 @@ class NarrowRows:
             codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
         floats = encoded.view(np.float32)
         values: NDArray[np.float32] = codes[..., :width].astype(np.float32)
-        values *= floats[..., -2:-1]
-        values += floats[..., -1:]
+        np.multiply(values, floats[..., -2:-1], out=values)
+        np.add(values, floats[..., -1:], out=values)
         return values
 
 

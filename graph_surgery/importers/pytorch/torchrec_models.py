@@ -233,7 +233,7 @@ def decode_collection(
     for config in configs:
         parts = list(map(values_of, layers[config.name].buffers()))
         weight, narrow_rows = _store(_unpacked(name, config, parts), files)
-        layer: _Bags | _Rows
+        layer: Any
         if is_pooled:
             mode = plain.embedding_bags[config.name].mode
             layer = plain.embedding_bags[config.name] = _Bags.from_pretrained(weight, mode=mode)
