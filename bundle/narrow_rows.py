@@ -96,15 +96,15 @@ class NarrowRows:
             return self[index[0]][..., index[1]]
         encoded, width = np.ascontiguousarray(self.encoded[index]), self.format.width
         if dtype := _FLOAT_TYPES.get(self.format.storage):
-            return encoded.view(dtype).astype(np.float32, copy=False)
+            return np.asarray(encoded.view(dtype), np.float32)
         codes = encoded[..., :-_SCALE_AND_BIAS_BYTES]
         if self.format.storage == "int4":
             pairs = np.stack([codes & 15, codes >> 4], axis=-1)
             codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
         floats = encoded.view(np.float32)
         values: NDArray[np.float32] = codes[..., :width].astype(np.float32)
-        np.multiply(values, floats[..., -2:-1], out=values)
-        np.add(values, floats[..., -1:], out=values)
+        values *= floats[..., -2:-1]
+        values += floats[..., -1:]
         return values
 
 
