@@ -40,7 +40,7 @@ def is_fp8_conversion(node: gs.Node) -> bool:
 def layer_of(node: gs.Node) -> Layer | None:
     if node.op not in ("MatMul", "Gemm") or node.attrs.get("transA"):
         return None
-    shape = node.inputs[1].shape or ()
+    shape = list(node.inputs[1].shape or ())
     has_columns = node.op == "MatMul" and len(shape) > 2 and shape[-1] == 1
     position = 0 if has_columns else 1
     x, given = node.inputs[1 - position], node.inputs[position]

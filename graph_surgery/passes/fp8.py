@@ -1,7 +1,7 @@
 """Puts QuantizeLinear and DequantizeLinear nodes in front of the layers that are to work in FP8.
 
-The format is E4M3, with one scale for each tensor. Scales are powers of two, which lose nothing in a
-floating-point format, and which stay exact in FP16 and when they are multiplied together.
+The format is E4M3, with one scale for each tensor. Scales are powers of two, which lose nothing in
+a floating-point format, and which stay exact in FP16 and when they are multiplied together.
 """
 
 import hashlib
@@ -33,8 +33,8 @@ _FIRST_CAPABILITY = (8, 9)
 def check_gpu_has_fp8(name: str, capability: Sequence[int]) -> None:
     if tuple(capability) < _FIRST_CAPABILITY:
         raise HotrowError(
-            f"precision fp8: found {name}, with compute capability {capability[0]}.{capability[1]}, "
-            "expected 8.9 or later; use fp16"
+            f"precision fp8: found {name}, with compute capability "
+            f"{capability[0]}.{capability[1]}, expected 8.9 or later; use fp16"
         )
 
 
@@ -50,10 +50,10 @@ def find_candidates(graph: gs.Graph) -> list[Candidate]:
     exact, found = key_sources(graph), []
     for layer in filter(None, map(layer_of, graph.nodes)):
         weight, node = layer.weight, layer.node
-        if weight.dtype == FLOAT32 and min(weight.shape) >= SMALLEST_SIDE:
-            if node.outputs[0].name not in exact and np.isfinite(weight).all():
-                digest = hashlib.sha256(np.ascontiguousarray(weight)).hexdigest()[:16]
-                found.append(Candidate(layer, digest))
+        is_suitable = weight.dtype == FLOAT32 and min(weight.shape) >= SMALLEST_SIDE
+        if is_suitable and node.outputs[0].name not in exact and np.isfinite(weight).all():
+            digest = hashlib.sha256(weight.tobytes()).hexdigest()[:16]
+            found.append(Candidate(layer, digest))
     return found
 
 

@@ -28,10 +28,9 @@ from hotrow.graph_surgery.passes.precision import LARGEST_FP16
 from hotrow.plugin.lookup.table import open_tables, why_no_gpu
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.choice import open_runtime
-from hotrow.serving.scoring.samples import Sample
 from hotrow.serving.verify.comparison import Agreement, Scorer, compare, compare_scorers
 from hotrow.serving.verify.near_ties import NearTies
-from hotrow.serving.verify.quality import Cost, UserRows, fp8_difference
+from hotrow.serving.verify.quality import Cost, Sample, UserRows, fp8_difference
 from hotrow.serving.verify.references import source_model
 from hotrow.serving.verify.rounding import own_precision
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.calibration import Calibration
@@ -13,13 +15,18 @@ from hotrow.common.errors import HotrowError
 from hotrow.common.metrics import auc
 from hotrow.serving.runtimes.base import Runtime
 from hotrow.serving.runtimes.calibrating import DEFAULT_MAX_ERROR, Emulation, relative_error
-from hotrow.serving.scoring.samples import Sample
 from hotrow.serving.verify.comparison import differences_of
 
 # A runtime's FP16 arithmetic makes some values round the other way than in the emulation, so their
 # errors are alike only in size.
 _ROUNDING_MARGIN = 3
 _DRIFT_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Arrays
+    labels: NDArray[Any] | None = None
 
 
 def fp8_difference(bundle: Bundle, baseline: Runtime, batches: Sequence[Arrays]) -> float:

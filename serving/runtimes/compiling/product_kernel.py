@@ -1,15 +1,16 @@
 """The Triton kernel of a fused product. lowering/products.py defines what it computes.
 
-cuBLASLt has no epilogue that multiplies by another matrix. Inductor's templates have, but a compiled
-graph gets one tile size for all batches, and no size suits both 512 rows and 32,768.
+cuBLASLt has no epilogue that multiplies by another matrix. Inductor's templates have, but they
+give a graph one tile size for all batches, and no size suits both 512 rows and 32,768.
 """
 
 import triton
 import triton.language as tl
 
 
-@triton.jit
-def fused_product(
+# Triton reads annotations as its own types, so the arguments have only those.
+@triton.jit  # type: ignore[untyped-decorator]
+def fused_product(  # type: ignore[no-untyped-def]
     x,
     weight,
     multiplier,

@@ -118,7 +118,7 @@ class ProductKernels:
         return self._numbers[key]
 
     def _write(self, number: int, form: Form, size: int) -> int | None:
-        lines = []
+        lines: list[str] = []
         for least_rows, tiling in tilings_for(form, size):
             kernel = compile_kernel(form, tiling)
             if not _suits_launcher(kernel):

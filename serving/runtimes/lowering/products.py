@@ -4,9 +4,9 @@ The fused operator computes
 
     relu(x @ weight.T * scales + bias) * multiplier + addend * addend_scale
 
-in which the ReLU, the multiplier and the addend are each optional. Any of the matrices and the result
-may be in FP8. Every FP8 scale is folded into `scales`, `bias` and `addend_scale`, which together
-form one weight, so compiled code does not depend on the calibration.
+in which the ReLU, the multiplier and the addend are each optional. Any of the matrices and the
+result may be in FP8. Every FP8 scale is folded into `scales`, `bias` and `addend_scale`, which
+together form one weight, so compiled code does not depend on the calibration.
 """
 
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class ProductCall:
     """A matrix with as many columns as the weight."""
     weight: Tensor
     factors: Tensor
-    """The scales and then the bias of each of the weight's rows, the addend's scale, and padding."""
+    """The scales and then the bias of the weight's rows, the addend's scale, and padding."""
     operands: list[Tensor]
     """The multiplier and the addend, as far as there are any."""
     has_relu: bool

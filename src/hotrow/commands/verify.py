@@ -24,8 +24,8 @@ def verify(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="A click log or .npz file to score, instead of made-up inputs. With labels, it gives "
-            "each narrow precision's AUC."
+            help="A click log or .npz file to score, instead of made-up inputs. With labels, it "
+            "gives each narrow precision's AUC."
         ),
     ] = None,
     precision: Annotated[

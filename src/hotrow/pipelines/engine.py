@@ -21,7 +21,7 @@ from hotrow.text.description import Description
 
 def calibrate_bundle(bundle: Bundle, data: Path | None, max_error: float | None) -> Calibration:
     """Calibrate FP8 on `data` and store the result. Without data, return the stored one."""
-    from hotrow.serving.scoring.samples import read_sample  # This loads the readers of logs.
+    from hotrow.pipelines.samples import read_sample  # This loads the readers of logs.
 
     if Description.of(bundle.folder):
         raise HotrowError(f"{bundle.folder}: found a text model, which has no fp8; use fp16")

@@ -36,8 +36,9 @@ def load(
     `device` is a GPU's number, by default the first of the bundle's `deployed_device_list`.
     `precision` defaults to the engine's under tensorrt and to "fp32" otherwise. "fp16", "bf16" and
     "fp8" need the torch runtime, or an engine built in that precision, and "fp8" needs the
-    calibration that `hotrow engine` stores. `trust_engine` allows an engine that was built elsewhere
-    to run. `trust_stores` allows the bundle to use the Redis, RocksDB or Kafka that it names.
+    calibration that `hotrow engine` stores. `trust_engine` allows an engine that was built
+    elsewhere to run. `trust_stores` allows the bundle to use the Redis, RocksDB or Kafka that it
+    names.
 
     With `raw_columns`, a model from `hotrow train` takes its log's columns in place of keys.
     """

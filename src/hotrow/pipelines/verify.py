@@ -10,8 +10,8 @@ from hotrow.bundle.calibration import Calibration
 from hotrow.bundle.file_names import PLAN, TEXT
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision
+from hotrow.pipelines.samples import read_sample
 from hotrow.serving.engine.record import read_engine_record
-from hotrow.serving.scoring.samples import read_sample
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.verify.checks import (
     CPU_TOLERANCE,

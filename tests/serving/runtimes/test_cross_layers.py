@@ -92,6 +92,18 @@ def test_any_nesting_of_concatenations_is_followed(tmp_path, seed):
     assert placed_columns(source, to_bundle(source, min_rows=100)[0], inputs) == expected
 
 
+@pytest.mark.usefixtures("compiling")
+def test_compiled_lookups_write_into_their_concatenation(tmp_path, device, caplog):
+    source, folder = cross_network(tmp_path, "torchrec")
+    model = open_torch_runtime(Bundle.open(folder), device, "fp32")
+    assert isinstance(model, CompiledRuntime)
+    for rows in (1, 77, 77):
+        inputs = cross_inputs(rows, seed=rows)
+        expected = run_original(source, inputs)["y"]
+        np.testing.assert_allclose(model.predict(inputs)["y"], expected, atol=1e-4)
+    assert "ONNX Runtime" not in caplog.text
+
+
 @pytest.mark.parametrize("cross", CROSS_LAYERS)
 def test_cross_layers_become_one_operator_each(tmp_path, cross, device):
     source, bundle = cross_network(tmp_path, cross=cross)

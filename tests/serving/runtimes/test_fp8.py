@@ -1,6 +1,7 @@
 """Calibrating a bundle for FP8, and scoring with it."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -101,35 +102,30 @@ def test_values_past_the_calibrated_range_saturate(tmp_path, device):
     assert np.isfinite(scores).all()
 
 
-@pytest.mark.usefixtures("compiling")
-def test_compiled_code_serves_every_calibration(tmp_path, device, caplog):
-    source, folder = cross_network(tmp_path, "torchrec")
+def test_a_new_calibration_needs_no_new_code(tmp_path):
+    _, folder = cross_network(tmp_path)
     fingerprints, ranges = set(), []
     for spread in (50, 1):
         inputs = cross_inputs(300)
         bundle = calibrated(folder, inputs | {"d": inputs["d"] * spread})
-        fingerprints.add(lower_bundle(bundle, "fp8", device).fingerprint())
+        fingerprints.add(lower_bundle(bundle, "fp8", None).fingerprint())
         ranges.append(max(Calibration.of(bundle).ranges.values()))
     assert len(fingerprints) == 1
     assert ranges[0] > 10 * ranges[1]
+
+
+@pytest.mark.usefixtures("compiling")
+def test_compiled_code_works_in_fp8(tmp_path, device, caplog):
+    if device is None and "HOTROW_TEST_ZOO" not in os.environ:
+        pytest.skip("compiling takes long; `make test-long` runs this")
+    source, folder = cross_network(tmp_path, "torchrec")
+    bundle = calibrated(folder, cross_inputs(300))
     model = open_torch_runtime(bundle, device, "fp8")
     assert isinstance(model, CompiledRuntime)
     for rows in (500, 500) if device is None else (500, 500, 3000, 32768):
         assert_is_fp8(model, bundle, source, cross_inputs(rows, seed=1))
     one = {name: array[:1] for name, array in cross_inputs(500).items()}
     assert model.predict(one)["y"] == pytest.approx(run_original(source, one)["y"], abs=0.5)
-    assert "ONNX Runtime" not in caplog.text
-
-
-@pytest.mark.usefixtures("compiling")
-def test_compiled_lookups_write_into_their_concatenation(tmp_path, device, caplog):
-    source, folder = cross_network(tmp_path, "torchrec")
-    model = open_torch_runtime(Bundle.open(folder), device, "fp32")
-    assert isinstance(model, CompiledRuntime)
-    for rows in (1, 77, 77):
-        inputs = cross_inputs(rows, seed=rows)
-        expected = run_original(source, inputs)["y"]
-        np.testing.assert_allclose(model.predict(inputs)["y"], expected, atol=1e-4)
     assert "ONNX Runtime" not in caplog.text
 
 
@@ -210,3 +206,16 @@ def test_bad_calibration_options_are_refused(tmp_path):
         with pytest.raises(hotrow.HotrowError, match=cause):
             calibrate_bundle(Bundle.open(folder), data, max_error)
     assert not (folder / "fp8.json").exists()
+
+
+def test_a_ranking_models_layers_are_found_again_once_its_requests_are_stacked(tmp_path):
+    text = """(int64[N] user, int64[N] item) => (float[N, 32] y) {
+        u = Gather(t, user) e = Gather(t, item) h = Gemm<transB = 1>(u, wu, b) x = Mul(h, e)
+        y = Gemm(x, wx, b) }"""
+    constants = {"t": weights(200, 32), "wu": weights(32, 32) / 6, "wx": weights(32, 32, seed=1)}
+    source = save_model(tmp_path, text, b=weights(32), **constants)
+    folder, _ = to_bundle(source, min_rows=100, shared=["user"])
+    bundle = calibrated(folder, {"user": np.arange(200) // 20, "item": np.arange(200)})
+    lowered = lower_bundle(bundle, "fp8", None)
+    assert lowered.plan.is_stacked
+    assert [node.op for node in lowered.graph.nodes].count(PRODUCT) == 2

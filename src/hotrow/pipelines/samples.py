@@ -1,25 +1,17 @@
-"""Reads the rows on which a bundle is verified or calibrated, with their labels if they have any."""
+"""Reads the rows on which a bundle is verified or calibrated, with any labels that they have."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
 from hotrow.serving.scoring.inputs import read_inputs
+from hotrow.serving.verify.quality import Sample
 
 _LABELS = "labels"
-
-
-@dataclass(frozen=True)
-class Sample:
-    inputs: Arrays
-    labels: NDArray[Any] | None = None
 
 
 def _without_labels(path: Path, arrays: Arrays) -> Sample:
