@@ -49,6 +49,8 @@ def _compile(
     FakeTensor.is_contiguous = _is_in_row_order  # type: ignore[method-assign, assignment]
     # cuDNN's attention compiles a kernel for each new shape, while a request waits.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # Triton's own cache is in the home folder, which a container may not be able to write to.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(tempfile.gettempdir(), "triton")))
     products = ProductKernels(folder) if ProductKernels.can_run_on(device) else None
     trace = trace_graph(lowered, TracedKernels(lowered, products), device)
     search_path = [str(adapter.parent), *filter(None, [os.environ.get("LIBRARY_PATH")])]

@@ -4,6 +4,7 @@ They are compiled apart from the graph, so that the launcher can choose a tile s
 """
 
 import importlib.util
+import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from hotrow.serving.runtimes.lowering.products import ProductCall
+
+logger = logging.getLogger(__name__)
 
 # The tiles were measured on this architecture. Any other uses PyTorch's own products.
 _HOPPER = (9, 0)
@@ -74,16 +77,17 @@ def compile_kernel(form: Form, tiling: Tiling) -> Any:
     )
 
 
-def _suits_launcher(kernel: Any) -> bool:
+def _check_suits_launcher(kernel: Any) -> None:
     """How a kernel takes its arguments is no part of Triton's interface, so it is checked."""
     entry = re.search(r"\.entry \w+\((.*?)\)", kernel.asm["ptx"], re.DOTALL)
     descriptors = getattr(kernel.metadata, "tensordesc_meta", None) or ()
-    return (
+    if not (
         entry is not None
         and entry[1].count(".param") == _PARAMETERS
         and len(descriptors) == len(_MATRICES)
         and not kernel.metadata.global_scratch_size
-    )
+    ):
+        raise ValueError("this release of Triton passes its arguments in another way")
 
 
 class ProductKernels:
@@ -120,8 +124,11 @@ class ProductKernels:
     def _write(self, number: int, form: Form, size: int) -> int | None:
         lines: list[str] = []
         for least_rows, tiling in tilings_for(form, size):
-            kernel = compile_kernel(form, tiling)
-            if not _suits_launcher(kernel):
+            try:
+                kernel = compile_kernel(form, tiling)
+                _check_suits_launcher(kernel)
+            except Exception as error:  # Triton's exceptions share no base class.
+                logger.warning("a product is not fused, since its kernel failed: %s", error)
                 return None
             file, facts = f"product-{number}-{len(lines)}.cubin", kernel.metadata
             (self._folder / file).write_bytes(kernel.asm["cubin"])
