@@ -8,12 +8,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.calibration import Calibration
 from hotrow.common.atomic import replacing_file
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, add_node, add_unsqueeze, all_nodes
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
+from hotrow.graph_surgery.passes.fp8 import quantise_layers
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
 from hotrow.serving.engine.library import Flavour, error_collector, import_tensorrt
 from hotrow.serving.engine.profile import Shapes
@@ -52,6 +54,8 @@ def graph_for_engine(bundle: Bundle, precision: Precision) -> bytes:
     stored = read_bundle_graph(bundle)
     graph = import_graph(stored)
     _give_softmaxes_two_axes(graph)
+    if precision == "fp8":
+        quantise_layers(graph, Calibration.of(bundle).ranges)
     lower_precision(graph, precision)
     # The bundle's id is a hash that covers the graph, so the stored graph cannot contain it.
     for _, node in all_nodes(graph, LOOKUP, INTERACTION):

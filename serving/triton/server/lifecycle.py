@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CONFIG
-from hotrow.bundle.table_files import VECTOR_FILE
+from hotrow.bundle.table_files import rows_path
 from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.lookup.table import Table, open_model_tables
@@ -48,7 +48,7 @@ def _fingerprint(deployment: Deployment) -> object:
     """A value that changes when the deployment's files are overwritten."""
     if deployment.bundle:
         return Bundle.open(deployment.source, deployment.bundle.trust).manifest.id
-    files = (Path(folder, VECTOR_FILE) for folder in deployment.model.sparse_files)
+    files = (rows_path(Path(folder)) for folder in deployment.model.sparse_files)
     return [file.stat().st_mtime_ns for file in files if file.exists()]
 
 
