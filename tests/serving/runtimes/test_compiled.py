@@ -132,7 +132,7 @@ def test_whatever_changes_the_code_changes_the_fingerprint(tmp_path):
 
 
 def test_a_shape_that_depends_on_values_runs_uncompiled_and_says_so(tmp_path, caplog):
-    source = save_case(tmp_path, *UNBATCHED_CASES[-1])
+    source = save_case(tmp_path, *UNBATCHED_CASES[1])
     bundle, inputs = to_bundle(source)[0], {"k": np.array([[3, 9, 4]])}
     assert_close(hotrow.load(bundle, "torch").predict(inputs), run_original(source, inputs))
     assert "runs uncompiled: the shape or the course of its Range depends on values" in caplog.text
