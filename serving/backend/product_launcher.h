@@ -5,6 +5,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <fstream>
@@ -49,8 +50,8 @@ class ProductLauncher {
     std::ifstream lines(path);
     for (std::string file, name; lines >> file >> name;) {
       Kernel& kernel = kernels_.emplace_back();
-      lines >> kernel.least_rows >> kernel.tile_rows >> kernel.tile_columns >> kernel.threads >>
-          kernel.shared_bytes;
+      lines >> kernel.least_rows >> kernel.tile_rows >> kernel.tile_columns >>
+          kernel.most_programs >> kernel.threads >> kernel.shared_bytes;
       for (Box& box : kernel.boxes) lines >> box.sizes[1] >> box.sizes[0] >> box.swizzle;
       if (!lines) throw std::runtime_error(path + " is damaged");
       CUmodule module;
@@ -80,9 +81,10 @@ class ProductLauncher {
     }
     void* no_scratch = nullptr;
     arguments.insert(arguments.end(), {&factors, &rows, &size, &depth, &no_scratch, &no_scratch});
-    const unsigned tiles =
+    const int tiles =
         ((rows - 1) / kernel->tile_rows + 1) * ((size - 1) / kernel->tile_columns + 1);
-    HOTROW_CALL_DRIVER(cuLaunchKernel, kernel->function, tiles, 1, 1, kernel->threads, 1, 1,
+    const int programs = kernel->most_programs ? std::min(tiles, kernel->most_programs) : tiles;
+    HOTROW_CALL_DRIVER(cuLaunchKernel, kernel->function, programs, 1, 1, kernel->threads, 1, 1,
                        kernel->shared_bytes, static_cast<CUstream>(stream), arguments.data(),
                        nullptr);
   }
@@ -100,7 +102,9 @@ class ProductLauncher {
     }
   };
   struct Kernel {
-    int least_rows, tile_rows, tile_columns, threads, shared_bytes;
+    int least_rows, tile_rows, tile_columns;
+    int most_programs;  // With 0, each tile has a program of its own.
+    int threads, shared_bytes;
     std::array<Box, std::tuple_size_v<Matrices>> boxes;
     std::unique_ptr<CUmod_st, Unload> module;
     CUfunction function;

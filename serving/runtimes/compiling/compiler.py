@@ -51,7 +51,7 @@ def _compile(
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Triton's own cache is in the home folder, which a container may not be able to write to.
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(tempfile.gettempdir(), "triton")))
-    products = ProductKernels(folder) if ProductKernels.can_run_on(device) else None
+    products = ProductKernels.for_device(folder, device)
     trace = trace_graph(lowered, TracedKernels(lowered, products), device)
     search_path = [str(adapter.parent), *filter(None, [os.environ.get("LIBRARY_PATH")])]
     os.environ["LIBRARY_PATH"] = os.pathsep.join(search_path)
@@ -67,6 +67,9 @@ def _compile(
     }
     if device.type == "cuda":
         settings["cpp.vec_isa_ok"] = False  # This skips slow probes that only CPU kernels need.
+    if lowered.precision == "fp8":
+        # Timing the trace's small batch picks blocks too small to convert a large one quickly.
+        settings["triton.autotune_pointwise"] = False
     with tempfile.TemporaryDirectory() as scratch:
         package = Path(scratch, "model.pt2")
         torch._inductor.aoti_compile_and_package(

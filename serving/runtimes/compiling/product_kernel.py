@@ -1,7 +1,8 @@
 """The Triton kernel of a fused product. lowering/products.py defines what it computes.
 
 cuBLASLt has no epilogue that multiplies by another matrix. Inductor's templates have, but they
-give a graph one tile size for all batches, and no size suits both 512 rows and 32,768.
+give a product one tile size for all batches. In FP8, the tile that is fastest for 32,768 rows
+needs nearly twice the time that a smaller one does for 512.
 """
 
 import triton
@@ -10,14 +11,14 @@ import triton.language as tl
 
 # Triton reads annotations as its own types, so the arguments have only those.
 @triton.jit  # type: ignore[untyped-decorator]
-def fused_product(  # type: ignore[no-untyped-def]
+def _compute_tile(  # type: ignore[no-untyped-def]
+    tile,
     x,
     weight,
     multiplier,
     addend,
     out,
     factors,
-    rows,
     size,
     depth,
     operands: tl.constexpr,
@@ -27,10 +28,10 @@ def fused_product(  # type: ignore[no-untyped-def]
     tile_rows: tl.constexpr = out.block_shape[0]
     tile_columns: tl.constexpr = out.block_shape[1]
     step: tl.constexpr = x.block_shape[1]
-    # Neighbouring programs share their rows of x, which therefore come from the L2 cache.
+    # Neighbouring tiles share their rows of x, which therefore come from the L2 cache.
     across = tl.cdiv(size, tile_columns)
-    row = tl.program_id(0) // across * tile_rows
-    column = tl.program_id(0) % across * tile_columns
+    row = tile // across * tile_rows
+    column = tile % across * tile_columns
 
     sums = tl.zeros((tile_rows, tile_columns), tl.float32)
     for start in range(0, depth, step):
@@ -51,3 +52,32 @@ def fused_product(  # type: ignore[no-untyped-def]
             result += addend.load([row, column]).to(working) * scale
     # A conversion to FP8 saturates.
     out.store([row, column], result.to(out.dtype))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def fused_product(  # type: ignore[no-untyped-def]
+    x,
+    weight,
+    multiplier,
+    addend,
+    out,
+    factors,
+    rows,
+    size,
+    depth,
+    operands: tl.constexpr,
+    has_relu: tl.constexpr,
+    is_persistent: tl.constexpr,
+):
+    first = tl.program_id(0)
+    if is_persistent:
+        # Each program takes many tiles, and loads the next one while it writes the last.
+        tiles = tl.cdiv(rows, out.block_shape[0]) * tl.cdiv(size, out.block_shape[1])
+        for tile in tl.range(first, tiles, tl.num_programs(0), flatten=True):
+            _compute_tile(
+                tile, x, weight, multiplier, addend, out, factors, size, depth, operands, has_relu
+            )
+    else:
+        _compute_tile(
+            first, x, weight, multiplier, addend, out, factors, size, depth, operands, has_relu
+        )
