@@ -45,6 +45,10 @@ target_link_libraries(hps_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(hps_plugin PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/exports.map")
 
+add_library(hotrow_rtx_alias MODULE plugin/tensorrt/rtx_alias/alias.cpp)
+target_link_options(hotrow_rtx_alias PRIVATE "LINKER:-soname,libtensorrt_rtx.so"
+                    "LINKER:--filter=libtensorrt_rtx.so.1")
+
 file(GLOB gate_sources CONFIGURE_DEPENDS plugin/triton/gate/*.cpp)
 add_library(hotrow_gate SHARED ${gate_sources} plugin/core/base/log.cpp)
 target_include_directories(hotrow_gate PRIVATE plugin)
@@ -141,5 +145,5 @@ else()
   message(WARNING "Building host-only, with no GPU cache: nvcc was not found or HOTROW_CUDA is off")
 endif()
 
-install(TARGETS hps_plugin hotrow_gate _native LIBRARY DESTINATION hotrow/plugin)
+install(TARGETS hps_plugin hotrow_gate hotrow_rtx_alias _native LIBRARY DESTINATION hotrow/plugin)
 install(TARGETS triton_hotrow _executor LIBRARY DESTINATION hotrow/serving/backend)

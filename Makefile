@@ -3,7 +3,6 @@
 # make test, make lint, make bench
 # make sanitize                         the native host code under Address-, UB- and ThreadSanitizer
 # make test-long                        more faults and fuzzing, every model, and every way of installing
-# make test-tensorrt                     engines and tensorrt_plan, on a GPU in Triton's image
 
 PYTHON ?= python3
 BUNDLE ?= build/dlrm
@@ -24,8 +23,10 @@ CUDAARCHS ?= $(or $(GPU_ARCHITECTURES),80)
 # With a GPU, the demo also needs PyTorch to run on it.
 comma := ,
 DEMO_EXTRAS := demo$(if $(GPU_ARCHITECTURES),$(comma)torch)
+# The oldest and the newest TensorRT whose lean runtime is a wheel. Tests load the plugin into each.
+LEAN_RUNTIMES := $(addprefix .venv/tensorrt-lean/,10.15.1.29 11.4.0.106)
 
-.PHONY: demo train engine serve score test test-long test-tensorrt lint bench native demo-setup dev-setup
+.PHONY: demo train engine serve score test test-long lint bench native demo-setup dev-setup
 
 demo: demo-setup
 	$(BIN)/hotrow demo $(if $(DATA),"$(DATA)")
@@ -42,7 +43,7 @@ serve: demo-setup
 score: demo-setup $(if $(DATA),,$(SYNTHETIC))
 	$(BIN)/hotrow score "$(LOG)" --url "$(URL)" --out "$(OUT)"
 
-test: dev-setup
+test: dev-setup $(LEAN_RUNTIMES)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-long: dev-setup
@@ -54,9 +55,6 @@ test-long: dev-setup
 		tests/graph_surgery/importers tests/serving/engine tests/serving/verify tests/test_zoo*.py \
 		tests/serving/runtimes/test_compiled.py \
 		tests/client/test_ranking.py tests/training/test_ranking.py tests/docs/test_ranking_guide.py
-
-test-tensorrt: dev-setup
-	HOTROW_TEST_TENSORRT=1 $(BIN)/pytest -m tensorrt
 
 lint: dev-setup
 	$(BIN)/ruff check .
@@ -82,6 +80,11 @@ demo-setup dev-setup: %-setup: .venv/tools.installed
 	$(PYTHON) -m venv .venv
 	$(PIP_INSTALL) cmake ninja nlohmann-json pyarrow pybind11 scikit-build-core
 	touch $@
+
+.venv/tensorrt-lean/%: | .venv/tools.installed
+	$(BIN)/pip install --quiet --no-compile --no-deps --only-binary :all: --upgrade --target $@.part \
+		tensorrt-lean-cu13-libs==$* tensorrt-lean-cu13-bindings==$*
+	mv $@.part $@
 
 # The libraries are installed beside their sources, where the editable package finds them. Ninja
 # cannot join the job server of GNU Make before 4.4, so it is not told of it.

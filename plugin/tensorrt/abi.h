@@ -1,6 +1,6 @@
 // The part of TensorRT's binary plugin interface that we implement or call, declared here because
 // TensorRT's wheels carry no headers. The order of virtual functions and of fields is the contract.
-// tests/plugin/tensorrt/test_tensorrt_abi.py compares it with the real headers.
+// tests/plugin/tensorrt/test_tensorrt_abi.py compares it with a record of the real headers.
 #pragma once
 
 #include <cstddef>

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <string>
 
 #include "core/base/log.h"
 #include "tensorrt/plugin.h"
@@ -16,8 +17,10 @@
 namespace hotrow {
 namespace {
 
-constexpr const char* kTensorRtLibraries[] = {"libnvinfer.so.11", "libnvinfer.so.10",
-                                              "libtensorrt_rtx.so.1"};
+constexpr const char* kRtxLibrary = "libtensorrt_rtx.so.1";
+constexpr const char* kFullLibraries[] = {"libnvinfer.so.11", "libnvinfer.so.10", kRtxLibrary};
+// Each has a registry of its own. Triton links to neither, so they are never opened for it.
+constexpr const char* kLeanLibraries[] = {"libnvinfer_lean.so.11", "libnvinfer_lean.so.10"};
 
 std::atomic<bool> has_registered = false;
 
@@ -65,6 +68,17 @@ void try_register(const char* name, int flags) noexcept {
   }
 }
 
+// See rtx_alias/alias.cpp. The alias is installed beside this library.
+void load_rtx_alias() noexcept {
+  if (!dlopen(kRtxLibrary, RTLD_LAZY | RTLD_NOLOAD)) return;
+  Dl_info self;
+  if (!dladdr(&has_registered, &self)) return;
+  const std::string path = self.dli_fname;
+  const std::string alias = path.substr(0, path.rfind('/') + 1) + "libhotrow_rtx_alias.so";
+  // A copy of this library alone still runs engines, so a missing alias is not an error.
+  dlopen(alias.c_str(), RTLD_LAZY);
+}
+
 __attribute__((constructor)) void register_on_load() {
   // When preloaded into Triton, this runs before the TensorRT backend loads, so it opens TensorRT.
   // LD_PRELOAD also reaches every shell and stub that Triton starts, where it must do no work.
@@ -73,7 +87,7 @@ __attribute__((constructor)) void register_on_load() {
     if (!dlopen(chosen, RTLD_LAZY)) log_error(concat("HOTROW_TENSORRT_LIBRARY: ", dlerror()));
     try_register(chosen, RTLD_NOLOAD);
   } else if (std::strcmp(program_invocation_short_name, "tritonserver") == 0) {
-    for (const char* name : kTensorRtLibraries) try_register(name, 0);
+    for (const char* name : kFullLibraries) try_register(name, 0);
   }
   register_plugins();
 }
@@ -81,7 +95,9 @@ __attribute__((constructor)) void register_on_load() {
 }  // namespace
 
 void register_plugins() noexcept {
-  for (const char* name : kTensorRtLibraries) try_register(name, RTLD_NOLOAD);
+  for (const char* name : kFullLibraries) try_register(name, RTLD_NOLOAD);
+  for (const char* name : kLeanLibraries) try_register(name, RTLD_NOLOAD);
+  load_rtx_alias();
   dlerror();  // Leave no stale message for the host program to find.
 }
 
@@ -91,6 +107,8 @@ extern "C" HOTROW_API trt::IPluginCreatorInterface* const* getCreators(int32_t& 
   // the library found TensorRT as it loaded. In that case it gets copies in another namespace.
   static const auto& copies = *new Creators(make_creators("hotrow"));
   count = copies.size();
+  load_rtx_alias();
+  dlerror();
   return (has_registered ? copies : plugin_creators()).data();
 }
 

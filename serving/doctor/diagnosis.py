@@ -9,10 +9,10 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
 from hotrow.common.errors import HotrowError
 from hotrow.serving.doctor.machine import Machine
+from hotrow.serving.engine.compatibility import release, runs_rtx
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
 from hotrow.serving.system.gpus import Gpu
 
-_RTX_CAPABILITIES, _FIRST_OPEN_RTX_MAJOR = ("8.0", "8.6", "8.9"), 12
 _REINSTALL = "in hotrow's folder, run `pip install --force-reinstall --no-deps .`"
 
 
@@ -30,11 +30,6 @@ class Diagnosis:
 
 def _cuda(version: int) -> str:
     return f"CUDA {version // 1000}.{version % 1000 // 10}"
-
-
-def _release(version: str) -> tuple[int, ...]:
-    """Major, minor and patch, which TensorRT requires a plan to match."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _has_code_for(architectures: list[str], gpu: Gpu) -> bool:
@@ -83,15 +78,10 @@ def _torch(machine: Machine) -> Diagnosis:
     found = f"{torch.version}, {f'with CUDA {torch.cuda}' if torch.cuda else 'without CUDA'}"
     if machine.gpus and not torch.cuda:
         return Diagnosis("note", "PyTorch", found, "for the GPU, install a build with CUDA")
-    if driver and torch.cuda and _release(torch.cuda)[0] > driver.cuda_version // 1000:
+    if driver and torch.cuda and release(torch.cuda)[0] > driver.cuda_version // 1000:
         found += f", but the driver runs up to {_cuda(driver.cuda_version)}"
         return Diagnosis("problem", "PyTorch", found, "upgrade the driver, or install that build")
     return Diagnosis("ok", "PyTorch", found)
-
-
-def _runs_rtx(gpu: Gpu) -> bool:
-    capability = gpu.compute_capability
-    return capability in _RTX_CAPABILITIES or _release(capability)[0] >= _FIRST_OPEN_RTX_MAJOR
 
 
 def _tensorrt(machine: Machine) -> Diagnosis:
@@ -102,7 +92,7 @@ def _tensorrt(machine: Machine) -> Diagnosis:
     if tensorrt.failure:
         remedy = "install TensorRT 10 or 11, or TensorRT-RTX 1.7 or later"
         return Diagnosis("problem", "TensorRT", f"{found}: {tensorrt.failure}", remedy)
-    unsupported = [gpu for gpu in machine.gpus if not _runs_rtx(gpu)]
+    unsupported = [gpu for gpu in machine.gpus if not runs_rtx(gpu)]
     if tensorrt.flavour == "tensorrt-rtx" and unsupported:
         found += f" builds engines, but cannot run them on {unsupported[0]}"
         return Diagnosis("note", "TensorRT", found, "to run them here: pip install tensorrt")
@@ -121,8 +111,8 @@ def _triton(machine: Machine) -> Diagnosis:
         remedy = "add the folder of libnvinfer to LD_LIBRARY_PATH"
         return Diagnosis("problem", "Triton", f"{found}, cannot load its TensorRT", remedy)
     found += f", has TensorRT {triton.tensorrt_version}"
-    theirs = _release(triton.tensorrt_version)
-    if tensorrt and (tensorrt.flavour != "tensorrt" or _release(tensorrt.version) != theirs):
+    theirs = release(triton.tensorrt_version)
+    if tensorrt and (tensorrt.flavour != "tensorrt" or release(tensorrt.version) != theirs):
         found += f", but `hotrow engine` builds with {tensorrt.flavour} {tensorrt.version}"
         remedy = f"pip install 'tensorrt=={triton.tensorrt_version}.*'"
         return Diagnosis("problem", "Triton", found, remedy)
@@ -134,10 +124,10 @@ def _engine(record: EngineRecord, machine: Machine) -> Iterator[Diagnosis]:
     tensorrt, served = machine.tensorrt, machine.triton and machine.triton.tensorrt_version
     mismatches = []
     if tensorrt and (
-        tensorrt.flavour != record.flavour or _release(tensorrt.version) != _release(record.version)
+        tensorrt.flavour != record.flavour or release(tensorrt.version) != release(record.version)
     ):
         mismatches.append(f"found {tensorrt.flavour} {tensorrt.version}")
-    if served and record.flavour == "tensorrt" and _release(served) != _release(record.version):
+    if served and record.flavour == "tensorrt" and release(served) != release(record.version):
         mismatches.append(f"Triton has TensorRT {served}")
     if record.gpu:
         capability = record.gpu.compute_capability

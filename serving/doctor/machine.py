@@ -1,7 +1,6 @@
 """Finds what is installed. Libraries load in child processes, since a broken one may crash."""
 
 import importlib.util
-import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from hotrow.plugin import _native
 from hotrow.serving.engine.library import Flavour, installed_flavour
 from hotrow.serving.system.gpus import Driver, Gpu, find_driver
 from hotrow.serving.triton.installation import search_triton
+from hotrow.serving.triton.tensorrt_backend import tensorrt_version_of
 
 
 @dataclass(frozen=True)
@@ -68,27 +68,11 @@ def _find_tensorrt() -> TensorRt | None:
     return TensorRt(flavour, "" if failure else words[-1], failure)
 
 
-def _tensorrt_behind(backend: Path) -> str | None:
-    """The version of the libnvinfer that the dynamic loader would give Triton's backend."""
-    needs = subprocess.run(["ldd", backend], capture_output=True, text=True).stdout
-    if not (library := re.search(r"libnvinfer\.so\S* => (/.*) \(", needs)):
-        return None
-    script = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).getInferLibVersion())"
-    words, failure = _run_python(script, library[1])
-    if failure:
-        return None
-    version = int(words[-1])
-    # From version 10 each part has two digits, and before it the minor had one.
-    major, rest = divmod(version, 10000 if version >= 100000 else 1000)
-    return f"{major}.{rest // 100}.{rest % 100}"
-
-
 def _find_triton() -> Triton | None:
     if (triton := search_triton()) is None:
         return None
-    backend = triton.backends / "tensorrt" / "libtriton_tensorrt.so"
     backends = sorted(path.name for path in triton.backends.glob("*"))
-    return Triton(triton.program, backends, _tensorrt_behind(backend) if backend.exists() else None)
+    return Triton(triton.program, backends, tensorrt_version_of(triton))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.protos import read_bundle_graph
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.builder import BuildRequest, BuildResult
-from hotrow.serving.engine.library import installed_flavour, link_rtx_library
+from hotrow.serving.engine.library import installed_flavour
 from hotrow.serving.engine.origin import note_built_here
 from hotrow.serving.engine.profile import Range, plan_shapes, plan_values
 from hotrow.serving.engine.record import EngineRecord, finish_interrupted_build
@@ -63,12 +62,7 @@ def build_engine(
     if flavour == "tensorrt" and not (driver and driver.gpus):
         raise HotrowError("TensorRT needs a GPU to time its kernels on, and there is none")
     finish_interrupted_build(bundle)
-    with (
-        replacing_file(bundle.folder / PLAN) as draft,
-        tempfile.TemporaryDirectory() as links,
-        progress(f"build with {flavour}"),
-    ):
-        link_rtx_library(Path(links))
+    with replacing_file(bundle.folder / PLAN) as draft, progress(f"build with {flavour}"):
         request = BuildRequest(
             bundle=str(bundle.folder),
             plan=str(draft),
@@ -81,9 +75,7 @@ def build_engine(
         child = subprocess.run(
             [sys.executable, "-m", "hotrow.serving.engine.builder"],
             input=request.model_dump_json(),
-            env=os.environ
-            | prepended("LD_LIBRARY_PATH", links)
-            | prepended(BUNDLES_VARIABLE, bundle.folder),
+            env=os.environ | prepended(BUNDLES_VARIABLE, bundle.folder),
             capture_output=True,
             text=True,
             errors="replace",

@@ -17,7 +17,7 @@ from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, add_node, add_uns
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.fp8 import quantise_layers
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
-from hotrow.serving.engine.library import Flavour, error_collector, import_tensorrt
+from hotrow.serving.engine.library import Flavour, import_tensorrt, start_logger
 from hotrow.serving.engine.profile import Shapes
 
 
@@ -86,7 +86,7 @@ def _use_timing_cache(config: Any, path: Path) -> Any:
 
 def build(request: BuildRequest) -> BuildResult:
     tensorrt = import_tensorrt(request.flavour)
-    logger = error_collector(tensorrt)
+    logger = start_logger(tensorrt)
     builder = tensorrt.Builder(logger)
     network = builder.create_network(
         1 << int(tensorrt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)

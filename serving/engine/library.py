@@ -1,9 +1,9 @@
 """Finds TensorRT's Python package, and registers the plugin with it."""
 
 import ctypes
+import functools
 import importlib
 import importlib.util
-from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
@@ -42,8 +42,14 @@ def import_tensorrt(flavour: Flavour) -> ModuleType:
     return module
 
 
-def error_collector(tensorrt: ModuleType) -> Any:
-    """Make a TensorRT logger that keeps error messages in `.errors` and drops the rest."""
+@functools.cache
+def start_logger(tensorrt: ModuleType) -> Any:
+    """Make a logger that keeps error messages in `.errors`, and register the standard plugins.
+
+    The ONNX parser turns some operators into those plugins, so both building and loading an engine
+    need them. Each call returns the same logger, because TensorRT and those plugins keep a pointer
+    to the first one that they are given.
+    """
 
     class Collector(tensorrt.ILogger):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
@@ -54,17 +60,7 @@ def error_collector(tensorrt: ModuleType) -> Any:
             if int(severity) <= int(tensorrt.ILogger.Severity.ERROR):
                 self.errors.append(message)
 
-    return Collector()
-
-
-def link_rtx_library(folder: Path) -> None:
-    """Link libtensorrt_rtx.so into `folder`, which the caller puts on the build's library path.
-
-    TensorRT-RTX's ONNX parser opens that unversioned name when it meets a plugin node. Its wheel
-    lacks the name, and the parser then aborts the process.
-    """
-    spec = importlib.util.find_spec("tensorrt_rtx_libs")
-    if spec and spec.origin:
-        (folder / "libtensorrt_rtx.so").symlink_to(
-            Path(spec.origin).with_name("libtensorrt_rtx.so.1")
-        )
+    logger = Collector()
+    if not tensorrt.init_libnvinfer_plugins(logger, ""):
+        raise HotrowError(f"cannot register TensorRT's own plugins: {'; '.join(logger.errors)}")
+    return logger

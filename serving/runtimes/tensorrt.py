@@ -2,20 +2,55 @@
 
 import os
 import threading
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
+from hotrow.plugin import _native
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device
-from hotrow.plugin.lookup.table import why_no_gpu
-from hotrow.serving.engine.library import error_collector, import_tensorrt
+from hotrow.plugin.lookup.table import open_tables, why_no_gpu
+from hotrow.serving.engine.compatibility import why_not_in_version, why_not_on_gpus
+from hotrow.serving.engine.library import import_tensorrt, start_logger
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
+
+
+def _output_allocator(tensorrt: ModuleType, device: int) -> Any:
+    """Make the allocator of outputs whose shapes depend on the data, as that of a NonZero does.
+
+    TensorRT asks it for memory, and tells it the shape, while the engine runs.
+    """
+
+    class Allocator(tensorrt.IOutputAllocator):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            tensorrt.IOutputAllocator.__init__(self)
+            self.buffers: dict[str, _native.DeviceBuffer] = {}
+            self.shapes: dict[str, tuple[int, ...]] = {}
+
+        def reallocate_output(self, name: str, _memory: int, size: int, _alignment: int) -> int:
+            if name not in self.buffers or self.buffers[name].bytes < size:
+                # TensorRT takes a null address for a failure, even if the output is empty.
+                self.buffers[name] = _native.DeviceBuffer(device, max(size, 1))
+            return self.buffers[name].address
+
+        def notify_shape(self, name: str, shape: Iterable[int]) -> None:
+            self.shapes[name] = tuple(shape)
+
+        def download(self, name: str, dtype: str) -> NDArray[Any]:
+            out = np.empty(self.shapes.pop(name), dtype)
+            if out.size:
+                self.buffers[name].download(out.ctypes.data, out.nbytes, THREAD_STREAM)
+            return out
+
+    return Allocator()
 
 
 class TensorRtRuntime(Runtime):
@@ -36,9 +71,19 @@ class TensorRtRuntime(Runtime):
         self.device, self.precision, self._shapes = device, record.precision, record.shapes
         self._max_batch, self._values = record.max_batch, record.values
         tensorrt = import_tensorrt(record.flavour)
+        # TensorRT-RTX loads some engines from its other versions, so that is left to it.
+        version = tensorrt.__version__ if record.flavour == "tensorrt" else None
+        if why := why_not_on_gpus(record, [device]) or why_not_in_version(
+            record, version, "this Python"
+        ):
+            raise HotrowError(f"{bundle.folder / PLAN}: {why}")
+        # The plugin attaches to these. It cannot itself start a table's store or download a table.
+        self._tables = open_tables(bundle)
+        for table in self._tables:
+            table.cache(device)
         # The engine holds the bundle's id, and the plugin finds the bundle through this variable.
         os.environ.update(prepended(BUNDLES_VARIABLE, bundle.folder))
-        self._logger = error_collector(tensorrt)
+        self._logger = start_logger(tensorrt)
         with using_device(device):
             try:
                 self._runtime = tensorrt.Runtime(self._logger)
@@ -50,6 +95,7 @@ class TensorRtRuntime(Runtime):
             )
             self._context = self._check(self._engine.create_execution_context(), "make a context")
         self._staging = Staging(device)
+        self._allocator = _output_allocator(tensorrt, device)
         self._lock = threading.Lock()
 
     def _check(self, result: Any, action: str) -> Any:
@@ -94,11 +140,19 @@ class TensorRtRuntime(Runtime):
                     context.set_tensor_address(name, array.ctypes.data)
                 else:
                     context.set_tensor_address(name, self._staging.upload(name, array))
-            for spec in self._bundle.manifest.outputs:
-                out = np.empty(tuple(context.get_tensor_shape(spec.name)), spec.dtype)
-                outputs[spec.name] = out
-                context.set_tensor_address(spec.name, self._staging.reserve(spec.name, out.nbytes))
+            specs = self._bundle.manifest.outputs
+            sizes = {spec.name: tuple(context.get_tensor_shape(spec.name)) for spec in specs}
+            for spec in specs:
+                if -1 in sizes[spec.name]:
+                    context.set_output_allocator(spec.name, self._allocator)
+                else:
+                    out = outputs[spec.name] = np.empty(sizes[spec.name], spec.dtype)
+                    address = self._staging.reserve(spec.name, out.nbytes)
+                    context.set_tensor_address(spec.name, address)
             self._check(context.execute_async_v3(THREAD_STREAM), "run the engine")
-            for name, out in outputs.items():
-                self._staging.download(name, out)
-        return outputs
+            for spec in specs:
+                if spec.name in outputs:
+                    self._staging.download(spec.name, outputs[spec.name])
+                else:
+                    outputs[spec.name] = self._allocator.download(spec.name, spec.dtype)
+        return {spec.name: outputs[spec.name] for spec in specs}

@@ -1,6 +1,7 @@
 """Chooses the deployment of a bundle, or of a configuration's bare tables."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,9 @@ from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
 from hotrow.hps_config.config import HpsConfig, read_config
 from hotrow.plugin.lookup.table import why_no_gpu
+from hotrow.serving.engine.compatibility import why_not_in_version, why_not_on_gpus
 from hotrow.serving.engine.origin import read_trusted_engine
+from hotrow.serving.engine.record import EngineRecord
 from hotrow.serving.runtimes.base import RuntimeName
 from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
 from hotrow.serving.runtimes.encoding import without_encoder
@@ -23,6 +26,7 @@ from hotrow.serving.triton.installation import Installation
 from hotrow.serving.triton.repository.deployment import Deployment, Ensemble, Executor
 from hotrow.serving.triton.repository.programs import why_not_compiled, why_not_joined
 from hotrow.serving.triton.repository.settings import ServingSettings
+from hotrow.serving.triton.tensorrt_backend import tensorrt_version_of
 
 KEYS, NUMKEYS, ROWS = "KEYS", "NUMKEYS", "OUTPUT0"
 _TABLES_SIGNATURE = Signature(
@@ -34,8 +38,16 @@ _TABLES_SIGNATURE = Signature(
 )
 
 
-def _no_obstacle() -> str:
+def _no_obstacle(*_: object) -> str:
     return ""
+
+
+def _why_triton_refuses(triton: Installation | None, record: EngineRecord) -> str:
+    if triton is None:
+        return ""
+    if not triton.has_tensorrt_backend:
+        return "this Triton has no TensorRT backend"
+    return why_not_in_version(record, tensorrt_version_of(triton), "Triton")
 
 
 @dataclass(frozen=True)
@@ -48,16 +60,15 @@ class Capabilities:
 
     why_no_gpu: Callable[[], str] = _no_obstacle
     why_torch_has_no_gpu: Callable[[], str] = _no_obstacle
-    why_no_plans: Callable[[], str] = _no_obstacle
+    why_triton_refuses: Callable[[EngineRecord], str] = _no_obstacle
+    why_gpus_refuse: Callable[[EngineRecord, list[int]], str] = _no_obstacle
     is_this_machine: bool = False
     """A program names this machine's libraries, so a bundle for another gets the Python backend."""
 
     @classmethod
     def of_this_machine(cls, triton: Installation | None) -> Self:
-        if triton is None or triton.has_tensorrt_backend:
-            return cls(why_no_gpu, why_torch_has_no_gpu, is_this_machine=True)
-        why = "this Triton has no TensorRT backend"
-        return cls(why_no_gpu, why_torch_has_no_gpu, lambda: why, is_this_machine=True)
+        refusal = functools.partial(_why_triton_refuses, triton)
+        return cls(why_no_gpu, why_torch_has_no_gpu, refusal, why_not_on_gpus, is_this_machine=True)
 
 
 def _no_ensemble(bundle: Bundle) -> None:
@@ -95,7 +106,11 @@ class _Choice:
 
 
 def _choose_plan(
-    bundle: Bundle, settings: ServingSettings, capabilities: Capabilities, ensemble: Ensemble | None
+    bundle: Bundle,
+    gpus: list[int],
+    settings: ServingSettings,
+    capabilities: Capabilities,
+    ensemble: Ensemble | None,
 ) -> _Choice:
     """Fails, with the reason, unless Triton's own TensorRT backend can serve the bundle."""
     if bundle.manifest.encoded_inputs:
@@ -111,7 +126,7 @@ def _choose_plan(
         raise HotrowError(f"the engine is {record.precision}")
     if record.flavour != "tensorrt":
         raise HotrowError(f"Triton cannot load an engine from {record.flavour}")
-    if why := capabilities.why_no_plans():
+    if why := capabilities.why_triton_refuses(record) or capabilities.why_gpus_refuse(record, gpus):
         raise HotrowError(why)
     limit = min(record.max_batch, settings.max_batch or record.max_batch)
     return _Choice("tensorrt_plan", True, limit, [])
@@ -125,9 +140,10 @@ def _choose_executor(
     ensemble: Ensemble | None,
 ) -> _Choice:
     runtime, reasons = overrides.runtime, []
+    gpus = overrides.gpus or bundle.config.deployed_device_list
     if runtime in ("auto", "tensorrt"):
         try:
-            return _choose_plan(bundle, settings, capabilities, ensemble)
+            return _choose_plan(bundle, gpus, settings, capabilities, ensemble)
         except HotrowError as error:
             reasons.append(f"not tensorrt_plan: {error}")
     if runtime == "onnxruntime":
@@ -139,7 +155,9 @@ def _choose_executor(
     if no_gpu and (overrides.gpus or runtime == "tensorrt"):
         raise HotrowError(f"the options ask for a GPU, but {no_gpu}")
     if runtime == "tensorrt":
-        read_trusted_engine(bundle)  # The Python backend trusts whatever it is given.
+        record = read_trusted_engine(bundle)  # The Python backend trusts whatever it is given.
+        if why := capabilities.why_gpus_refuse(record, gpus):
+            raise HotrowError(f"{bundle.folder}: {why}")
     if no_gpu and runtime != "torch" and settings.precision not in (None, "fp32"):
         raise HotrowError(
             f"the options or {bundle.folder}'s serving.json ask for a GPU, with precision "

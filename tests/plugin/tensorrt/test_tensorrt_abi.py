@@ -14,7 +14,7 @@ from support.tables import DEFAULT, make_case
 NATIVE = Path(__file__).with_name("native")
 OUR_HEADERS = f"-I{Path(__file__).parents[3] / 'plugin'}"
 ROOT = os.environ.get("TensorRT_ROOT")  # noqa: SIM112 (CMake's spelling)
-REAL_HEADERS = [f"-isystem={ROOT}/include"] if ROOT else []
+REAL_HEADERS = [f"-isystem={ROOT}/include", "-DWITH_TENSORRT_HEADERS"] if ROOT else []
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -36,20 +36,31 @@ def compile_program(source, folder, *flags):
     return program
 
 
+def recorded_abi():
+    lines = (NATIVE / "recorded_abi.txt").read_text().splitlines()
+    return [line for line in lines if not line.startswith("#")]
+
+
+def printed_abi(folder, *flags):
+    program = compile_program("print_abi.cpp", folder, *flags)
+    return subprocess.check_output([program], text=True).splitlines()
+
+
+def test_our_declarations_match_the_record(tmp_path):
+    assert printed_abi(tmp_path) == recorded_abi()
+
+
 @pytest.mark.skipif(
     not REAL_HEADERS, reason="set TensorRT_ROOT to a folder with TensorRT's include/"
 )
-def test_our_declarations_match_the_real_headers(tmp_path):
-    done = subprocess.run(
-        [compile_program("abi_check.cpp", tmp_path, *REAL_HEADERS)], capture_output=True
-    )
-    assert (done.returncode, done.stdout) == (0, b"")
+def test_the_real_headers_match_the_record(tmp_path):
+    *common, in_10, in_11 = recorded_abi()
+    assert printed_abi(tmp_path, *REAL_HEADERS) in ([*common, in_10], [*common, in_11])
 
 
 def drive(folder, mode):
     small, large = np.arange(-2000, 2000, 2), np.arange(1, 2001) << 33
     case = make_case(folder, keys=np.concatenate([small, large]), init_ec=False)
-    flags = [*REAL_HEADERS, "-DWITH_TENSORRT_HEADERS"] if REAL_HEADERS else []
     arguments = [
         hotrow.plugin.library_path(),
         case.config,
@@ -59,7 +70,7 @@ def drive(folder, mode):
         mode,
     ]
     done = subprocess.run(
-        [compile_program("drive_plugin.cu", folder, *flags), *arguments],
+        [compile_program("drive_plugin.cu", folder, *REAL_HEADERS), *arguments],
         capture_output=True,
         text=True,
     )

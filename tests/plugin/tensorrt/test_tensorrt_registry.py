@@ -1,6 +1,7 @@
 """The plugin in a real TensorRT's registry."""
 
 import gc
+import inspect
 import json
 import os
 import shutil
@@ -8,12 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.engine.library import import_tensorrt
+from support import plugin_round_trip
 from support.graphs import save_model, to_bundle, weights
 from support.waiting import eventually
 
@@ -21,7 +22,7 @@ pytest.importorskip("tensorrt_rtx_bindings")
 
 LIBRARY = hotrow.plugin.library_path()
 STEPS = {
-    "import": "import tensorrt_rtx_bindings as trt",
+    "import": "import MODULE as trt",
     "python": "import hotrow.plugin.lookup.table",
     "ctypes": "import hotrow; ctypes.CDLL(hotrow.plugin.library_path(), ctypes.RTLD_GLOBAL)",
     "dlopen": f"ctypes.CDLL({LIBRARY!r}, ctypes.RTLD_LOCAL)",
@@ -30,16 +31,49 @@ STEPS = {
     "builder": "builder = trt.Builder(logger := trt.Logger(trt.Logger.INTERNAL_ERROR)); "
     f"assert builder.get_plugin_registry().load_library({LIBRARY!r}) is not None",
 }
-ASK = """
-registry = trt.get_plugin_registry()
-names = [("HPS_TRT", "1"), ("HPS_TRT", "2"), ("HPS_DOT_TRT", "1")]
-creators = [registry.get_creator(*name, "") for name in names]
-print({creator is not None and len(creator.field_names) > 4 for creator in creators})
-"""
+DOCUMENTED = ["import ctypes", "import dlopen", "import load", "preload named import"]
+ALL_AT_ONCE = "preload named import ctypes dlopen load unload"
+LEAN_RUNTIMES = Path(sys.prefix, "tensorrt-lean")
 
 
 def tensorrt_library():
     return f"{pytest.importorskip('tensorrt_rtx_libs').__path__[0]}/libtensorrt_rtx.so.1"
+
+
+@pytest.fixture
+def check_loading(fixtures, bundle, tmp_path):
+    """After these steps, each plugin must come back from serialisation as it went in."""
+    given = json.loads((fixtures / "plugin_data_v2.json").read_text())
+    interaction = json.loads((fixtures / "plugin_data_v1.json").read_text())["HPS_DOT_TRT"]
+    given["HPS_DOT_TRT"] = interaction | {"format_version": 2, "output_type": 1}
+    (tmp_path / "given.json").write_text(json.dumps(given))
+    expected = {
+        name: {key: [value] if isinstance(value, int) else value for key, value in fields.items()}
+        for name, fields in given.items()
+    }
+
+    def check(steps, module, library, registered=True, **variables):
+        environment = os.environ | variables | {"HOTROW_BUNDLES": str(bundle)}
+        if "preload" in steps:
+            environment["LD_PRELOAD"] = LIBRARY
+        if "named" in steps:
+            environment["HOTROW_TENSORRT_LIBRARY"] = str(library)
+        lines = [STEPS.get(step, "").replace("MODULE", module) for step in steps.split()]
+        script = "\n".join(["import ctypes", *lines, inspect.getsource(plugin_round_trip)])
+        command = [sys.executable, "-c", script, tmp_path / "given.json"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert json.loads(done.stdout) == (expected if registered else dict.fromkeys(expected))
+
+    return check
+
+
+@pytest.mark.parametrize("steps", [*DOCUMENTED, ALL_AT_ONCE])
+@pytest.mark.parametrize("major", [10, 11])
+def test_each_way_of_loading_into_a_lean_runtime(check_loading, major, steps):
+    if not (found := list(LEAN_RUNTIMES.glob(f"*/*_libs/libnvinfer_lean.so.{major}"))):
+        pytest.skip("needs TensorRT's lean runtimes, which `make test` installs")
+    check_loading(steps, "tensorrt_lean_bindings", found[0], PYTHONPATH=str(found[0].parents[1]))
 
 
 @pytest.mark.parametrize(
@@ -57,20 +91,11 @@ def tensorrt_library():
         ("named dlopen import", True),
         ("preload import load", True),
         ("import load ctypes dlopen", True),
-        ("preload named import ctypes dlopen load unload", True),
+        (ALL_AT_ONCE, True),
     ],
 )
-def test_each_way_of_loading_alone_and_together(steps, registered):
-    environment = dict(os.environ)
-    if "preload" in steps:
-        environment["LD_PRELOAD"] = LIBRARY
-    if "named" in steps:
-        environment["HOTROW_TENSORRT_LIBRARY"] = tensorrt_library()
-    script = "\n".join(["import ctypes", *(STEPS.get(step, "") for step in steps.split()), ASK])
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, f"{{{registered}}}\n", "")
+def test_each_way_of_loading_alone_and_together(check_loading, steps, registered):
+    check_loading(steps, "tensorrt_rtx_bindings", tensorrt_library(), registered)
 
 
 @pytest.mark.parametrize(("name", "opens"), [("tritonserver", True), ("other", False)])
@@ -90,19 +115,8 @@ def deserialise(fixtures, bundle, monkeypatch):
     monkeypatch.setenv("HOTROW_BUNDLES", f"/nowhere:{bundle.parent}")
 
     def create(name="HPS_TRT", **changes):
-        values = {
-            key: np.frombuffer(value.encode() + b"\0", np.int8)
-            if isinstance(value, str)
-            else np.array(value, np.int32, ndmin=1)
-            for key, value in (stored[name] | changes).items()
-            if value is not None
-        }
-        types = {1: tensorrt.PluginFieldType.CHAR, 4: tensorrt.PluginFieldType.INT32}
-        fields = [tensorrt.PluginField(key, a, types[a.itemsize]) for key, a in values.items()]
-        creator = tensorrt.get_plugin_registry().get_creator(*[*name.split(), "1"][:2], "")
-        return creator.create_plugin(
-            "layer", tensorrt.PluginFieldCollection(fields), tensorrt.TensorRTPhase.RUNTIME
-        )
+        phase = tensorrt.TensorRTPhase.RUNTIME
+        return plugin_round_trip.create(tensorrt, name, stored[name] | changes, phase)
 
     assert stored["HPS_TRT"]["bundle_id"] == Bundle.open(bundle).manifest.id
     return create

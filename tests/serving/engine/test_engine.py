@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.plugin import library_path
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.engine.builder import graph_for_engine
-from hotrow.serving.engine.library import link_rtx_library
 from hotrow.serving.engine.profile import Range, parse_axes
 from hotrow.serving.engine.record import read_engine_record
 from support.cli import hotrow, hotrow_error
@@ -135,7 +133,7 @@ HPS_RECIPE = """
 import ctypes, sys
 import tensorrt_rtx_bindings as trt
 library, source, plan = sys.argv[1:]
-ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+LOAD
 logger = trt.Logger(trt.Logger.ERROR)
 builder = trt.Builder(logger)
 network = builder.create_network()
@@ -150,15 +148,20 @@ open(plan, "wb").write(builder.build_serialized_network(network, config))
 """
 
 
-@pytest.mark.parametrize("ending", ["\0", ""])
-def test_hps_own_recipe_with_only_the_library_changed(tmp_path, ending):
+@pytest.mark.parametrize(
+    ("ending", "load"),
+    [
+        ("\0", "ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)"),
+        ("", "trt.get_plugin_registry().load_library(library)"),
+    ],
+)
+def test_hps_own_recipe_with_only_the_library_changed(tmp_path, ending, load):
     config = make_case(tmp_path).config
     shutil.rmtree(tmp_path / "table")  # HPS would load it to build. We must not.
     source = hps_graph(tmp_path, config, ending=ending)
-    link_rtx_library(tmp_path)
+    script = HPS_RECIPE.replace("LOAD", load)
     done = subprocess.run(
-        [sys.executable, "-c", HPS_RECIPE, library_path(), source, tmp_path / "plan"],
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
+        [sys.executable, "-c", script, library_path(), source, tmp_path / "plan"],
         capture_output=True,
         text=True,
     )
