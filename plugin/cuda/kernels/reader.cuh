@@ -146,6 +146,15 @@ class Reader {
   // The same as `start` and `finish`, but each lane has a key of its own.
   __device__ const std::byte* find_for_each_lane(int64_t key, bool wanted, bool recorded) {
     if (view_.holds_every_home() && epoch().depth == 0) return find_at_home(key, wanted, recorded);
+    if (!view_.counts_accesses && !view_.index_is_partial) {
+      // The whole table is probably cached, and then no lane needs its neighbours.
+      const uint32_t location = probe_alone(key);
+      if (__all_sync(kWholeWarp, !wanted || location < view_.first_warm)) {
+        const uint32_t hits = __popc(__ballot_sync(kWholeWarp, wanted && recorded));
+        tally_ += lane_id() == 0 ? hits : 0;
+        return wanted ? view_.slot_at(location) : nullptr;
+      }
+    }
     const uint32_t leader = lane_id() - lane_in_quad();
     const uint32_t wanting = __ballot_sync(kWholeWarp, wanted) >> leader;
     Probe probes[kCellsPerKey];
@@ -198,6 +207,20 @@ class Reader {
     const uint32_t absent = __popc(__ballot_sync(kWholeWarp, wanted && !is_found && recorded));
     tally_ += lane_id() == 0 ? hits : lane_id() == 2 ? absent : 0;
     return is_found ? view_.slot_at(key) : nullptr;
+  }
+
+  // Returns the location in the first of the key's cells that holds it, as a quad's probe does.
+  __device__ uint32_t probe_alone(int64_t key) const {
+    if (view_.keys_are_32_bit) key = signed_key32(key);
+    IndexEntry entries[kCellsPerKey];
+#pragma unroll
+    for (uint32_t i = 0; i < kCellsPerKey; ++i) entries[i] = load_entry(view_.index.cell(key, i));
+    uint32_t location = kNowhere;
+#pragma unroll
+    for (int i = kCellsPerKey - 1; i >= 0; --i) {
+      if (holds(entries[i], key)) location = entries[i].location;
+    }
+    return location;
   }
 
   static __device__ uint32_t share_in_quad(bool matches, uint32_t location) {

@@ -21,6 +21,9 @@ struct Job {
   // For pooling: a group of 2^lane_bits lanes reads a row, and a block takes this many bags.
   uint8_t lane_bits;
   uint16_t bags_per_block;
+  // The bags are short and of one length, and have neither weights nor padding.
+  bool has_plain_bags;
+  int32_t out_chunks;  // The distance between rows of the output, in chunks.
   int64_t keys_per_bag;  // On average, if the bags have offsets.
 
   __device__ Reader enter() const { return Reader(view, ticket, blockIdx.x - first_block); }

@@ -16,7 +16,7 @@ constexpr int kLoadsInFlight = 8;
 constexpr int kFewJobs = 4, kManyJobs = 64;
 // A group of lanes takes several short bags, to have about this many keys, if that still leaves
 // enough groups to fill the GPU.
-constexpr int64_t kKeysPerGroup = 32, kFewestGroups = 2048;
+constexpr int64_t kKeysPerGroup = 64, kFewestGroups = 2048;
 
 template <int MaxJobs>
 struct Jobs {
@@ -115,7 +115,10 @@ Job plan_pooling(const CacheView& view, const LookupRequest& request) {
   const uint32_t width = view.format.width,
                  widest = width % kPooledValues ? width : width / kPooledValues;
   while (1u << job.lane_bits < std::min(widest, kWarpSize)) ++job.lane_bits;
+  job.out_chunks = request.out_stride / (job.vectorised ? kPooledValues : 1);
   job.keys_per_bag = request.count / bags;
+  job.has_plain_bags = !request.pooling.offsets && !request.pooling.weights &&
+                       !request.pooling.has_padding && job.keys_per_bag <= kLongestShortBag;
   const int64_t for_a_group =
       std::min(kKeysPerGroup / std::max<int64_t>(job.keys_per_bag, 1), bags / kFewestGroups);
   const int64_t groups = kBlockThreads >> job.lane_bits;

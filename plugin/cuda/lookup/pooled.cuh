@@ -80,6 +80,7 @@ class Pooler {
     // A row that is wider than a group takes several passes.
     for (uint32_t base = 0; base < job_.chunks; base += lanes()) {
       chunk_ = base + lane_in_group();
+      first_place_ = first_bag() * job_.out_chunks + chunk_;
       for (int32_t bag = 0; bag < bags;) {
         const int32_t next_long = find_long_bag(bag, bags);
         pool(bag, next_long);
@@ -152,9 +153,14 @@ class Pooler {
                   tile = kKeysPerLane * lanes();
     begin_bag(at);
     for (int32_t done = 0; __any_sync(kWholeWarp, done < count); done += tile) {
-      find_rows(at.origin + done, count - done);
+      const bool has_every_row = find_rows(at.origin + done, count - done);
       with_storage(job_.view.format.storage, [&](auto storage) {
-        add_rows<decltype(storage)::value>(at, done, min(count - done, tile));
+        constexpr Storage S = decltype(storage)::value;
+        if (Values > 1 && job_.has_plain_bags && has_every_row) {
+          add_plain_rows<S>(at, done, min(count - done, tile));
+        } else {
+          add_rows<S>(at, done, min(count - done, tile));
+        }
       });
     }
     if (is_long) {
@@ -162,6 +168,38 @@ class Pooler {
       at.last_bag += group() == 0;
     }
     for (; at.bag < at.last_bag; ++at.bag) write(at);
+  }
+
+  // The same as add_rows, to the bit, for the commonest case. It takes half as many instructions.
+  template <Storage S>
+  __device__ void add_plain_rows(Cursor& at, int32_t position, int32_t count) const {
+    constexpr int kRowsInFlight = S == Storage::kFp32 ? 4 : 8;
+    const int32_t length = job_.keys_per_bag;
+    const float factor = pooling_.finish(1, length);
+    const uint32_t chunk = min(chunk_, job_.chunks - 1);
+    const RowFormat format = job_.view.format;
+    const std::byte* const* rows = scratch_.rows + own_tile();
+    for (int32_t next = 0; next < count; next += kRowsInFlight) {
+      RowChunk<S, Values> loaded[kRowsInFlight];
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i) {
+        loaded[i].load(rows[min(next + i, count - 1)], chunk, format);
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i) {
+        // Leaving the loop here would let the compiler delay the loads until they are needed.
+        const bool is_member = next + i < count;
+        if (is_member && position + next + i == at.bag_end) {
+          write(at, factor);
+          ++at.bag;
+          at.bag_end += length;
+        }
+        if (is_member) {
+          at.sum.total += 1;
+          at.sum.add(loaded[i], 1);
+        }
+      }
+    }
   }
 
   // Adds the first `count` rows of the tile, which starts at `position`.
@@ -194,8 +232,9 @@ class Pooler {
     }
   }
 
-  // Fills the group's tile from the `count` keys at `first`, as far as they fit.
-  __device__ void find_rows(int64_t first, int32_t count) {
+  // Fills the group's tile from the `count` keys at `first`, as far as they fit. Returns whether
+  // all of the warp's keys have a row.
+  __device__ bool find_rows(int64_t first, int32_t count) {
     const LookupRequest& request = job_.request;
     PendingKey keys[kKeysPerLane];
     __syncwarp();
@@ -213,6 +252,7 @@ class Pooler {
       const int32_t at = i * lanes() + lane_in_group();
       scratch_.rows[own_tile() + at] = reinterpret_cast<const std::byte*>(key_of(request, keys[i]));
     }
+    bool lacks_row = false;
     // The keys wait in the tile, so that the long code that finds their rows exists only once.
 #pragma unroll 1
     for (int32_t at = lane_in_group(), i = 0; i < kKeysPerLane; ++i, at += lanes()) {
@@ -222,8 +262,10 @@ class Pooler {
       const bool is_member = at < count && pooling_.is_member(key);
       const std::byte* row = reader_.find_for_each_lane(key, is_member, chunk_ < lanes());
       entry = is_member ? row : reinterpret_cast<const std::byte*>(kSkipped);
+      lacks_row |= at < count && !row;
     }
     __syncwarp();
+    return !__any_sync(kWholeWarp, lacks_row);
   }
 
   // The first group gets the sums of all the groups, added in their order.
@@ -241,20 +283,19 @@ class Pooler {
     __syncthreads();
   }
 
-  // Also clears the sum, for the next bag.
   __device__ void write(Cursor& at) const {
+    const bool is_sum = pooling_.combiner == Combiner::kSum;
+    write(at, is_sum ? 1 : pooling_.finish(1, at.sum.total));
+  }
+
+  // Also clears the sum, for the next bag.
+  __device__ void write(Cursor& at, float factor) const {
     BagSum<Values>& sum = at.sum;
     const LookupRequest& request = job_.request;
 #pragma unroll
-    for (int v = 0; v < Values; ++v) sum.sums[v] += sum.common;
-    if (unlikely(pooling_.combiner != Combiner::kSum)) {
-      const float factor = pooling_.finish(1, sum.total);
-#pragma unroll
-      for (int v = 0; v < Values; ++v) sum.sums[v] *= factor;
-    }
+    for (int v = 0; v < Values; ++v) sum.sums[v] = (sum.sums[v] + sum.common) * factor;
     if (chunk_ < job_.chunks) {
-      const int64_t place =
-          (first_bag() + at.bag) * (static_cast<uint64_t>(request.out_stride) / Values) + chunk_;
+      const int64_t place = first_place_ + int64_t{at.bag} * job_.out_chunks;
       store_chunk(request.out, request.out_is_fp16, place, sum.sums);
     }
     sum = {};
@@ -265,6 +306,7 @@ class Pooler {
   PoolingScratch& scratch_;
   Reader reader_;
   uint32_t chunk_;
+  int64_t first_place_;  // Where that chunk of the first bag goes in the output.
 };
 
 }  // namespace hotrow

@@ -32,6 +32,21 @@ def test_a_sum_depends_only_on_its_bag(tmp_path, width, storage):
         assert_same_bits(table.lookup(keys[own], 0, alone)[0], found[0][bag])
 
 
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("combiner", ["sum", "mean"])
+def test_equal_bags_give_the_bits_that_offsets_give(tmp_path, storage, combiner):
+    case = make_case(tmp_path, 500, 128, storage, np.arange(500), gpucacheper=1)
+    table, random = case.open(), np.random.default_rng(0)
+    for bags, length in [(9000, 1), (9000, 3), (77, 100), (5, 256)]:
+        keys = random.integers(500, size=(bags, length))
+        keys.flat[70::1500] = 500  # A few tiles have an absent key, and their neighbours have none.
+        offsets, flat = np.arange(bags + 1) * length, keys.ravel()
+        found = table.lookup(flat, 0, Bags.of(keys, combiner, None, None, None))
+        assert_pooled(found, case.pooled(flat, offsets, combiner, None), 0)
+        with_offsets = Bags.of(flat, combiner, offsets, None, None)
+        assert_same_bits(found, table.lookup(flat, 0, with_offsets))
+
+
 @pytest.mark.parametrize("first_column", [8, 3])
 @pytest.mark.parametrize("rows", [7, 9000])
 def test_lookups_write_their_own_columns_and_no_others(tmp_path, rows, first_column):
