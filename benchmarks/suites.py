@@ -131,9 +131,11 @@ def run_on_inputs(
         elif suite == "text" and bundle:
             yield tuning_gain(Bundle.open(bundle), Path(scratch), data)
         elif suite == "quality" and data and not bundle:
+            from hotrow.benchmarks.models.fp8_accuracy import fp8_accuracy
             from hotrow.benchmarks.training.quality import quality
 
             yield from quality(Path(scratch), data)
+            yield from fp8_accuracy(Path(scratch), data)
         else:
             raise HotrowError(
                 "these options do not fit the suite: serving needs --bundle and --data, text needs "

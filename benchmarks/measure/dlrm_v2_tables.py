@@ -77,6 +77,8 @@ def _write(folder: Path, count: int, storage: Storage) -> None:
 
     chunks = ((np.arange(at.start, at.stop), encoded(rows)) for at, rows in row_chunks(count))
     write_table_chunks(folder, chunks, storage=storage)
+    for file in folder.iterdir():
+        file.chmod(0o444)  # `convert` links to a read-only file, and copies any other.
 
 
 @dataclass(frozen=True)

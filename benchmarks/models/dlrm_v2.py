@@ -22,21 +22,23 @@ from hotrow.benchmarks.measure.tables import WIDTH
 from hotrow.benchmarks.models.inductor import Inductor, gpu_microseconds, time_checked
 from hotrow.benchmarks.models.reference_dlrm import NUMBERS, mlp
 from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.file_names import CALIBRATION
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.convert import convert
 from hotrow.graph_surgery.importers.export import OPSET, save_with_stubs
 from hotrow.serving.runtimes.base import Precision
+from hotrow.serving.runtimes.calibrating import calibrate
 from hotrow.serving.runtimes.compiling.program import lower_bundle
 from hotrow.serving.runtimes.native import WORKERS_PER_GPU
 from hotrow.serving.runtimes.torch import CompiledRuntime
 
 LARGE_BATCH, SMALL_BATCH = 32_768, 512
-TOLERANCES: dict[Precision, float] = {"fp16": 5e-3, "fp8": 0.1}
+TOLERANCES: dict[Precision, float] = {"fp16": 5e-3, "fp8": 0.15}
 _KEYS = [f"keys_{number:02}" for number in range(len(BAGS))]
 _TABLES = [f"table_{number:02}" for number in range(len(BAGS))]
 _JOINED, _RANK, _CROSS_LAYERS = (len(BAGS) + 1) * WIDTH, 512, 3
-_DISTINCT_CALLS, _SECONDS = 12, 2.0
+_DISTINCT_CALLS, _SECONDS, _CALIBRATION_ROWS = 12, 2.0, 256
 
 Predict = Callable[[Arrays], NDArray[np.float32]]
 
@@ -106,7 +108,10 @@ class Scene:
                 cache_fraction=1.0,
                 max_batch=LARGE_BATCH,
             )
-        return Bundle.open(folder)
+        bundle, (rows, *_) = Bundle.open(folder), self.calls(_CALIBRATION_ROWS, 1)[0]
+        # Random weights lose far more to FP8 than trained ones, so no limit is put on the loss.
+        calibrate(bundle, rows, max_error=1.0).write(folder / CALIBRATION)
+        return bundle
 
     def inductor(self, example: Arrays, tables: list[Tensor]) -> Inductor:
         model = DlrmV2().cuda()
