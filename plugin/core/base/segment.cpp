@@ -1,6 +1,7 @@
 #include "core/base/segment.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -122,6 +123,17 @@ uint32_t Segment::id() const {
   struct stat status{};
   fstat(descriptor_, &status);
   return status.st_ino;
+}
+
+// Each Segment has its own open file description, so its flock is independent of all others.
+bool Segment::take_lease() const { return flock(descriptor_, LOCK_SH | LOCK_NB) == 0; }
+
+bool Segment::has_leases() const {
+  return flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
+void Segment::wait_for_leases() const {
+  while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
 }
 
 void Segment::publish() const {

@@ -40,6 +40,12 @@ class HOTROW_API Segment {
   // Declares the contents complete, so that other processes may attach.
   void publish() const;
 
+  // These let a segment's creator keep a resource for as long as others rely on it. A lease lasts
+  // until its Segment is destroyed or its process ends.
+  bool take_lease() const;
+  bool has_leases() const;
+  void wait_for_leases() const;
+
  private:
   Segment(int descriptor, uint64_t bytes);
   void populate() const;

@@ -6,10 +6,12 @@
 #include <filesystem>
 #include <set>
 
+#include "core/base/file.h"
 #include "core/base/json_field.h"
 #include "core/config/narrow_file.h"
 #include "core/config/schema.h"
 #include "core/config/table_location.h"
+#include "core/table/hot_keys.h"
 
 namespace hotrow {
 namespace {
@@ -155,6 +157,12 @@ std::vector<TableConfig> read_config(const std::string& path) {
       table.store = store;
       locate_files(locations[table_id], table);
       table.format.storage = read_storage(model, table);
+      if (table.cache.placement == Placement::kPartitioned) {
+        // While caches save hot keys, that file changes between one GPU's start and the next one's.
+        // A server writes a configuration for each load, which all its GPUs then agree on.
+        table.cache.warm_rows_choice =
+            saves_hot_keys() ? identity_of(path) : hot_keys_identity(table.folder);
+      }
       store->description += concat(' ', table.model, '.', table.name, ' ', table.format.width, ' ',
                                    table.keys_are_32_bit, table.is_tiered());
       store->folders.push_back(table.folder);

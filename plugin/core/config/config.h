@@ -32,6 +32,8 @@ struct CacheSettings {
   Placement placement;
   double replicated_share;   // The share of a partitioned cache that every GPU holds.
   std::vector<int> devices;  // The GPU of each partition. A GPU may appear repeatedly.
+  // Loads of a partitioned table that differ in this each choose their own warm rows.
+  std::string warm_rows_choice;
 };
 
 // Reading cached rows again from the store. It is off if the interval or the share is zero.

@@ -1,5 +1,10 @@
 #include "core/table/hot_keys.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
 #include "core/base/file.h"
 #include "core/base/log.h"
 
@@ -40,6 +45,26 @@ void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>&
   // A new list holds the table's keys, so it must be no more public than they are.
   const std::string path = table_folder + kFileName;
   replace_file(path, contents, identity_of(path).empty() ? table_folder + "/key" : path);
+}
+
+std::string hot_keys_identity(const std::string& table_folder) {
+  return identity_of(table_folder + kFileName);
+}
+
+bool saves_hot_keys() {
+  const char* variable = std::getenv("HOTROW_SAVE_HOT_KEYS");
+  return variable && variable == std::string("1");
+}
+
+HotKeysSaver::HotKeysSaver(std::string table_folder)
+    : folder_(std::move(table_folder)), descriptor_(open(folder_.c_str(), O_PATH | O_CLOEXEC)) {}
+
+HotKeysSaver::~HotKeysSaver() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void HotKeysSaver::save(const std::vector<int64_t>& keys) const {
+  if (is_open_at_path(descriptor_, folder_)) write_hot_keys(folder_, keys);
 }
 
 }  // namespace hotrow

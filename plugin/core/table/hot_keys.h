@@ -16,5 +16,25 @@ HOTROW_API std::optional<std::vector<int64_t>> read_hot_keys(const std::string& 
 // Logs a warning for a damaged file, because a hint must not keep a server from starting.
 std::vector<int64_t> hot_keys_or_none(const std::string& table_folder);
 HOTROW_API void write_hot_keys(const std::string& table_folder, const std::vector<int64_t>& keys);
+// Returns a text that changes when the file does.
+std::string hot_keys_identity(const std::string& table_folder);
+// Whether HOTROW_SAVE_HOT_KEYS tells caches to keep the file up to date.
+bool saves_hot_keys();
+
+// Saves a running cache's lists. Once another folder has taken its folder's path, as when a bundle
+// is replaced, it saves nothing: the keys describe the old table.
+class HOTROW_API HotKeysSaver {
+ public:
+  explicit HotKeysSaver(std::string table_folder);
+  ~HotKeysSaver();
+  HotKeysSaver(const HotKeysSaver&) = delete;
+  HotKeysSaver& operator=(const HotKeysSaver&) = delete;
+
+  void save(const std::vector<int64_t>& keys) const;
+
+ private:
+  const std::string folder_;
+  const int descriptor_;
+};
 
 }  // namespace hotrow

@@ -1,6 +1,9 @@
 #include "cuda/base/device.h"
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
+#include <numeric>
 
 #include "cuda/base/runtime.h"
 
@@ -8,6 +11,15 @@ namespace hotrow {
 namespace {
 
 std::atomic<const char*> first_fault{nullptr};
+
+int devices_per_gpu() {
+  constexpr int kMost = 32;
+  static const int count = [&] {
+    const char* variable = std::getenv("HOTROW_LOGICAL_GPUS");
+    return std::clamp(variable ? std::atoi(variable) : 1, 1, int{kMost});
+  }();
+  return count;
+}
 
 }  // namespace
 
@@ -43,16 +55,32 @@ std::string why_no_gpu() {
                 ", hotrow was built with CUDA ", CUDART_VERSION / 1000, ")");
 }
 
+int cuda_ordinal(int device) noexcept { return device < 0 ? device : device / devices_per_gpu(); }
+
+std::vector<int> devices_on(int ordinal) {
+  std::vector<int> devices(devices_per_gpu());
+  std::iota(devices.begin(), devices.end(), ordinal * devices_per_gpu());
+  return devices;
+}
+
 int current_device() {
   if (const std::string why = why_no_gpu(); !why.empty()) fail("no usable GPU: ", why);
-  int device;
-  check(cudaGetDevice(&device), "finding the current GPU");
-  return device;
+  int ordinal;
+  check(cudaGetDevice(&ordinal), "finding the current GPU");
+  return ordinal * devices_per_gpu();
+}
+
+uint64_t free_gpu_bytes(int device) {
+  const BackgroundScope scope(device);
+  if (!scope.ok()) check(cudaErrorInvalidDevice, "selecting a GPU");
+  size_t free_bytes, total_bytes;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring free GPU memory");
+  return free_bytes;
 }
 
 int exchange_device(int device) {
   const int previous = current_device();
-  check(cudaSetDevice(device), "selecting a GPU");
+  check(cudaSetDevice(cuda_ordinal(device)), "selecting a GPU");
   return previous;
 }
 

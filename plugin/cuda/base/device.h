@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "core/base/error.h"
 
@@ -26,7 +27,14 @@ HOTROW_API void record_gpu_fault(const std::string& reason);
 // Throws a DeviceError if there has been a fault.
 HOTROW_API void check_no_gpu_fault();
 
+// A `device` anywhere in hotrow is a logical GPU. These two functions translate between those and
+// CUDA's ordinals. The numbers are the same unless HOTROW_LOGICAL_GPUS divides each real GPU into
+// several, which lets tests run the code for several GPUs on one.
+HOTROW_API int cuda_ordinal(int device) noexcept;
+HOTROW_API std::vector<int> devices_on(int ordinal);
+
 HOTROW_API int current_device();
+HOTROW_API uint64_t free_gpu_bytes(int device);
 // Makes `device` current on this thread, and returns the previously current one.
 HOTROW_API int exchange_device(int device);
 HOTROW_API void synchronize(Stream stream);

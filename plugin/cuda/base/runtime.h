@@ -31,10 +31,11 @@ void load_kernels(Kernels*... kernels) {
 class DeviceScope {
  public:
   explicit DeviceScope(int device) noexcept {
+    const int ordinal = cuda_ordinal(device);
     ok_ = cudaGetDevice(&previous_) == cudaSuccess;
-    switched_ = ok_ && previous_ != device;
+    switched_ = ok_ && previous_ != ordinal;
     if (switched_) {
-      ok_ = cudaSetDevice(device) == cudaSuccess;
+      ok_ = cudaSetDevice(ordinal) == cudaSuccess;
       switched_ = ok_;
     }
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include "core/base/checksum.h"
 #include "core/base/parallel.h"
@@ -35,6 +36,24 @@ uint64_t* entries_in(const Segment& segment) {
   return reinterpret_cast<uint64_t*>(segment.data() + sizeof(Directory));
 }
 
+// Returns zero if the process that filled the segment has ended, or has let go of it.
+pid_t holder_of(const Segment& segment) {
+  const uint64_t holder = directory_in(segment).holder;
+  return holder != 0 && process_stamp(process_of(holder)) == holder ? process_of(holder) : 0;
+}
+
+std::string segment_name(const TableConfig& config, const HostTable& table, const CachePlan& plan) {
+  std::string identity = concat(table.memory().header().id, ' ', plan.capacity, ' ', plan.warm_rows,
+                                ' ', config.cache.warm_rows_choice);
+  // Use bus ids, because a device number may mean another GPU in another process.
+  for (const int peer : config.cache.devices) {
+    char bus_id[32];
+    check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, cuda_ordinal(peer)), "identifying a GPU");
+    identity += bus_id;
+  }
+  return concat("warm-rows1-", std::hex, hash_text(identity));
+}
+
 }  // namespace
 
 std::string why_no_peers(const std::vector<int>& devices, int device) {
@@ -45,8 +64,9 @@ std::string why_no_peers(const std::vector<int>& devices, int device) {
   }
   for (const int reader : devices) {
     for (const int holder : devices) {
-      int can = reader == holder;
-      if (!can && cudaDeviceCanAccessPeer(&can, reader, holder) != cudaSuccess) cudaGetLastError();
+      const int from = cuda_ordinal(reader), to = cuda_ordinal(holder);
+      int can = from == to;
+      if (!can && cudaDeviceCanAccessPeer(&can, from, to) != cudaSuccess) cudaGetLastError();
       if (!can) return concat("GPU ", reader, " has no peer access to GPU ", holder);
     }
   }
@@ -60,15 +80,22 @@ class WarmRows::Shared {
     const PathLock creating(config.folder + "/key");
     segment = Segment::attach([&](const std::string& found) { return found == name; },
                               [](const Segment& found) {
-                                const uint64_t holder = directory_in(found).holder;
-                                return holder != 0 && process_of(holder) != getpid() &&
-                                       process_stamp(process_of(holder)) == holder;
+                                // Only once we have a lease can the holder not free the rows.
+                                const pid_t holder = found.take_lease() ? holder_of(found) : 0;
+                                return holder != 0 && holder != getpid();
                               });
     if (!segment) fill(name, config, table, plan);
   }
 
+  // CUDA forbids freeing memory that another process has opened. Each such process has a lease on
+  // the segment, and the memory is freed once the last of those has ended.
   ~Shared() {
-    if (!buffers.empty()) directory_in(*segment).holder = 0;
+    if (buffers.empty()) return;
+    directory_in(*segment).holder = 0;
+    if (!segment->has_leases()) return;
+    std::thread([leased = std::move(segment), kept = std::move(buffers)] {
+      leased->wait_for_leases();
+    }).detach();
   }
 
   std::unique_ptr<Segment> segment;
@@ -121,15 +148,7 @@ WarmRows::WarmRows(const TableConfig& config, const HostTable& table, const Cach
                    int device) {
   static auto& pool = *new SharedPool<Shared>;
   const std::vector<int>& devices = config.cache.devices;
-  // Use bus ids, because a device number may mean another GPU in another process.
-  std::string identity =
-      concat(table.memory().header().id, ' ', plan.capacity, ' ', plan.warm_rows);
-  for (const int peer : devices) {
-    char bus_id[32];
-    check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, peer), "identifying a GPU");
-    identity += bus_id;
-  }
-  const std::string name = concat("warm-rows1-", std::hex, hash_text(identity));
+  const std::string name = segment_name(config, table, plan);
   shared_ = pool.get(name, [&] { return std::make_shared<Shared>(name, config, table, plan); });
 
   for (size_t partition = 0; partition < devices.size(); ++partition) {
@@ -141,14 +160,20 @@ WarmRows::WarmRows(const TableConfig& config, const HostTable& table, const Cach
       imports_.emplace_back(part, cudaIpcCloseMemHandle);
     } else {
       part = shared_->buffers[partition]->data();
-      const cudaError_t status = devices[partition] == device
-                                     ? cudaSuccess
-                                     : cudaDeviceEnablePeerAccess(devices[partition], 0);
+      const int peer = cuda_ordinal(devices[partition]);
+      const cudaError_t status =
+          peer == cuda_ordinal(device) ? cudaSuccess : cudaDeviceEnablePeerAccess(peer, 0);
       if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
       cudaGetLastError();
     }
     parts_.push_back(static_cast<const std::byte*>(part));
   }
+}
+
+bool WarmRows::exist(const TableConfig& config, const HostTable& table, const CachePlan& plan) {
+  const std::string name = segment_name(config, table, plan);
+  return Segment::attach([&](const std::string& found) { return found == name; },
+                         [](const Segment& found) { return holder_of(found) != 0; }) != nullptr;
 }
 
 uint64_t WarmRows::count() const { return directory_in(*shared_->segment).count; }

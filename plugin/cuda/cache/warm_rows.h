@@ -24,6 +24,9 @@ class WarmRows {
   // Attaches to the rows if they exist, and otherwise creates them. `device` must be current.
   WarmRows(const TableConfig& config, const HostTable& table, const CachePlan& plan, int device);
 
+  // Whether this or a related process has already put these rows on the GPUs.
+  static bool exist(const TableConfig& config, const HostTable& table, const CachePlan& plan);
+
   const std::vector<const std::byte*>& parts() const { return parts_; }
   uint64_t count() const;
   // The index entry of each row, and the table's generation at the time that they were copied.

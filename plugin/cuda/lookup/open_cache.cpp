@@ -1,6 +1,8 @@
 // The parts of Cache that depend on the lookup kernels: opening one, and reading its counters.
-#include <cstdlib>
+#include <algorithm>
+#include <limits>
 
+#include "core/base/file.h"
 #include "core/base/log.h"
 #include "core/base/shared_pool.h"
 #include "core/table/cache_budget.h"
@@ -13,29 +15,37 @@
 namespace hotrow {
 namespace {
 
-uint64_t free_gpu_bytes() {
-  size_t free_bytes, total_bytes;
-  check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring free GPU memory");
-  return free_bytes;
+// All the GPUs must follow one plan. The first to open the table allocates every GPU's partition,
+// so it decides for all of them, from the fullest one's free memory. The others must not measure
+// again, since their share has already been taken.
+CachePlan plan_partitions(const TableConfig& config, const HostTable& table) {
+  uint64_t room = std::numeric_limits<uint64_t>::max();
+  const CachePlan ample = plan_cache(config, table.shape(), room);
+  if (ample.warm_rows == 0) return ample;
+  const PathLock not_being_created(config.folder + "/key");
+  if (WarmRows::exist(config, table, ample)) return ample;
+  for (const int peer : config.cache.devices) room = std::min(room, free_gpu_bytes(peer));
+  return plan_cache(config, table.shape(), room);
 }
 
-CachePlan plan_for_device(TableConfig config, const TableShape& shape, int device) {
+CachePlan plan_for_device(TableConfig config, const HostTable& table, int device) {
+  const TableShape& shape = table.shape();
   config.cache.fraction = cached_share(config);
-  const auto fall_back = [&](const std::string& why) {
-    log_warning(concat("table '", config.name, "' is replicated rather than partitioned: ", why));
-    config.cache.placement = Placement::kReplicated;
-  };
   if (config.cache.placement == Placement::kPartitioned) {
-    if (const std::string why = why_no_peers(config.cache.devices, device); !why.empty()) {
-      fall_back(why);
+    std::string why = why_no_peers(config.cache.devices, device);
+    if (why.empty()) {
+      const CachePlan plan = plan_partitions(config, table);
+      if (plan.warm_rows > 0) return plan;
+      if (plan.capacity < shape.table_rows && config.cache.devices.size() > 1) {
+        why = shape.is_tiered ? "it is tiered" : "warm rows and a whole index do not both fit";
+      }
     }
+    if (!why.empty()) {
+      log_warning(concat("table '", config.name, "' is replicated rather than partitioned: ", why));
+    }
+    config.cache.placement = Placement::kReplicated;
   }
-  const CachePlan plan = plan_cache(config, shape, free_gpu_bytes());
-  if (config.cache.placement == Placement::kPartitioned && plan.warm_rows == 0 &&
-      plan.capacity < shape.table_rows && config.cache.devices.size() > 1) {
-    fall_back(shape.is_tiered ? "it is tiered" : "warm rows and a whole index do not both fit");
-  }
-  return plan;
+  return plan_cache(config, shape, free_gpu_bytes(device));
 }
 
 }  // namespace
@@ -60,6 +70,7 @@ std::shared_ptr<Cache> Cache::open(const TableConfig& config, std::shared_ptr<Ho
     for (const int peer : settings.devices) {
       key += concat(' ', peer, ' ', settings.replicated_share);
     }
+    key += concat(' ', settings.warm_rows_choice);
   }
   return pool.get(key, [&] {
     return std::shared_ptr<Cache>(new Cache(config, std::move(table), device),
@@ -74,7 +85,7 @@ Cache::Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int de
     : config_(config),
       device_(device),
       table_(std::move(table)),
-      plan_(plan_for_device(config, table_->shape(), device)),
+      plan_(plan_for_device(config, *table_, device)),
       memory_(
           device, plan_.total_bytes(),
           concat("Lower gpucacheper or gpucache_bytes_per_table for table '", config.name, "'")) {
@@ -88,9 +99,9 @@ Cache::Cache(const TableConfig& config, std::shared_ptr<HostTable> table, int de
     const std::vector<int64_t> hot = hot_keys_or_none(config_.folder);
     fill(rank_rows(*table_, table_->epochs().snapshot(), hot, plan_.managed_slots(), true));
   }
-  const char* variable = std::getenv("HOTROW_SAVE_HOT_KEYS");
-  const bool saves_hot_keys = view_.counts_accesses && variable && variable == std::string("1");
-  admission_->start(saves_hot_keys ? config_.folder : "");
+  // A frozen table's rows come from an earlier version, and not from this folder.
+  const bool saves = view_.counts_accesses && saves_hot_keys() && !config_.frozen;
+  admission_->start(saves ? config_.folder : "");
 }
 
 Cache::~Cache() = default;

@@ -43,6 +43,7 @@ class Settings {
   executor::Tables tables() const {
     executor::Tables tables;
     for (TableConfig& config : read_config(concat(folder_, '/', text("view"), "/hps.json"))) {
+      if (devices().front() != executor::kCpu) config.cache.devices = devices();
       auto host = HostTable::open(config);
       tables.push_back({std::move(config), std::move(host)});
     }
@@ -52,7 +53,15 @@ class Settings {
   std::vector<int> devices() const {
     const nlohmann::json& group = config_.at("instance_group").at(0);
     if (group.at("kind") == "KIND_CPU") return {executor::kCpu};
+#ifdef HOTROW_WITH_CUDA
+    std::vector<int> devices;
+    for (const int ordinal : group.at("gpus").get<std::vector<int>>()) {
+      for (const int device : devices_on(ordinal)) devices.push_back(device);
+    }
+    return devices;
+#else
     return group.at("gpus");
+#endif
   }
 
   int64_t workers_per_device() const { return number("workers"); }

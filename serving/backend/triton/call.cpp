@@ -47,9 +47,9 @@ void log_failure(Failure* failure) noexcept {
 
 // A caller's tensors are in GPU memory if it uses CUDA shared memory.
 void copy_with_gpu([[maybe_unused]] void* to, [[maybe_unused]] const void* from,
-                   [[maybe_unused]] uint64_t bytes, [[maybe_unused]] int device) {
+                   [[maybe_unused]] uint64_t bytes, [[maybe_unused]] int ordinal) {
 #ifdef HOTROW_WITH_CUDA
-  const BackgroundScope scope(device);
+  const BackgroundScope scope(devices_on(ordinal).front());
   copy_and_wait(to, from, bytes, cudaStreamPerThread);
 #else
   fail("this hotrow was built without CUDA, so it cannot use CUDA shared memory");

@@ -136,8 +136,13 @@ void Scheduler::run_next_batch(std::unique_lock<std::mutex>& lock) {
 
   lock.lock();
   held_ -= count;
-  // The worker that ran last runs next, since its memory is still in the caches.
-  idle_.push_front(placed);
+  // On one device, the worker that ran last runs next, since its memory is still in the caches.
+  // Several GPUs take turns, because each one's cache learns only from the requests that it gets.
+  if (workers_.front().device == workers_.back().device) {
+    idle_.push_front(placed);
+  } else {
+    idle_.push_back(placed);
+  }
   if (live.size() == count) record_pace(size, elapsed);
 }
 

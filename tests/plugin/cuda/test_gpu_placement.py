@@ -1,5 +1,7 @@
 """Partitioned tables, with four partitions on one GPU."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -76,6 +78,65 @@ def test_processes_share_the_warm_rows_and_outlive_their_holder(tmp_path):
         holder.wait()
         assert other.ask(question) == case.expected(keys).tolist()
         assert other.ask("table.cache(0).counters().misses") == 0
+
+
+def test_warm_rows_are_freed_only_after_other_processes_have_closed_them(tmp_path):
+    case = make_case(tmp_path, 20_000, 1024, processes_per_gpu=2, **FOUR_PLACES, **FIXED)
+    keys = case.keys[2000:6000:1000]
+    question = f"table.lookup(np.array({keys.tolist()}), 0).tolist()"
+    has_warm_rows = "'warm-rows' in open('/proc/self/maps').read()"
+    with other_processes(case.config, 2) as (holder, other):
+        assert holder.ask(question) == other.ask(question)
+        holder.ask("table._caches.clear()")
+        assert holder.ask(has_warm_rows)
+        assert other.ask(question) == case.expected(keys).tolist()
+        other.ask("table._caches.clear()")
+        eventually(lambda: not holder.ask(has_warm_rows), 10)
+
+
+def test_a_later_load_chooses_its_warm_rows_from_new_hot_keys(tmp_path):
+    case = make_case(tmp_path, 20_000, **FOUR_PLACES, **FIXED)
+    first, last_keys = case.open().cache(0), case.keys[-9000:]
+    _native.write_hot_keys(str(tmp_path / "table"), last_keys)
+    second = case.open().cache(0)
+    for cache in (first, second):
+        assert_same_bits(through(cache, last_keys), case.rows[-9000:])
+    assert first.counters().misses > 8000
+    assert second.counters().misses == 0
+
+
+def test_a_gpu_that_has_its_partition_does_not_plan_from_what_is_left(tmp_path):
+    settings = FOUR_PLACES | {"gpucacheper": 0.1, "replicated_share": 0.02}
+    case = make_case(tmp_path, 200_000, 1024, **settings | {"spare_rows_per_table": [16]}, **FIXED)
+    table = case.open()
+    first = table.cache(0)
+    # This leaves room for a second cache, but not for its partition once more.
+    room = first.plan.total_bytes + first.plan.warm_rows * 4096 // 2
+    torch.cuda.empty_cache()
+    filler = torch.empty(torch.cuda.mem_get_info()[0] - room, dtype=torch.uint8, device="cuda")
+    try:
+        second = _native.Cache.open(table.config, table.host, 0, 1)
+    finally:
+        del filler
+        torch.cuda.empty_cache()
+    assert second.plan.warm_rows == first.plan.warm_rows > 19_000
+    assert_same_bits(through(second, case.keys[::100], 1024), case.rows[::100])
+
+
+def test_saved_hot_keys_do_not_go_into_a_folder_that_replaced_the_tables(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTROW_SAVE_HOT_KEYS", "1")
+    folders = {}
+    for name in ("kept", "replaced"):
+        (tmp_path / name).mkdir()
+        case, folders[name] = make_case(tmp_path / name, 5000), tmp_path / name / "table"
+        table = case.open()
+        cache = _native.Cache.open(table.config, table.host, 0)
+        through(cache, case.keys)
+        if name == "replaced":
+            shutil.copytree(folders[name].rename(tmp_path / "old"), folders[name])
+        del cache
+    assert len(_native.read_hot_keys(str(folders["kept"]))) > 500
+    assert _native.read_hot_keys(str(folders["replaced"])) is None
 
 
 def test_without_peer_access_every_gpu_has_a_replica(tmp_path, caplog):
