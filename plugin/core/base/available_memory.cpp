@@ -70,7 +70,7 @@ std::optional<uint64_t> available_memory(const std::string& root) {
       room = std::min(room, room_in(folder, hierarchy));
     }
   }
-  return room + kibibytes["SwapFree:"] * 1024;
+  return room;
 }
 
 }  // namespace hotrow

@@ -64,8 +64,13 @@ def test_a_limit_past_the_machine_changes_nothing(machine, limit):
 def test_loaded_tables_use_up_a_limit_and_cached_files_do_not(machine):
     machine.limit(CONTAINER, 16, anonymous=1, shared=10, files=5)
     assert machine.available() == 5
-    machine.set_swap(2)
-    assert machine.available() == 7
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(None, 64), (16, 16)])
+def test_swap_is_no_room_for_a_table_that_must_be_pinned(machine, limit, expected):
+    machine.limit(CONTAINER, limit)
+    machine.set_swap(100)
+    assert machine.available() == expected
 
 
 def test_the_tightest_ancestor_decides(machine):
@@ -98,5 +103,5 @@ def test_without_proc_nothing_is_known(tmp_path):
 
 
 def test_this_machine_has_some_room_and_no_more_than_it_holds():
-    totals = re.findall(r"(?:Mem|Swap)Total: +(\d+) kB", Path("/proc/meminfo").read_text())
+    totals = re.findall(r"MemTotal: +(\d+) kB", Path("/proc/meminfo").read_text())
     assert 0 < _native.available_memory("/") <= sum(map(int, totals)) * 1024
