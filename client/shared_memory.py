@@ -18,6 +18,7 @@ from hotrow.client.transports.base import (
 )
 
 _FOLDER = Path("/dev/shm")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ALIGNMENT = 64
 _in_use: "weakref.WeakValueDictionary[str, Region]" = weakref.WeakValueDictionary()
 
@@ -31,8 +32,11 @@ def region_size_for(inputs: Arrays) -> int:
 
 
 def _prefix() -> str:
-    """Region names include the PID namespace, because a process id is unique only within one."""
-    return f"hotrow_{Path('/proc/self/ns/pid').stat().st_ino}_"
+    """A process id is unique only within one PID namespace of one running kernel.
+
+    The namespace's number is not enough, since the first one has the same number on every machine.
+    """
+    return f"hotrow_{_BOOT_ID.read_text().strip()}_{Path('/proc/self/ns/pid').stat().st_ino}_"
 
 
 def _release_abandoned(connection: Connection) -> None:

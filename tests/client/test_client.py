@@ -135,7 +135,7 @@ def test_the_socket_takes_over_when_a_region_is_lost(server, scored):
         assert_close(client.predict(scored[0]), scored[1])
 
 
-def test_the_next_client_frees_the_memory_of_one_that_was_killed(server, scored):
+def test_the_next_client_frees_the_memory_of_one_that_was_killed(server, scored, tmp_path):
     program = f"""
 import os, sys, hotrow, numpy as np
 client = hotrow.Client({server.address.url!r}, "fixture")
@@ -146,6 +146,13 @@ os.kill(os.getpid(), 9)"""
     before = regions(server)
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     (abandoned,) = regions(server) - before
+    # To a client on another machine, every process of this one looks as if it had ended.
+    (tmp_path / "boot_id").write_text("another-machine\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hotrow.client.shared_memory._BOOT_ID", tmp_path / "boot_id")
+        with hotrow.Client(server.address.url, "fixture") as client:
+            client.predict(scored[0])
+    assert abandoned in regions(server)
     with hotrow.Client(server.address.url, "fixture") as client:
         client.predict(scored[0])
         assert abandoned not in regions(server)
