@@ -19,6 +19,9 @@ inline Failure* unavailable(const std::string& reason) {
   return call<Failure*>("TRITONSERVER_ErrorNew", kUnavailableCode, reason.c_str());
 }
 
+// The code that an error of Triton's own should have.
+int code_for_caller(int code, const char* message);
+
 // The descriptor of the socket to `hotrow serve`, as text. It is null in a plain Triton.
 inline const char* control_socket() { return std::getenv("HOTROW_CONTROL_SOCKET"); }
 

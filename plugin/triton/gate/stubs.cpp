@@ -142,7 +142,8 @@ HOTROW_API Failure* TRITONBACKEND_ResponseFactoryNew(ResponseFactory** factory, 
 
 HOTROW_API Failure* TRITONSERVER_ErrorNew(int code, const char* message) {
   static const auto original = ORIGINAL(TRITONSERVER_ErrorNew);
-  if (!executing || !means_giving_up(message)) return original(code, message);
+  if (!executing) return original(code_for_caller(code, message), message);
+  if (!means_giving_up(message)) return original(code, message);
   kill_stub_of(executing);
   is_fenced = true;
   // The backend frees them only after a reply, so the old version would never finish unloading.
