@@ -3,7 +3,9 @@
 `python -m hotrow.serving.triton.installation` unpacks that wheel if there is neither.
 """
 
+import functools
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -39,10 +41,18 @@ def link_backends(folder: Path, others: list[Path]) -> None:
 class Installation:
     program: Path
     wheel_site: Path | None = None
+    given_backends: Path | None = None
+    """The user's --backend-directory, which takes the place of this Triton's own."""
 
     @property
     def backends(self) -> Path:
-        return self.program.resolve().parent.parent / "backends"
+        return self.given_backends or self.program.resolve().parent.parent / "backends"
+
+    @functools.cached_property
+    def known_flags(self) -> frozenset[str]:
+        """Triton refuses to start with any other flag, and releases differ in theirs."""
+        usage = subprocess.run([self.program, "--help"], capture_output=True, errors="replace")
+        return frozenset(re.findall(r"^ +(--[\w-]+)", usage.stdout + usage.stderr, re.MULTILINE))
 
     @property
     def has_tensorrt_backend(self) -> bool:
@@ -57,9 +67,10 @@ class Installation:
 
     def prepare_backends(self, folder: Path) -> None:
         """Write a folder of this Triton's backends and ours."""
-        link_backends(folder, [] if self.wheel_site else list(self.backends.glob("*")))
-        if self.wheel_site is None:
+        if self.given_backends or self.wheel_site is None:
+            link_backends(folder, list(self.backends.glob("*")))
             return
+        link_backends(folder, [])
         # The wheel's Python backend lacks the stub for this Python.
         stubs = self.wheel_site / _IN_WHEEL / "python_backend_stubs"
         stub = stubs / sysconfig.get_python_version() / _STUB

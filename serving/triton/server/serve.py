@@ -20,6 +20,7 @@ from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.system.environment import SAVE_HOT_KEYS_VARIABLE, TABLE_OWNER_VARIABLE
 from hotrow.serving.triton.installation import (
     IMAGE_BACKENDS,
+    Installation,
     find_triton,
     link_backends,
     search_triton,
@@ -33,6 +34,7 @@ from hotrow.serving.triton.repository.planning import (
     deploy_tables,
 )
 from hotrow.serving.triton.server import with_tables
+from hotrow.serving.triton.server.flags import flags_for_release, split_backend_directory
 from hotrow.serving.triton.server.launch import launch_for
 from hotrow.serving.triton.server.lifecycle import Models
 from hotrow.serving.triton.server.process import Address, Triton
@@ -60,9 +62,15 @@ class ServeOptions:
     drain_seconds: int = 10
     triton_flags: Sequence[str] = ()
 
-    def flags(self) -> list[str]:
+    def flags(self, triton: Installation | None) -> list[str]:
+        """The user's flags come last, because Triton takes the last value of each."""
         drain = f"--exit-timeout-secs={self.drain_seconds}"
-        return [*self.address.flags(), drain, *self.triton_flags]
+        _, given = split_backend_directory(self.triton_flags)
+        return [*self.address.flags(), drain, *flags_for_release(triton, self.address), *given]
+
+    def with_backends(self, triton: Installation) -> Installation:
+        folder, _ = split_backend_directory(self.triton_flags)
+        return dataclasses.replace(triton, given_backends=folder)
 
     def variables(self) -> dict[str, str]:
         return {SAVE_HOT_KEYS_VARIABLE: "1"} if self.save_hot_keys else {}
@@ -110,7 +118,7 @@ def _deploy(
 def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server]:
     """Run Triton for the length of the block, which starts once /v2/health/ready says so."""
     _check_needs_no_quotes(Path(tempfile.gettempdir()), "TMPDIR")
-    installation = find_triton()
+    installation = options.with_backends(find_triton())
     options.address.check_free()
     capabilities = Capabilities.of_this_machine(installation)
     deployments = _deploy(sources, options.overrides, capabilities)
@@ -123,7 +131,8 @@ def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server
             models.place(deployment)
         installation.prepare_backends(scratch / "backends")
         variables = options.variables() | {TABLE_OWNER_VARIABLE: str(os.getpid())}
-        launch = launch_for(repository, installation, [*_CONTROLLED, *options.flags()], variables)
+        flags = [*_CONTROLLED, *options.flags(installation)]
+        launch = launch_for(repository, installation, flags, variables)
         stack.enter_context(triton.running(launch, options.drain_seconds))
         with progress("start Triton"):
             triton.wait_until_ready()
@@ -133,7 +142,7 @@ def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server
 def write_repository(sources: Sequence[Source], options: ServeOptions, folder: Path) -> str:
     """Returns the shell line that serves it. GPUs that are asked for need not be here."""
     _check_needs_no_quotes(folder.resolve(), "--repository")
-    installation = search_triton()
+    installation = options.with_backends(found) if (found := search_triton()) else None
     is_for_elsewhere = options.overrides.gpus and why_no_gpu()
     capabilities = (
         Capabilities() if is_for_elsewhere else Capabilities.of_this_machine(installation)
@@ -147,9 +156,10 @@ def write_repository(sources: Sequence[Source], options: ServeOptions, folder: P
         if installation:
             installation.prepare_backends(draft / "backends")
         else:
-            link_backends(draft / "backends", IMAGE_BACKENDS)
+            given, _ = split_backend_directory(options.triton_flags)
+            link_backends(draft / "backends", list(given.iterdir()) if given else IMAGE_BACKENDS)
     written = Repository(folder.resolve())
-    launch = launch_for(written, installation, options.flags(), options.variables())
+    launch = launch_for(written, installation, options.flags(installation), options.variables())
     configs = [written.view(each.name, each.settings.version) / CONFIG for each in deployments]
     if needy := [str(config) for config in configs if with_tables.needs_python(config)]:
         wrapper = [sys.executable, "-m", with_tables.__name__, *needy, "--"]
