@@ -20,6 +20,7 @@ from hotrow.common.triton_protocol import TRITON_TYPES
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
 from hotrow.serving.deploy.files import fill, writing_deployment
+from hotrow.serving.deploy.instance_types import instance_type_for
 from hotrow.serving.deploy.packing import BACKEND_NEEDS, package_files
 from hotrow.serving.system.environment import BUNDLES_VARIABLE
 from hotrow.serving.triton.activation import SITE_PACKAGES, write_activation
@@ -161,9 +162,11 @@ def write_sagemaker(bundle: Bundle, overrides: ServeOverrides, out: Path) -> Non
             f"the packed environment needs an image with Python {python}, and Triton's have had "
             f"{_IMAGES_PYTHON} since 24.11; for those, run this under Python {_IMAGES_PYTHON}"
         )
+    if (instance_type := instance_type_for(deployment)) is None:
+        warn(f"no known instance type has the GPUs that it needs; give {SCRIPT} --instance-type")
     values = {
         "name": "-".join(["hotrow", *re.findall("[a-zA-Z0-9]+", deployment.name[:50])]),
-        "instance_type": "ml.g5.xlarge" if deployment.gpus else "ml.c6i.xlarge",
+        "instance_type": repr(instance_type),
         "variables": json.dumps(_variables(deployment), indent=4),
         "python": python,
     }

@@ -11,11 +11,11 @@ from hotrow.commands.serve_options import Gpus, parse_gpus
 app = typer.Typer(help="Write what a platform needs to serve a bundle.", no_args_is_help=True)
 
 Out = Annotated[Path, typer.Option(help="The folder to write.")]
-TritonImage = Annotated[str, typer.Option(help="NVIDIA's image to build on; 24.11 or later.")]
+TritonImage = Annotated[str, typer.Option(help="NVIDIA's image to build on; 26.06 or later.")]
 Source = Annotated[
     Path | None, typer.Option(help="hotrow's source; by default, where it was installed from.")
 ]
-_TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:25.09-py3"
+_TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:26.12-py3"
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """What `hotrow deploy` writes for containers, checked by each format's own schema or tool."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,18 +11,22 @@ from pathlib import Path
 
 import dockerfile
 import kubernetes_validate
+import numpy as np
 import promql_parser
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 import hotrow
 from hotrow.bundle.bundle import Bundle
+from hotrow.common.errors import HotrowWarning
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
+from hotrow.pipelines.deploy import plan_container
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
-from support.graphs import assert_close
+from support.graphs import assert_close, save_model, to_bundle, weights
 from support.serving import answers, port_flags, scrape
 from support.tables import merge_json
 
@@ -51,10 +56,6 @@ def test_the_dockerfile_parses_and_its_context_holds_the_whole_source(docker):
         "nvcr.io/nvidia/tritonserver",
     )
     assert all((docker / step.value[0]).exists() for step in steps if step.cmd == "COPY")
-    (pinned,) = (step.value[0] for step in steps if "TRT_VERSION" in step.original)
-    image = {"CUDA_VERSION": "13.0.1.012", "TRT_VERSION": "10.13.3.9-1+cuda13.0"}
-    expanded = subprocess.check_output(["sh", "-c", f"echo {pinned}"], env=image, text=True)
-    assert expanded.endswith(" tensorrt-cu13==10.13.3.9.*\n")
     package = docker / "hotrow" / "src" / "hotrow"
     assert (package / "plugin").is_symlink()
     for source in (*(ROOT / "plugin").rglob("*.c[pu]*"), *(ROOT / "serving").rglob("*.c[pu]*")):
@@ -62,10 +63,35 @@ def test_the_dockerfile_parses_and_its_context_holds_the_whole_source(docker):
     assert not list(docker.rglob("*.so"))
 
 
+@pytest.mark.parametrize(
+    ("cuda", "in_image", "on_pypi", "other"),
+    [
+        ("12.6.3.001", "10.6.0.26", "10.6.0.post2", "10.7.0"),
+        ("12.6.3.004", "10.7.0.23", "10.7.0", "10.8.0.43"),
+        ("13.0.0.044", "10.13.2.2", "10.13.2.6", "10.13.3.9"),
+        ("13.0.1.012", "10.13.3.9-1+cuda13.0", "10.13.3.9.post1", "10.13.2.6"),
+    ],
+)
+def test_the_bindings_of_the_images_tensorrt_are_on_pypi(docker, cuda, in_image, on_pypi, other):
+    steps = dockerfile.parse_file(str(docker / "Dockerfile"))
+    (pinned,) = (step.value[0] for step in steps if "TRT_VERSION" in step.original)
+    image = {"CUDA_VERSION": cuda, "TRT_VERSION": in_image}
+    expanded = subprocess.check_output(["sh", "-c", f"echo {pinned}"], env=image, text=True)
+    requirement = Requirement(expanded.split()[-1])
+    assert requirement.name == f"tensorrt-cu{cuda[:2]}-bindings"
+    assert list(requirement.specifier.filter([on_pypi, other])) == [on_pypi]
+
+
+def test_an_image_without_nvidias_security_fixes_gets_a_warning(mounted):
+    with pytest.warns(HotrowWarning, match="25.09 has known vulnerabilities"):
+        plan_container(mounted, None, "nvcr.io/nvidia/tritonserver:25.09-py3", None, False)
+
+
 def test_the_image_can_compile_and_compose_keeps_what_it_compiled(docker):
     steps = dockerfile.parse_file(str(docker / "Dockerfile"))
     (packages,) = (step.value[0] for step in steps if "apt-get install" in step.original)
     assert "g++" in packages.split()
+    assert any("source[stores,torch]" in step.original for step in steps)
     (cache,) = (step.value[1] for step in steps if step.value[0] == "XDG_CACHE_HOME")
     assert [step.value for step in steps if step.cmd == "VOLUME"] == [(cache,)]
     compose = yaml.safe_load((docker / "compose.yaml").read_text())
@@ -87,31 +113,45 @@ def test_compose_itself_accepts_the_file(docker, mounted):
     assert volume["source"].replace("$$", "$") == str(mounted)
 
 
+@contextlib.contextmanager
+def entered(docker, bundle, scratch):
+    """Runs the entry point, and yields a client of the server that it starts."""
+    ensure_triton()
+    address, path = Address.unused(), f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with subprocess.Popen(
+        [docker / "entrypoint.sh", *port_flags(address), "--host=127.0.0.1"],
+        env=os.environ | {"BUNDLE": str(bundle), "TMPDIR": str(scratch), "PATH": path},
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            assert any(line.startswith(b"ready: ") for line in process.stdout)
+            with hotrow.Client(address.url) as client:
+                yield client
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
 def test_the_entrypoint_builds_an_engine_and_serves_without_touching_the_bundle(
     docker, mounted, tmp_path, no_gpu
 ):
     pytest.importorskip("tensorrt_rtx_bindings")
-    ensure_triton()
-    address, before = Address.unused(), sorted(mounted.iterdir())
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    with subprocess.Popen(
-        [docker / "entrypoint.sh", *port_flags(address), "--host=127.0.0.1"],
-        env=os.environ | {"BUNDLE": str(mounted), "TMPDIR": str(tmp_path), "PATH": path},
-        stdout=subprocess.PIPE,
-    ) as process:
-        try:
-            assert any(line.startswith(b"ready: My_Model") for line in process.stdout)
-            inputs = draw_inputs(Bundle.open(mounted))
-            with hotrow.Client(address.url) as client:
-                assert_close(
-                    client.predict(inputs), hotrow.load(mounted, "onnxruntime").predict(inputs)
-                )
-        finally:
-            process.terminate()
-    assert process.returncode == 0
+    before, inputs = sorted(mounted.iterdir()), draw_inputs(Bundle.open(mounted))
+    with entered(docker, mounted, tmp_path) as client:
+        assert client.model == "My_Model"
+        assert_close(client.predict(inputs), hotrow.load(mounted, "onnxruntime").predict(inputs))
     (record,) = tmp_path.glob("*/engine.json")
     assert json.loads(record.read_text())["max_batch"] == 64
     assert sorted(mounted.iterdir()) == before
+
+
+def test_the_entrypoint_serves_a_bundle_that_tensorrt_refuses(docker, tmp_path, no_gpu):
+    table, keys = weights(50, 2), np.arange(50).reshape(25, 2)
+    text = "(int64[N, 2] k) => (float[N] y) { rows = Gather(t, k) y = Det(rows) }"
+    bundle = to_bundle(save_model(tmp_path, text, t=table))[0]
+    with entered(docker, bundle, tmp_path) as client:
+        assert_close(client.predict({"k": keys}), {"y": np.linalg.det(table[keys])})
+    assert not list(tmp_path.glob("*/engine.json"))
 
 
 def published(server):
