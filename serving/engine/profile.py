@@ -10,6 +10,7 @@ from hotrow.bundle.request_forms import VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import DYNAMIC, Signature
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
+from hotrow.graph_surgery.analysis.jagged import find_jagged_inputs
 from hotrow.graph_surgery.ir.nodes import REARRANGING, all_nodes, skip
 from hotrow.graph_surgery.ir.protos import import_graph
 
@@ -84,6 +85,19 @@ def plan_values(
     return values
 
 
+def _jagged_ranges(model: onnx.ModelProto, batch: Range) -> dict[str, Range]:
+    """The range of the first axis of each input that does not have one entry for each row."""
+    found = find_jagged_inputs(import_graph(model))
+    features = jagged_features([value.name for value in model.graph.input])
+    values = [feature + part for feature in features for part in (VALUES, WEIGHTS)]
+    values += [name for each in found for name in each.values]
+    ids = Range(0, *(min(rows * _IDS_PER_ROW, _LARGEST_SIZE) for rows in batch[1:]))
+    # TensorRT runs the graph's shape checks on the profile's own shapes, so these must be exact.
+    with_end = Range(*(rows + 1 for rows in batch))
+    offsets = [each.bounds for each in found if each.kind == "offsets"]
+    return dict.fromkeys(values, ids) | dict.fromkeys(offsets, with_end)
+
+
 def plan_shapes(
     signature: Signature, model: onnx.ModelProto, batch: Range, axes: Mapping[str, Range]
 ) -> dict[str, Shapes]:
@@ -96,7 +110,7 @@ def plan_shapes(
         v.name: [dim.dim_param for dim in v.type.tensor_type.shape.dim] for v in model.graph.input
     }
     batch_names = {each[0] for each in names.values() if each} - {""}
-    jagged = {feature + part for feature in jagged_features(names) for part in (VALUES, WEIGHTS)}
+    jagged = _jagged_ranges(model, batch)
     shapes = {}
     settable: list[str] = []
     for spec in signature.inputs:
@@ -110,7 +124,7 @@ def plan_shapes(
             else:
                 default = batch if position == 0 or name in batch_names else _OTHER_AXES
                 if position == 0 and spec.name in jagged:
-                    default = Range(0, *(min(n * _IDS_PER_ROW, _LARGEST_SIZE) for n in batch[1:]))
+                    default = jagged[spec.name]
                 ranges.append(axes.get(place) or axes.get(name) or default)
                 settable += [label for label in (name, place) if label and label not in settable]
         if DYNAMIC in spec.shape:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import sys
 import onnx
 import pytest
 
-from hotrow import HotrowError
+from hotrow import HotrowError, convert
 from hotrow.bundle.bundle import Bundle
 from hotrow.plugin import library_path
 from hotrow.serving.engine.build import build_engine
@@ -194,3 +195,22 @@ def test_a_softmax_of_a_vector(tmp_path):
     text = "(int64[N] k) => (float[N] y) { scores = Gather(t, k) y = Softmax(scores) }"
     bundle, _ = to_bundle(save_model(tmp_path, text, t=weights(9)))
     assert build_engine(Bundle.open(bundle)).shapes["k"].max == [1024]
+
+
+@pytest.mark.parametrize("has_end", [True, False] if "HOTROW_TEST_ZOO" in os.environ else [True])
+def test_ids_that_offsets_cut_into_bags_get_ranges_that_fit_the_batch(tmp_path, has_end):
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = torch.nn.EmbeddingBag(1000, 4, mode="sum", include_last_offset=has_end)
+
+        def forward(self, ids, offsets, dense):
+            return torch.cat([self.bags(ids, offsets), dense], 1) @ torch.ones(6, 1)
+
+    example = torch.arange(9), torch.tensor([0, 2, 5] + [9] * has_end), torch.ones(3, 2)
+    convert(Model().eval(), example, tmp_path / "bundle")
+    shapes = build_engine(Bundle.open(tmp_path / "bundle"), 100).shapes
+    ranges = {name: (each.min[0], each.max[0]) for name, each in shapes.items()}
+    assert ranges == {"ids": (0, 6400), "offsets": (1 + has_end, 100 + has_end), "dense": (1, 100)}
