@@ -9,7 +9,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import PLAN
 from hotrow.common.errors import HotrowError
 from hotrow.serving.doctor.machine import Machine
-from hotrow.serving.engine.compatibility import release, runs_rtx
+from hotrow.serving.engine.compatibility import is_same_build, release, runs_rtx
 from hotrow.serving.engine.record import EngineRecord, read_engine_record
 from hotrow.serving.system.gpus import Gpu
 
@@ -111,10 +111,15 @@ def _triton(machine: Machine) -> Diagnosis:
         remedy = "add the folder of libnvinfer to LD_LIBRARY_PATH"
         return Diagnosis("problem", "Triton", f"{found}, cannot load its TensorRT", remedy)
     found += f", has TensorRT {triton.tensorrt_version}"
-    theirs = release(triton.tensorrt_version)
-    if tensorrt and (tensorrt.flavour != "tensorrt" or release(tensorrt.version) != theirs):
+    theirs = triton.tensorrt_version
+    if tensorrt and (tensorrt.flavour != "tensorrt" or not is_same_build(tensorrt.version, theirs)):
         found += f", but `hotrow engine` builds with {tensorrt.flavour} {tensorrt.version}"
-        remedy = f"pip install 'tensorrt=={triton.tensorrt_version}.*'"
+        # PyPI lacks some of the images' builds, but the bindings alone use Triton's own library.
+        wanted = ".".join(map(str, release(theirs)[:3]))
+        remedy = (
+            "uninstall TensorRT's packages and, with 12 or 13 for Triton's CUDA, run "
+            f"`pip install 'tensorrt-cu13-bindings=={wanted}.*'`"
+        )
         return Diagnosis("problem", "Triton", found, remedy)
     return Diagnosis("ok", "Triton", found)
 
@@ -124,10 +129,10 @@ def _engine(record: EngineRecord, machine: Machine) -> Iterator[Diagnosis]:
     tensorrt, served = machine.tensorrt, machine.triton and machine.triton.tensorrt_version
     mismatches = []
     if tensorrt and (
-        tensorrt.flavour != record.flavour or release(tensorrt.version) != release(record.version)
+        tensorrt.flavour != record.flavour or not is_same_build(tensorrt.version, record.version)
     ):
         mismatches.append(f"found {tensorrt.flavour} {tensorrt.version}")
-    if served and record.flavour == "tensorrt" and release(served) != release(record.version):
+    if served and record.flavour == "tensorrt" and not is_same_build(served, record.version):
         mismatches.append(f"Triton has TensorRT {served}")
     if record.gpu:
         capability = record.gpu.compute_capability

@@ -61,8 +61,8 @@ def _find_tensorrt() -> TensorRt | None:
     except HotrowError:
         return None
     script = (
-        "import sys; from hotrow.serving.engine.library import import_tensorrt;"
-        "print(import_tensorrt(sys.argv[1]).__version__)"
+        "import sys; from hotrow.serving.engine.library import import_tensorrt, loaded_version;"
+        "print(loaded_version(import_tensorrt(sys.argv[1])))"
     )
     words, failure = _run_python(script, flavour)
     return TensorRt(flavour, "" if failure else words[-1], failure)

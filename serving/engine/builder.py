@@ -17,7 +17,7 @@ from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, add_node, add_uns
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.fp8 import quantise_layers
 from hotrow.graph_surgery.passes.precision import Precision, lower_precision
-from hotrow.serving.engine.library import Flavour, import_tensorrt, start_logger
+from hotrow.serving.engine.library import Flavour, import_tensorrt, loaded_version, start_logger
 from hotrow.serving.engine.profile import Shapes
 
 
@@ -119,7 +119,7 @@ def build(request: BuildRequest) -> BuildResult:
     if request.timing_cache and cache is not None:
         with replacing_file(Path(request.timing_cache)) as draft:
             draft.write_bytes(cache.serialize())
-    return BuildResult(version=str(tensorrt.__version__), size_inputs=size_inputs)
+    return BuildResult(version=loaded_version(tensorrt), size_inputs=size_inputs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Says whether an engine suits a TensorRT and a GPU. Each function gives a reason or "".
 
-TensorRT loads an engine only in the release that built it, and only on GPUs of the compute
+TensorRT loads an engine only in the very build that made it, and only on GPUs of the compute
 capability that it was built on. TensorRT-RTX compiles it for whichever supported GPU loads it.
 """
 
@@ -14,8 +14,12 @@ _RTX_CAPABILITIES, _FIRST_OPEN_RTX_MAJOR = ("8.0", "8.6", "8.9"), 12
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Major, minor and patch, which TensorRT requires a plan to match."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return tuple(map(int, re.findall(r"\d+", version)[:4]))
+
+
+def is_same_build(first: str, second: str) -> bool:
+    """TensorRT requires all four numbers to match. One that is not known is assumed to."""
+    return all(a == b for a, b in zip(release(first), release(second), strict=False))
 
 
 def runs_rtx(gpu: Gpu) -> bool:
@@ -25,7 +29,7 @@ def runs_rtx(gpu: Gpu) -> bool:
 
 def why_not_in_version(record: EngineRecord, version: str | None, holder: str) -> str:
     """`holder` is what has TensorRT `version`. An unknown version is left to TensorRT to refuse."""
-    if version is None or release(version) == release(record.version):
+    if version is None or is_same_build(version, record.version):
         return ""
     return (
         f"the engine is from {record.flavour} {record.version}, but {holder} has {version}; "

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import os
 from types import ModuleType
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from hotrow.plugin import library_path
 
 Flavour = Literal["tensorrt", "tensorrt-rtx"]
 _MODULES: dict[Flavour, tuple[str, ...]] = {
-    "tensorrt": ("tensorrt",),
+    "tensorrt": ("tensorrt", "tensorrt_bindings"),
     "tensorrt-rtx": ("tensorrt_rtx", "tensorrt_rtx_bindings"),
 }
 
@@ -40,6 +41,25 @@ def import_tensorrt(flavour: Flavour) -> ModuleType:
     if module.get_plugin_registry().get_creator("HPS_TRT", "1", "") is None:
         raise HotrowError(f"the plugin did not register with {flavour} {module.__version__}")
     return module
+
+
+def library_version(library: ctypes.CDLL) -> str:
+    """Major, minor, patch and, if the library tells it, the number of the build."""
+    version = library.getInferLibVersion()
+    # From version 10 each part has two digits, and before it the minor had one.
+    major, rest = divmod(version, 10000 if version >= 100000 else 1000)
+    build = getattr(library, "getInferLibBuildVersion", None)
+    return f"{major}.{rest // 100}.{rest % 100}" + (f".{build()}" if build else "")
+
+
+def loaded_version(tensorrt: ModuleType) -> str:
+    """The version of the library behind the bindings, which may be another build than they are."""
+    version = str(tensorrt.__version__)
+    try:
+        name = f"libnvinfer.so.{version.partition('.')[0]}"
+        return library_version(ctypes.CDLL(name, os.RTLD_NOLOAD))
+    except OSError:  # TensorRT-RTX has no such library.
+        return version
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from hotrow.plugin import _native
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging, using_device
 from hotrow.plugin.lookup.table import open_tables, why_no_gpu
 from hotrow.serving.engine.compatibility import why_not_in_version, why_not_on_gpus
-from hotrow.serving.engine.library import import_tensorrt, start_logger
+from hotrow.serving.engine.library import import_tensorrt, loaded_version, start_logger
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
@@ -72,7 +72,7 @@ class TensorRtRuntime(Runtime):
         self._max_batch, self._values = record.max_batch, record.values
         tensorrt = import_tensorrt(record.flavour)
         # TensorRT-RTX loads some engines from its other versions, so that is left to it.
-        version = tensorrt.__version__ if record.flavour == "tensorrt" else None
+        version = loaded_version(tensorrt) if record.flavour == "tensorrt" else None
         if why := why_not_on_gpus(record, [device]) or why_not_in_version(
             record, version, "this Python"
         ):

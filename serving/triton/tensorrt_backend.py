@@ -7,7 +7,10 @@ import sys
 from hotrow.serving.triton.installation import Installation
 
 # It runs in a child process, since this one may hold another TensorRT.
-_PRINT_VERSION = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).getInferLibVersion())"
+_PRINT_VERSION = (
+    "import ctypes, sys; from hotrow.serving.engine.library import library_version;"
+    "print(library_version(ctypes.CDLL(sys.argv[1])))"
+)
 
 
 def _output(*command: str) -> str:
@@ -20,9 +23,6 @@ def tensorrt_version_of(triton: Installation) -> str | None:
         needs = _output("ldd", str(triton.backends / "tensorrt" / "libtriton_tensorrt.so"))
         if not (library := re.search(r"libnvinfer\.so\S* => (/.*) \(", needs)):
             return None
-        version = int(_output(sys.executable, "-c", _PRINT_VERSION, library[1]).split()[-1])
+        return _output(sys.executable, "-c", _PRINT_VERSION, library[1]).split()[-1]
     except (OSError, subprocess.CalledProcessError):
         return None
-    # From version 10 each part has two digits, and before it the minor had one.
-    major, rest = divmod(version, 10000 if version >= 100000 else 1000)
-    return f"{major}.{rest // 100}.{rest % 100}"

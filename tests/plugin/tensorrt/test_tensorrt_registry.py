@@ -36,6 +36,12 @@ ALL_AT_ONCE = "preload named import ctypes dlopen load unload"
 LEAN_RUNTIMES = Path(sys.prefix, "tensorrt-lean")
 
 
+def lean_library(major):
+    if not (found := list(LEAN_RUNTIMES.glob(f"*/*_libs/libnvinfer_lean.so.{major}"))):
+        pytest.skip("needs TensorRT's lean runtimes, which `make test` installs")
+    return found[0]
+
+
 def tensorrt_library():
     return f"{pytest.importorskip('tensorrt_rtx_libs').__path__[0]}/libtensorrt_rtx.so.1"
 
@@ -71,9 +77,8 @@ def check_loading(fixtures, bundle, tmp_path):
 @pytest.mark.parametrize("steps", [*DOCUMENTED, ALL_AT_ONCE])
 @pytest.mark.parametrize("major", [10, 11])
 def test_each_way_of_loading_into_a_lean_runtime(check_loading, major, steps):
-    if not (found := list(LEAN_RUNTIMES.glob(f"*/*_libs/libnvinfer_lean.so.{major}"))):
-        pytest.skip("needs TensorRT's lean runtimes, which `make test` installs")
-    check_loading(steps, "tensorrt_lean_bindings", found[0], PYTHONPATH=str(found[0].parents[1]))
+    library = lean_library(major)
+    check_loading(steps, "tensorrt_lean_bindings", library, PYTHONPATH=str(library.parents[1]))
 
 
 @pytest.mark.parametrize(
@@ -171,3 +176,17 @@ def test_two_versions_load_together_each_with_its_own_tables_and_free_them(
     assert mapped_bytes() > before
     del plugins
     assert mapped_bytes() == before
+
+
+@pytest.mark.parametrize("major", [10, 11])
+def test_the_version_is_the_librarys_and_not_that_of_the_bindings(tmp_path, major):
+    library = lean_library(major)
+    (tmp_path / f"libnvinfer.so.{major}").symlink_to(library)
+    script = f"""
+import ctypes, types
+from hotrow.serving.engine.library import loaded_version
+ctypes.CDLL("libnvinfer.so.{major}")
+print(loaded_version(types.SimpleNamespace(__version__="{major}.0.0.0")))"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == library.parents[1].name

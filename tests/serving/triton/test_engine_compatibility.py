@@ -31,9 +31,14 @@ def deploy(bundle, fixtures, tmp_path, monkeypatch):
 
     def deployed(version, gpus, runtime="auto", **changes):
         record = json.loads((fixtures / "engine_v2.json").read_text())
-        (bundle / "engine.json").write_text(json.dumps(record | changes))
+        (bundle / "engine.json").write_text(
+            json.dumps(record | {"version": "10.16.0.72"} | changes)
+        )
+        version, build = version if isinstance(version, tuple) else (version, 72)
+        versions = f"int getInferLibVersion() {{ return {version}; }}"
+        versions += f"int getInferLibBuildVersion() {{ return {build}; }}"
         for source, *flags in [
-            (f"int getInferLibVersion() {{ return {version}; }}", tmp_path / "libnvinfer.so.10"),
+            (versions, tmp_path / "libnvinfer.so.10"),
             ("", backend, f"-L{tmp_path}", "-Wl,--no-as-needed", "-l:libnvinfer.so.10"),
         ]:
             command = ["cc", "-shared", "-xc", "-", "-o", *flags]
@@ -54,6 +59,7 @@ def test_a_matching_engine_is_served_as_a_plan(deploy):
     ("version", "gpus", "words"),
     [
         (101601, [0], ["10.16.0", "Triton has 10.16.1"]),
+        ((101600, 2), [0], ["10.16.0.72", "Triton has 10.16.0.2"]),
         (110000, None, ["10.16.0", "Triton has 11.0.0"]),
         (101600, [0, 1], ["capability 9.0", "GPU 1 is A10G"]),
     ],
