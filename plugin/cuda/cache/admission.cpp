@@ -92,7 +92,7 @@ Admission::~Admission() {
 }
 
 void Admission::start(std::string hot_keys_folder) {
-  hot_keys_folder_ = std::move(hot_keys_folder);
+  if (!hot_keys_folder.empty()) hot_keys_saver_.emplace(std::move(hot_keys_folder));
   [[maybe_unused]] static const int registered = std::atexit(stop_all);
   const std::lock_guard lock(registry().mutex);
   registry().all.insert(this);
@@ -131,11 +131,11 @@ void Admission::stop() {
 }
 
 void Admission::save_hot_keys() noexcept {
-  if (hot_keys_folder_.empty()) return;
+  if (!hot_keys_saver_) return;
   try {
     // Without new hits, the cache has learnt nothing since the list on disk was written.
     const uint64_t hits = counters().hits;
-    if (std::exchange(hits_when_saved_, hits) != hits) write_hot_keys(hot_keys_folder_, hot_keys());
+    if (std::exchange(hits_when_saved_, hits) != hits) hot_keys_saver_->save(hot_keys());
   } catch (const std::exception& error) {
     log_warning(concat("the hot keys were not saved: ", error.what()));
   }
@@ -153,7 +153,7 @@ void Admission::follow_table() {
 }
 
 void Admission::run() {
-  check(cudaSetDevice(device_), "selecting the cache's GPU");
+  exchange_device(device_);
   const BackgroundScope scope(device_);
   std::chrono::microseconds pause = kSettledPause;
   uint64_t lookups = 0;

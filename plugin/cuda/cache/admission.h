@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/table/hot_keys.h"
 #include "cuda/base/runtime.h"
 #include "cuda/cache/cache.h"
 #include "cuda/cache/warm_rows.h"
@@ -54,7 +55,7 @@ class Admission {
   // For each slice of the index, the half-lives that had passed at its last round.
   std::vector<uint64_t> slice_ages_;
   uint64_t next_slice_ = 0;
-  std::string hot_keys_folder_;
+  std::optional<HotKeysSaver> hot_keys_saver_;
   uint64_t hits_when_saved_ = 0;
 
   std::mutex mutex_;  // Held for the whole of a round, a prefetch or an update.

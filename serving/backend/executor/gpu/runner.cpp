@@ -190,7 +190,7 @@ class GpuModel final : public CompiledModel {
   std::unique_ptr<Runner> new_runner() const override {
     const BackgroundScope scope(gpu_.device);
     return std::make_unique<GpuRunner>(program_, gpu_, [&](Stream stream) {
-      return open_session(program_, weights_->data(), gpu_.device, stream);
+      return open_session(program_, weights_->data(), cuda_ordinal(gpu_.device), stream);
     });
   }
 
