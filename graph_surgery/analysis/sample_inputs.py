@@ -90,6 +90,7 @@ class InputSampler:
         self._specs = specs
         self._as_request: Callable[[Arrays], Arrays] = dict
         self._declared = {tensor.name: tensor.shape for tensor in graph.inputs}
+        self._output_shapes = {tensor.name: tensor.shape or () for tensor in graph.outputs}
         self._ids = id_inputs(graph)
         self._features = jagged_features(self._declared)
         self._long_axes = sorted({*_LONG_AXES, *_large_ks(graph)})
@@ -133,10 +134,23 @@ class InputSampler:
         for layout in self._layouts(rows):
             inputs = self._draw(layout, _pick_uniformly)
             try:
-                return inputs, run(inputs)
+                return inputs, self._as_declared(run(inputs))
             except HotrowError as error:
                 errors.append(error)
         raise errors[0]
+
+    def _as_declared(self, outputs: Arrays) -> Arrays:
+        """ONNX Runtime leaves an empty tensor out of a concatenation, whatever its shape. So a
+        request with no bags can seem to run, and only its outputs' widths show that it is invalid.
+        """
+        for name, array in outputs.items():
+            declared = self._output_shapes.get(name, ())
+            if len(declared) == array.ndim and any(
+                isinstance(wanted, int) and wanted > size
+                for wanted, size in zip(declared[1:], array.shape[1:], strict=True)
+            ):
+                raise HotrowError(f"{name} has shape {list(array.shape)}, and not {declared}")
+        return outputs
 
     def with_edge_ids(self, run: Run, inputs: Arrays) -> Iterator[tuple[Arrays, Arrays]]:
         """Vary a request with zero, negative and extreme ids. Yield those that `run` accepts."""

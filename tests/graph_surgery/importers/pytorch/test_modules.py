@@ -119,6 +119,22 @@ def test_embedding_bags_are_pooled_and_an_empty_one_gives_zeros(tmp_path, option
 
 
 @slow
+def test_a_request_without_bags_is_not_taken_for_a_sample(tmp_path):
+    class Joined(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = nn.EmbeddingBag(50, 4, mode="sum", include_last_offset=True)
+
+        def forward(self, keys, offsets, dense):
+            return torch.cat([self.bags(keys, offsets), dense], 1)
+
+    model = Joined()
+    request = {"keys": ids(7), "offsets": torch.tensor([0, 2, 3, 7]), "dense": torch.rand(3, 2)}
+    hotrow.convert(model, request, out=tmp_path / "b", min_rows=1)
+    assert_scores(tmp_path / "b", request, model(**request))
+
+
+@slow
 def test_bags_of_one_length_are_batched(tmp_path):
     def arguments(rows):
         return {
