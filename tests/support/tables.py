@@ -59,13 +59,13 @@ def assert_same_bits(found, expected):
     np.testing.assert_array_equal(found.view(bits), expected.view(bits))
 
 
-def assert_pooled(found, expected, device):
+def assert_pooled(found, expected, device, atol=1e-4):
     """A GPU may round a sum differently from the host."""
     if device is None:
         assert_same_bits(found, expected)
     else:
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-        np.testing.assert_allclose(found, expected, rtol=2e-5, atol=1e-4)
+        np.testing.assert_allclose(found, expected, rtol=2e-5, atol=atol)
 
 
 @dataclass

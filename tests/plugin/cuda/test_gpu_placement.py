@@ -36,7 +36,8 @@ def test_every_place_reads_the_hot_rows_and_all_the_warm_ones(tmp_path, storage)
     for cache in open_places(case.open()):
         on_gpus = cache.plan.capacity + 4 * cache.plan.warm_rows
         assert cache.plan.warm_rows == 2000
-        assert 2000 <= cache.plan.capacity < 2600
+        # Warm rows need no bookkeeping, and what that saves buys more of the narrower rows.
+        assert 2000 <= cache.plan.capacity < 2800
         assert_same_bits(through(cache, case.keys[-on_gpus:], 33), case.rows[-on_gpus:])
         assert_same_bits(through(cache, case.keys[:-on_gpus], 33), case.rows[:-on_gpus])
         assert (cache.counters().hits, cache.counters().misses) == (on_gpus, 20_000 - on_gpus)

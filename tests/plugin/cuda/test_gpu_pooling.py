@@ -42,7 +42,8 @@ def test_equal_bags_give_the_bits_that_offsets_give(tmp_path, storage, combiner)
         keys.flat[70::1500] = 500  # A few tiles have an absent key, and their neighbours have none.
         offsets, flat = np.arange(bags + 1) * length, keys.ravel()
         found = table.lookup(flat, 0, Bags.of(keys, combiner, None, None, None))
-        assert_pooled(found, case.pooled(flat, offsets, combiner, None), 0)
+        # Integer rows' biases are summed apart from their codes, so both sums grow with the bag.
+        assert_pooled(found, case.pooled(flat, offsets, combiner, None), 0, 1e-5 * length)
         with_offsets = Bags.of(flat, combiner, offsets, None, None)
         assert_same_bits(found, table.lookup(flat, 0, with_offsets))
 

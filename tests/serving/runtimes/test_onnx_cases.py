@@ -116,6 +116,8 @@ def assert_same(found, expected, case):
 
 @pytest.mark.parametrize("operator", sorted(COVERED))
 def test_operator(tmp_path, operator, device):
+    if not onnx.defs.has(operator):
+        pytest.skip(f"ONNX {onnx.__version__} has no {operator} yet")
     passed = 0
     for case in cases_by_operator().get(operator, []):
         try:
