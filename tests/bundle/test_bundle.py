@@ -86,6 +86,16 @@ def test_a_version_3_bundle_opens_and_scores(fixtures):
     assert found["score"].tolist() == [[205, 306], [604, 705]]
 
 
+def test_a_version_3_ranking_bundle_opens_and_scores(fixtures):
+    found = load(fixtures / "ranking_v3", "onnxruntime").predict({"user": [1], "item": [2, 1, 3]})
+    assert {name: array.tolist() for name, array in found.items()} == {
+        "y": [[905, 503], [505, 303], [1305, 703]],
+        "code_out": [-5, 2**62 + 1, 0],
+        "price_out": [1e20, 0.1, 0],
+        "item_found": [True, True, False],
+    }
+
+
 def test_an_update_log_is_deleted_only_on_request(bundle):
     log = bundle / "tables" / "linear" / "updates.log"
     with pytest.raises(HotrowError, match="--discard-updates"), writing_bundle(bundle):
