@@ -80,11 +80,13 @@ class Executor {
   // converting them in Python.
   py::object run(const py::list& given) {
     std::vector<py::array> arrays;  // They keep the data alive while the GIL is released.
-    std::vector<Request> requests(given.size());
-    std::vector<int64_t> sizes;
+    arrays.reserve(given.size() * inputs_.size());
+    std::vector<Request> requests = std::move(spare_requests_);
+    requests.resize(given.size());
+    std::vector<int64_t> sizes(requests.size());
     for (size_t i = 0; i < requests.size(); ++i) {
       if (!take_arrays(given[i], arrays, requests[i])) return py::none();
-      sizes.push_back(model_->check(requests[i]));
+      sizes[i] = model_->check(requests[i]);
     }
     py::list replies;
     for (size_t next = 0; next < requests.size();) {
@@ -104,6 +106,7 @@ class Executor {
       }
       for (const Tensors& outputs : results) replies.append(copy_out(outputs));
     }
+    spare_requests_ = std::move(requests);
     return std::move(replies);
   }
 
@@ -124,7 +127,8 @@ class Executor {
   bool take_arrays(const py::object& inputs, std::vector<py::array>& arrays,
                    Request& request) const {
     if (!PyDict_CheckExact(inputs.ptr()) || py::len(inputs) != inputs_.size()) return false;
-    request.reserve(inputs_.size());
+    request.resize(inputs_.size());
+    Input* input = request.data();
     for (const Column& column : inputs_) {
       const py::handle value = PyDict_GetItem(inputs.ptr(), column.name.ptr());
       if (!value || !py::isinstance<py::array>(value)) return false;
@@ -133,7 +137,8 @@ class Executor {
       if (!has_type || !(array.flags() & py::array::c_style)) return false;
       const Input::Part whole{static_cast<const std::byte*>(array.data()),
                               static_cast<size_t>(array.nbytes())};
-      request.push_back({Shape(array.shape(), array.shape() + array.ndim()), {whole}});
+      input->shape.assign(array.shape(), array.shape() + array.ndim());
+      input++->parts = {whole};
     }
     return true;
   }
@@ -141,6 +146,8 @@ class Executor {
   std::unique_ptr<Model> model_;
   std::unique_ptr<WorkerPool> pool_;
   std::vector<Column> inputs_, outputs_;
+  // The last call's requests, whose allocations the next call reuses. The GIL guards them.
+  std::vector<Request> spare_requests_;
 };
 
 void raise_as(const char* name, const std::exception& error) {
