@@ -119,7 +119,9 @@ class Scene:
         model.half()
 
         def score(inputs: Mapping[str, Tensor]) -> Tensor:
-            scores: Tensor = model(inputs["dense"].half(), [inputs[name] for name in _KEYS], tables)
+            # Offsets into the largest tables need more than 32 bits.
+            keys = [inputs[name].long() for name in _KEYS]
+            scores: Tensor = model(inputs["dense"].half(), keys, tables)
             return scores.float()
 
         return Inductor(score, example)
