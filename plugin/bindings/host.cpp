@@ -3,11 +3,11 @@
 #include "bindings/bindings.h"
 #include "core/base/available_memory.h"
 #include "core/base/string_hashes.h"
+#include "core/config/hot_keys.h"
 #include "core/lookup/host_table.h"
 #include "core/lookup/table_load.h"
 #include "core/table/cache_budget.h"
 #include "core/table/cache_plan.h"
-#include "core/table/hot_keys.h"
 
 namespace hotrow {
 namespace {

@@ -19,6 +19,7 @@ LAYERS = [
     "triton",
     "triton/gate",
     "tensorrt",
+    "tensorrt/rtx_alias",
     "bindings",
     "backend/executor",
     "backend/triton",

@@ -8,10 +8,10 @@
 
 #include "core/base/file.h"
 #include "core/base/json_field.h"
+#include "core/config/hot_keys.h"
 #include "core/config/narrow_file.h"
 #include "core/config/schema.h"
 #include "core/config/table_location.h"
-#include "core/table/hot_keys.h"
 
 namespace hotrow {
 namespace {

@@ -6,7 +6,7 @@
 #include <iterator>
 #include <random>
 
-#include "core/table/hot_keys.h"
+#include "core/config/hot_keys.h"
 #include "core/table/table_files.h"
 
 namespace hotrow {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "core/base/log.h"
-#include "core/table/hot_keys.h"
+#include "core/config/hot_keys.h"
 #include "cuda/kernels/update_round.h"
 
 namespace hotrow {

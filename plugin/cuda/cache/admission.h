@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/table/hot_keys.h"
+#include "core/config/hot_keys.h"
 #include "cuda/base/runtime.h"
 #include "cuda/cache/cache.h"
 #include "cuda/cache/warm_rows.h"

@@ -10,8 +10,8 @@
 #include "core/base/parallel.h"
 #include "core/base/process.h"
 #include "core/base/shared_pool.h"
+#include "core/config/hot_keys.h"
 #include "core/lookup/ranking.h"
-#include "core/table/hot_keys.h"
 #include "cuda/base/device.h"
 #include "cuda/base/runtime.h"
 

@@ -23,7 +23,7 @@ struct Job {
   uint16_t bags_per_block;
   // The bags are short and of one length, and have neither weights nor padding.
   bool has_plain_bags;
-  int32_t out_chunks;  // The distance between rows of the output, in chunks.
+  int32_t out_chunks;    // The distance between rows of the output, in chunks.
   int64_t keys_per_bag;  // On average, if the bags have offsets.
 
   __device__ Reader enter() const { return Reader(view, ticket, blockIdx.x - first_block); }

@@ -1,4 +1,4 @@
-#include "core/table/hot_keys.h"
+#include "core/config/hot_keys.h"
 
 #include <fcntl.h>
 #include <unistd.h>
