@@ -14,15 +14,22 @@ from support.waiting import eventually
 
 
 class EchoSession:
-    """Answers a request with its inputs, once it is given a permit."""
+    """Answers a request with its inputs, once it is allowed to. Requests are allowed in order."""
 
     def __init__(self, can_coalesce=True):
         self.served = SimpleNamespace(can_coalesce=can_coalesce)
-        self.rows, self.permits = [], threading.Semaphore(0)
+        self.rows, self._allowed, self._changed = [], 0, threading.Condition()
+
+    def allow(self, count):
+        with self._changed:
+            self._allowed += count
+            self._changed.notify_all()
 
     def infer(self, inputs, started=None):
-        self.rows.append(len(inputs["k"]))
-        self.permits.acquire()
+        with self._changed:
+            number = len(self.rows)
+            self.rows.append(len(inputs["k"]))
+            self._changed.wait_for(lambda: number < self._allowed)
         return Reply(inputs, self.served)
 
 
@@ -38,11 +45,11 @@ def test_queued_calls_are_shared_between_two_requests(max_batch, joined):
         try:
             calls = [pool.submit(echo, coalescer, number) for number in range(22)]
             eventually(lambda: len(coalescer._queue) == 20)
-            session.permits.release(2)
+            session.allow(2)
             eventually(lambda: len(session.rows) == 4)
             assert session.rows == [1, 1, *joined]
         finally:
-            session.permits.release(22)
+            session.allow(22)
     assert [call.result() for call in calls] == list(range(22))
 
 
@@ -54,7 +61,7 @@ def test_calls_are_sent_again_singly_if_a_new_version_cannot_batch_them():
             calls = [pool.submit(echo, coalescer, number) for number in range(8)]
             eventually(lambda: len(coalescer._queue) == 6)
         finally:
-            session.permits.release(99)
+            session.allow(99)
     assert [call.result() for call in calls] == list(range(8))
     assert max(session.rows) > 1
     assert session.rows.count(1) == 8
@@ -84,5 +91,5 @@ def test_ctrl_c_ends_a_wait_and_the_calls_behind_it_are_still_answered(request):
             calls += [pool.submit(echo, coalescer, number) for number in range(2, 8)]
             eventually(lambda: len(coalescer._queue) == 7)
         finally:
-            session.permits.release(9)
+            session.allow(9)
     assert [call.result() for call in calls] == list(range(8))
