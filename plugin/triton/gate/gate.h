@@ -35,6 +35,13 @@ std::vector<ModelVersion> versions_with_a_lost_stub();
 // Those of them that Triton still sends requests to.
 std::vector<ModelVersion> broken_versions(Server* server);
 
+// Marks this thread as asking Triton about readiness, for as long as it exists. Newer releases
+// then enter the Python backend, which must not be taken for an execution, or reap a dead stub.
+struct ReadinessProbe {
+  ReadinessProbe();
+  ~ReadinessProbe();
+};
+
 // Why this process can no longer use its GPU, or nothing.
 std::string gpu_fault();
 

@@ -37,6 +37,7 @@ std::set<std::string> unready_models(Server* server) {
 }  // namespace
 
 std::vector<ModelVersion> broken_versions(Server* server) {
+  const ReadinessProbe probe;
   std::vector<ModelVersion> broken;
   for (const ModelVersion& model : versions_with_a_lost_stub()) {
     bool is_loaded = false;
@@ -78,6 +79,7 @@ HOTROW_API Failure* TRITONSERVER_ServerIsLive(Server* server, bool* is_live) {
 }
 
 HOTROW_API Failure* TRITONSERVER_ServerIsReady(Server* server, bool* is_ready) {
+  const ReadinessProbe probe;
   Failure* failure = ORIGINAL(TRITONSERVER_ServerIsReady)(server, is_ready);
   if (!failure && *is_ready) *is_ready = gpu_fault().empty() && unready_models(server).empty();
   return failure;
@@ -85,6 +87,7 @@ HOTROW_API Failure* TRITONSERVER_ServerIsReady(Server* server, bool* is_ready) {
 
 Failure* TRITONSERVER_ServerModelIsReady(Server* server, const char* model, int64_t version,
                                          bool* is_ready) {
+  const ReadinessProbe probe;
   Failure* failure = ORIGINAL(TRITONSERVER_ServerModelIsReady)(server, model, version, is_ready);
   if (!failure && *is_ready) {
     *is_ready = gpu_fault().empty() && unready_models(server).count(model) == 0;

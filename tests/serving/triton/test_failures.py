@@ -21,7 +21,15 @@ from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import weights
-from support.serving import answers, group_of, lookup_bundle, serve_command, traffic, triton_of
+from support.serving import (
+    answers,
+    compile_preload,
+    group_of,
+    lookup_bundle,
+    serve_command,
+    traffic,
+    triton_of,
+)
 from support.tables import merge_json
 from support.waiting import eventually, freeze
 
@@ -45,6 +53,7 @@ def in_python(folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setenv("HOTROW_COMPILE", "0")
         scratch = tmp_path_factory.mktemp("scratch")
+        patch.setenv("LD_PRELOAD", compile_preload("probing_backend", scratch))
         started = stack.enter_context(serve_command(scratch, folder, "--runtime=torch"))
         patch.undo()
         yield started
