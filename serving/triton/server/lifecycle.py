@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,18 @@ from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.table_files import rows_path
 from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
+from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import Table, open_model_tables
 from hotrow.plugin.updates.live import refusing_updates
 from hotrow.serving.runtimes.trial import try_on_cpu
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import Repository
+from hotrow.serving.triton.server.live_updates import (
+    DroppedUpdates,
+    check_no_regression,
+    dropped_updates,
+    table_configs,
+)
 from hotrow.serving.triton.server.process import Triton
 
 _POLL_SECONDS = 0.05
@@ -33,8 +41,8 @@ class _Version:
     """The one host copy of each table, to which Triton's processes attach."""
     resources: contextlib.ExitStack
     """Closing it lets go of the tables and removes the version from the repository."""
-    table_folders: set[Path]
-    """Where its rows come from. For frozen tables, these are an earlier version's folders."""
+    table_sources: list[_native.TableConfig]
+    """Where its rows come from. For frozen tables, these are an earlier version's."""
 
     def check_unchanged(self) -> None:
         if _fingerprint(self.deployment) != self.fingerprint:
@@ -42,6 +50,12 @@ class _Version:
                 f"{self.deployment.source}: its files have been overwritten since they were "
                 "served; keep each version in a folder of its own"
             )
+
+
+@dataclass(frozen=True)
+class Loaded:
+    number: int
+    dropped: Sequence[DroppedUpdates] = ()
 
 
 def _fingerprint(deployment: Deployment) -> object:
@@ -65,9 +79,8 @@ def _check_interchangeable(new: Deployment, old: Deployment) -> None:
             )
 
 
-def _table_folders(deployment: Deployment) -> set[Path]:
-    root = deployment.source if deployment.bundle else Path()
-    return {(root / folder).resolve() for folder in deployment.model.sparse_files}
+def _folders(tables: Sequence[_native.TableConfig]) -> set[Path]:
+    return {Path(table.folder).resolve() for table in tables}
 
 
 class Models:
@@ -96,18 +109,21 @@ class Models:
         """Put a model into the repository, for Triton to find when it starts."""
         self._serving[deployment.name] = self._prepare(deployment, None)
 
-    def load(self, deployment: Deployment) -> int:
-        """Returns the new version's number once it serves. If it cannot, the old one goes on."""
+    def load(self, deployment: Deployment, discard_updates: bool = False) -> Loaded:
+        """Returns once the new version serves. If it cannot, the old one goes on."""
         deployment.check_beside(self.deployments.values())
         if not (old := self._serving.get(deployment.name)):
-            return self._switch(deployment)
+            return Loaded(self._switch(deployment))
         _check_interchangeable(deployment, old.deployment)
         freezes = deployment.settings.freeze_sparse
         if deployment.model.freeze_sparse if freezes is None else freezes:
             deployment = deployment.with_tables_of(old.deployment)
+        if not discard_updates:
+            check_no_regression(dropped_updates(old.table_sources, deployment), deployment)
         number = self._switch(deployment)
         self._replaced.setdefault(deployment.name, []).append(old)
-        return number
+        # They are looked for again, because an update may have arrived during the load.
+        return Loaded(number, dropped_updates(old.table_sources, deployment))
 
     def reload(self, name: str) -> int:
         """Serve the same model with new processes, and with fresh spare rows if it needs them.
@@ -118,14 +134,14 @@ class Models:
         current.check_unchanged()
         return self._switch(current.deployment)
 
-    def rollback(self, name: str) -> int:
+    def rollback(self, name: str) -> Loaded:
         """Serve what the current version replaced, as a new version."""
-        current = self._current(name).deployment
+        current = self._current(name)
         if not (earlier := self._replaced.get(name)):
             raise HotrowError(f"{name}: found no earlier version to go back to")
         earlier[-1].check_unchanged()
         wanted = earlier[-1].deployment
-        if (frozen := wanted.frozen_tables) not in (None, current.tables_source):
+        if (frozen := wanted.frozen_tables) not in (None, current.deployment.tables_source):
             raise HotrowError(
                 f"{name}: the earlier version had the tables of {frozen}, which are no longer "
                 "loaded; load that, and then the earlier version with --freeze-sparse"
@@ -134,7 +150,7 @@ class Models:
             wanted.bundle.verify_checksums()
         number = self._switch(wanted)
         earlier.pop()
-        return number
+        return Loaded(number, dropped_updates(current.table_sources, wanted))
 
     def unload(self, name: str) -> None:
         """Returns once the requests that the model had accepted are answered."""
@@ -158,14 +174,14 @@ class Models:
         name, settings = deployment.name, deployment.settings
         number = max(self._last_numbers.get(name, 0) + 1, settings.version)
         self._last_numbers[name] = number
-        view, own_folders = self.repository.view(name, number), _table_folders(deployment)
-        folders = old.table_folders if old and deployment.frozen_tables else own_folders
+        view, own = self.repository.view(name, number), table_configs(deployment)
+        sources = old.table_sources if old and deployment.frozen_tables else own
         with contextlib.ExitStack() as resources:
             resources.callback(self.repository.remove_version, name, number)
             self.repository.add(deployment, number)
             tables = open_model_tables(view / CONFIG, deployment.model.model)
             resources.callback(tables.clear)
-            for unused in own_folders - folders:
+            for unused in _folders(own) - _folders(sources):
                 reason = (
                     f"the model {name} was loaded with freeze_sparse, and serves the tables of "
                     f"{deployment.frozen_tables}; update those"
@@ -175,7 +191,7 @@ class Models:
             if deployment.bundle and not deployment.uses_python_backend:
                 try_on_cpu(Bundle.open(view, EVERYTHING), deployment.executor, settings.precision)
             fingerprint = _fingerprint(deployment)
-            return _Version(number, deployment, fingerprint, tables, resources.pop_all(), folders)
+            return _Version(number, deployment, fingerprint, tables, resources.pop_all(), sources)
 
     def _switch(self, deployment: Deployment) -> int:
         name, old = deployment.name, self._serving.get(deployment.name)

@@ -11,6 +11,7 @@ from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.planning import deploy_bundle, deploy_tables
 from hotrow.serving.triton.server.control import Listener
 from hotrow.serving.triton.server.health import HealthMonitor
+from hotrow.serving.triton.server.lifecycle import Loaded
 from hotrow.serving.triton.server.serve import Server
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ class Supervisor:
 
     def _perform(self, request: Json) -> str:
         if request["action"] == "load":
-            result = "\n".join(map(self._load, self._deployments(request)))
+            discards = bool(request.get("discard_updates"))
+            result = "\n".join(self._load(each, discards) for each in self._deployments(request))
         elif request["action"] == "rollback":
             name = self._model_name(request)
             result = self._describe(name, self._models.rollback(name))
@@ -63,9 +65,10 @@ class Supervisor:
             raise HotrowError(f"{path}: has no model {name!r}, only {[d.name for d in found]}")
         return named
 
-    def _load(self, deployment: Deployment) -> str:
-        version = self._models.load(deployment)
-        return f"{self._describe(deployment.name, version)}\n{deployment.explain()}"
+    def _load(self, deployment: Deployment, discard_updates: bool) -> str:
+        loaded = self._models.load(deployment, discard_updates)
+        return f"{self._describe(deployment.name, loaded)}\n{deployment.explain()}"
 
-    def _describe(self, name: str, version: int) -> str:
-        return f"{name}: version {version} serves {self._models.deployments[name].source}"
+    def _describe(self, name: str, loaded: Loaded) -> str:
+        lines = [f"{name}: version {loaded.number} serves {self._models.deployments[name].source}"]
+        return "\n".join([*lines, *(f"warning: {each}" for each in loaded.dropped)])

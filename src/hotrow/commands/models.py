@@ -36,6 +36,13 @@ def load(
         str | None, typer.Option(help="The model to add or replace; by default the bundle's own.")
     ] = None,
     url: Url = _LOCAL,
+    discard_updates: Annotated[
+        bool,
+        typer.Option(
+            "--discard-updates",
+            help="Load it even if it has the served tables without their live updates.",
+        ),
+    ] = False,
     *,
     settings: ModelOptions,
     trust: TrustOptions,
@@ -51,6 +58,7 @@ def load(
         hps_config=hps_config and str(hps_config.absolute()),
         trust=sorted(trust.granted()),
         settings=asdict(settings),
+        discard_updates=discard_updates,
     )
 
 

@@ -112,6 +112,45 @@ def test_add_freeze_and_unload_beside_traffic(running, url, bundles, seen, tmp_p
     assert now_serving(seen) == 0
 
 
+def test_live_updates_are_never_dropped_in_silence(running, url, bundles, tmp_path):
+    def load(bundle, *flags, run=cli):
+        return run("models", "load", bundle, "--name=live", url, *flags)
+
+    def update(bundle, rows):
+        hotrow.write_delta(tmp_path / "delta", np.arange(50), rows)
+        cli("update", bundle, "--delta", tmp_path / "delta")
+
+    def assert_serves(rows):
+        with hotrow.Client(running[1].url, "live", retries=0) as client:
+            np.testing.assert_array_equal(client.predict({"k": KEYS})["y"], rows[KEYS])
+
+    fresh, live = weights(50, 4, seed=5), lookup_bundle(tmp_path / "live", TABLES[0])
+    doubling = lookup_bundle(tmp_path / "doubling", TABLES[0], scale=2)
+    load(live)
+    update(live, fresh)
+    assert "without their live updates" in load(doubling, run=hotrow_error)
+    assert_serves(fresh)
+
+    copy = shutil.copytree(live, tmp_path / "copy")
+    assert "warning" not in load(copy)
+    # The two logs now have one lineage and one version, but different rows.
+    update(live, -fresh)
+    update(copy, fresh + 1)
+    assert "without their live updates" in load(live, run=hotrow_error)
+
+    assert "warning" not in load(doubling, "--freeze-sparse")
+    assert_serves(2 * (fresh + 1))
+    assert "without their live updates" in load(doubling, run=hotrow_error)
+    dropped = f"t: its live updates are no longer served, and stay in {copy}"
+    assert dropped in load(doubling, "--discard-updates")
+    assert_serves(2 * TABLES[0])
+    load(copy)
+    assert dropped in cli("models", "rollback", "live", url)
+    load(copy)
+    assert dropped in load(bundles[1])
+    cli("models", "unload", "live", url)
+
+
 def test_a_ragged_model_gets_each_call_whole(running, url, fixtures):
     bundle = fixtures / "bundle_v2"
     inputs = {"keys": [3, 1, 4, 1, 5], "offsets": [0, 2], "item": [1, 2]}
