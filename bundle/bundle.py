@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -34,6 +34,7 @@ from hotrow.bundle.file_names import (
 )
 from hotrow.bundle.integrity import compute_table_digest, sha256_of
 from hotrow.bundle.items import ITEM_TABLE, Items
+from hotrow.bundle.releases import RELEASES, check_no_releases, read_releases, weights_folder
 from hotrow.bundle.signature import Signature, TensorSpec
 from hotrow.bundle.table_files import KEY_FILE, check_table_target, count_rows, rows_path
 from hotrow.bundle.trust import Trust, check_links, granted, how_to_grant
@@ -46,7 +47,7 @@ from hotrow.hps_config.fields import Count
 MAX_BATCH = 2**24
 _OPTIONAL_SCORING_FILES = (FEATURES, TEXT, TOKENIZER, SAMPLES)
 _OWN_NAMES = (
-    *(MANIFEST, CONFIG, GRAPH, TABLES),
+    *(MANIFEST, CONFIG, GRAPH, TABLES, RELEASES),
     *(FEATURES, METRICS, REPORT, TRAINING),
     *(TEXT, TOKENIZER, SAMPLES),
     *(PLAN, ENGINE, NEXT_ENGINE, CALIBRATION, SERVING),
@@ -110,7 +111,7 @@ def check_bundle_target(
 ) -> None:
     """Fail if writing a bundle to `folder` would lose something.
 
-    That may be one of the paths `elsewhere`, a file that is not ours, or a table's update log.
+    That may be one of the paths `elsewhere`, a file that is not ours, or live updates.
     """
     for path in elsewhere:
         if path.resolve().is_relative_to(folder.resolve()):
@@ -127,6 +128,8 @@ def check_bundle_target(
     check_replaceable(folder / TABLES, tables)
     for table in tables:
         check_table_target(folder / TABLES / table, discard_updates)
+    if not discard_updates:
+        check_no_releases(folder)
 
 
 def writing_bundle(
@@ -177,6 +180,10 @@ class Bundle:
     trust: frozenset[Trust] = frozenset()
     stores: Sequence[str] = ()
     """The sections of its hps.json that name Redis, RocksDB or Kafka."""
+    weights: str = ""
+    """The SHA-256 of the released graph that was the latest when it was opened, or "" if none."""
+    draft: Path | None = None
+    """If `weights` have yet to be released, the folder in which they are being prepared."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str], trust: Collection[Trust] = ()) -> Self:
@@ -191,9 +198,34 @@ class Bundle:
             check_links(path)
         manifest, config = Manifest.read(path / MANIFEST), read_config(path / CONFIG)
         model = config.model_named(manifest.model, path / CONFIG)
-        bundle = cls(path, manifest, model, trusted, config.stores_of(model))
+        bundle = cls(path, manifest, model, trusted, config.stores_of(model)).with_latest_weights()
         bundle._check_parts()
         return bundle
+
+    def with_latest_weights(self) -> Self:
+        return replace(self, weights=read_releases(self.folder).latest.weights, draft=None)
+
+    def with_draft(self, folder: Path) -> Self:
+        """The bundle as it would be if the graph in `folder` were released."""
+        return replace(self, weights=sha256_of(folder / GRAPH), draft=folder)
+
+    @property
+    def weights_folder(self) -> Path:
+        """The folder with the graph, and with the other files that suit only its weights."""
+        return self.draft or weights_folder(self.folder, self.weights) or self.folder
+
+    @property
+    def graph_path(self) -> Path:
+        return self.weights_folder / GRAPH
+
+    @property
+    def graph_checksum(self) -> str:
+        return self.weights or self.manifest.checksums.get(GRAPH, "")
+
+    @property
+    def id_with_weights(self) -> str:
+        """Unlike the manifest's id, this changes when other weights are released."""
+        return f"{self.manifest.id}+{self.weights[:16]}" if self.weights else self.manifest.id
 
     def check_stores_allowed(self) -> None:
         """Call this before opening the tables, because that starts the store process."""
@@ -204,8 +236,8 @@ class Bundle:
             )
 
     def _check_parts(self) -> None:
-        if not (self.folder / GRAPH).is_file():
-            raise HotrowError(f"{self.folder / GRAPH}: the bundle's graph is missing")
+        if not self.graph_path.is_file():
+            raise HotrowError(f"{self.graph_path}: the bundle's graph is missing")
         tables, config = self.manifest.tables, self.config
         if config.max_batch_size > MAX_BATCH:
             raise HotrowError(
@@ -243,11 +275,13 @@ class Bundle:
         """Check every file that decides the scores, and return how many there are."""
         recorded = self.manifest.checksums
         files = _scoring_files(self.folder, self.manifest.tables, recorded)
-        for name, path in files.items():
+        checksums = {path: recorded.get(name) for name, path in files.items()}
+        checksums[self.graph_path] = self.graph_checksum
+        for path, expected in checksums.items():
             found = sha256_of(path) if path.is_file() else "no file"
-            if found != recorded.get(name):
+            if found != expected:
                 raise HotrowError(
                     f"{path}: changed since the bundle was written: found checksum {found}, "
-                    f"expected {recorded.get(name)}"
+                    f"expected {expected}"
                 )
-        return len(files)
+        return len(checksums)

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import CALIBRATION, GRAPH
+from hotrow.bundle.file_names import CALIBRATION
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.fields import Count
@@ -36,12 +36,12 @@ class Calibration(Document):
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        path = bundle.folder / CALIBRATION
+        path = bundle.weights_folder / CALIBRATION
         remedy = "run `hotrow engine --precision fp8 --data ROWS` on rows like those it will score"
         if not path.is_file():
             raise HotrowError(f"{bundle.folder}: fp8 needs a calibration; {remedy}")
         calibration = cls.read(path)
-        if calibration.graph_checksum != bundle.manifest.checksums.get(GRAPH):
+        if calibration.graph_checksum != bundle.graph_checksum:
             raise HotrowError(f"{path}: found a calibration of another model; {remedy}")
         return calibration
 

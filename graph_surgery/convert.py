@@ -16,7 +16,6 @@ from hotrow.bundle.items import ITEM_TABLE
 from hotrow.bundle.table_files import map_table, write_table_chunks
 from hotrow.common.errors import HotrowError, warn
 from hotrow.graph_surgery.analysis.key_paths import EXACT_INTEGER_LIMITS, float_type_on_path
-from hotrow.graph_surgery.analysis.signature import read_signature
 from hotrow.graph_surgery.analysis.table_copies import find_copy
 from hotrow.graph_surgery.configuration import TableEntry, build_configuration
 from hotrow.graph_surgery.importers.raw_inputs import RawInputs
@@ -25,16 +24,11 @@ from hotrow.graph_surgery.ir.interpreter import Interpreter
 from hotrow.graph_surgery.ir.lookup_nodes import Lookup
 from hotrow.graph_surgery.ir.nodes import constants_of
 from hotrow.graph_surgery.ir.protos import export_graph
-from hotrow.graph_surgery.passes.catalogue import Catalogue, look_up_items
-from hotrow.graph_surgery.passes.embedding_bag import pool_bag_loops
+from hotrow.graph_surgery.passes.catalogue import Catalogue
 from hotrow.graph_surgery.passes.found_table import FoundTable
-from hotrow.graph_surgery.passes.interaction import fuse_interactions
-from hotrow.graph_surgery.passes.lookups import merge_lookups, simplify_lone_lookups, swap_lookups
-from hotrow.graph_surgery.passes.pooling import pool_lookups
-from hotrow.graph_surgery.passes.sharing.share import share_inputs
-from hotrow.graph_surgery.passes.squeeze import keep_row_axis_in_squeezes
+from hotrow.graph_surgery.passes.lookups import swap_lookups
+from hotrow.graph_surgery.passes.optimise import Choices, optimise
 from hotrow.graph_surgery.passes.tables import choose_storages, find_tables
-from hotrow.graph_surgery.passes.unknown_ids import allow_unknown_ids
 from hotrow.graph_surgery.passes.vocabulary_search import search_vocabularies
 from hotrow.hps_config.config import Storage
 
@@ -127,11 +121,11 @@ def _as_rounded(record: TableRecord, table: FoundTable, graph: gs.Graph) -> Tabl
     )
 
 
-def _add_catalogue(graph: gs.Graph, catalogue: Catalogue, model: str, table_id: int) -> TableEntry:
-    items, rows = catalogue.items, len(catalogue.ids)
-    allow_unknown_ids(graph, {items.key, *(column.name for column in items.columns)})
-    record = TableRecord(name=ITEM_TABLE, rows=rows, width=items.width, default_value=0.0)
-    return TableEntry(record, [look_up_items(graph, items, model, table_id)])
+def _catalogue_entry(catalogue: Catalogue, lookup: Lookup) -> TableEntry:
+    rows, width = len(catalogue.ids), catalogue.items.width
+    return TableEntry(
+        TableRecord(name=ITEM_TABLE, rows=rows, width=width, default_value=0.0), [lookup]
+    )
 
 
 def convert(
@@ -189,24 +183,16 @@ def convert(
         if unfused_graph and any(table.folder for table in found):
             onnx.save(export_graph(graph, source.model), unfused_graph)
 
-        pooled = pool_bag_loops(graph, interpreter)
-        if fuse:
-            pooled += pool_lookups(graph)
-        if independent_rows is not False:
-            keep_row_axis_in_squeezes(graph)
-        if catalogue:
-            entries.append(_add_catalogue(graph, catalogue, name, len(found)))
-
         def keys_of(table_id: int) -> NDArray[np.int64]:
             if catalogue and table_id == len(found):
                 return catalogue.ids
             return found[table_id].first_keys
 
-        signature = read_signature(graph, interpreter, keys_of, independent_rows)
-        fused = fuse_interactions(graph) if fuse else 0
-        signature, sharing = share_inputs(graph, signature, shared)
-        merged = merge_lookups(graph) if fuse else 0
-        simplify_lone_lookups(graph)
+        choices = Choices(fuse, independent_rows, shared, catalogue.items if catalogue else None)
+        done = optimise(graph, interpreter, keys_of, choices, name, len(found))
+        signature = done.signature
+        if catalogue and done.item_lookup:
+            entries.append(_catalogue_entry(catalogue, done.item_lookup))
 
         if max_batch is None and signature.shared and not source.hps:
             max_batch = _RANKING_MAX_BATCH
@@ -234,11 +220,11 @@ def convert(
         records,
         notes,
         left,
-        pooled,
-        fused,
-        merged,
+        done.pooled,
+        done.fused,
+        done.merged,
         signature.why_unbatched,
-        sharing,
+        done.sharing,
         looked_up,
         raw_inputs.describe(),
         {table_id: table.source_rows for table_id, table in rounded.items()},

@@ -10,7 +10,6 @@ import onnx_graphsurgeon as gs
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.encoded_inputs import names_in_graph
-from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.axes.facts import Content, RowAxis
 from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
 from hotrow.graph_surgery.analysis.jagged import as_row_by_row, find_jagged_inputs
@@ -151,7 +150,7 @@ def with_batching_verdict(bundle: Bundle) -> Bundle:
     The manifest may come from a release that had no analysis, so its verdict can forbid batching
     but cannot permit it, unless the user vouched for the model.
     """
-    manifest, path = bundle.manifest, bundle.folder / GRAPH
+    manifest, path = bundle.manifest, bundle.graph_path
     if manifest.rows_vouched_for or (manifest.why_unbatched and not manifest.independent_rows):
         return bundle
     status = path.stat()

@@ -10,7 +10,6 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.request_forms import LENGTHS, VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
 from hotrow.bundle.table_files import map_table
@@ -110,7 +109,7 @@ class InputSampler:
             width = bundle.manifest.tables[table_id].width
             return map_table(bundle.table_folder(table_id), width)[0]
 
-        interpreter = Interpreter(model, bundle.folder / GRAPH)
+        interpreter = Interpreter(model, bundle.graph_path)
         choices = known_items(bundle, graph, keys_of)
         sampler = cls(graph, interpreter, bundle.manifest.graph_inputs, keys_of, choices)
         sampler._as_request = lambda inputs: raw_sample(bundle.manifest, inputs)

@@ -8,7 +8,16 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from hotrow.bundle.file_names import CONFIG
-from hotrow.graph_surgery.ir.nodes import DOMAIN, FLOAT32, INT64, LOOKUP, add_cast, add_node
+from hotrow.graph_surgery.ir.nodes import (
+    DOMAIN,
+    FLOAT32,
+    INT64,
+    LOOKUP,
+    add_cast,
+    add_node,
+    scalar_value,
+    upstream,
+)
 
 Combiner = Literal["none", "sum", "mean"]
 _COMBINERS = get_args(Combiner)
@@ -84,6 +93,14 @@ def without_offset(graph: gs.Graph, lookup: Lookup) -> Lookup:
         shift = add_node(graph, "Mul", [flag, offset], f"{name}/shift")
         add_node(graph, "Add", [index, shift], keys)
     return replace(lookup, keys=keys, negative_offset=0)
+
+
+def wrapping_offset(keys: gs.Tensor) -> int:
+    """The offset that `without_offset` has put in front of these keys, or 0."""
+    # Sharing may have put other nodes in between, but it keeps the constant and its name.
+    read = [tensor for node in upstream([keys])[::-1] for tensor in node.inputs]
+    offsets = (scalar_value(t) for t in read if t.name.endswith(("/wrapped/1", "/shift/1")))
+    return int(next(offsets, None) or 0)
 
 
 def add_lookups(graph: gs.Graph, lookups: Sequence[Lookup]) -> None:

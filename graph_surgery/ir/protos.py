@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import GRAPH
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.nodes import DOMAIN, ML_DOMAIN, all_nodes, replace_input
 
@@ -58,7 +57,7 @@ def read_self_contained_model(path: Path) -> onnx.ModelProto:
 
 
 def read_bundle_graph(bundle: Bundle) -> onnx.ModelProto:
-    return read_self_contained_model(bundle.folder / GRAPH)
+    return read_self_contained_model(bundle.graph_path)
 
 
 def _bodies(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

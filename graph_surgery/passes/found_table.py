@@ -55,6 +55,7 @@ class FoundTable:
     notes: list[str] = field(default_factory=list)
     """What `convert` tells the user about this table."""
     chosen_storage: Storage | None = None
+    chosen_offset: int | None = None
 
     @property
     def width(self) -> int:
@@ -74,6 +75,13 @@ class FoundTable:
         if self.folder:
             return count_rows(self.folder, self.width)
         return len(self.vocabulary.keys) if self.vocabulary else int(self.weights.shape[0])
+
+    @property
+    def negative_offset(self) -> int:
+        """Only row numbers count from the end. Elsewhere a negative key is a key like any other."""
+        if self.chosen_offset is not None:
+            return self.chosen_offset
+        return 0 if self.folder or self.vocabulary else self.rows
 
     @property
     def _source_storage(self) -> Storage:

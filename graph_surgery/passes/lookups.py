@@ -45,9 +45,7 @@ def _swap_lookup(table: FoundTable, use: Use, model: str, table_id: int) -> Look
     rows = gs.Variable(f"{name}/rows") if needs_filling or needs_reshape or needs_cast else result
     rows.dtype = FLOAT32
     rows.shape = None if keys.shape is None else [*keys.shape, table.width]
-    # Only row numbers count from the end. Elsewhere a negative key is a key like any other.
-    negative_offset = 0 if table.folder or table.vocabulary else table.rows
-    lookup = Lookup(model, table_id, table.width, keys, rows, negative_offset)
+    lookup = Lookup(model, table_id, table.width, keys, rows, table.negative_offset)
     add_lookups(graph, [lookup])
 
     if needs_filling:

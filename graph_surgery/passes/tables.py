@@ -25,11 +25,12 @@ from hotrow.graph_surgery.passes.plain_gathers import make_gathers_plain
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
 from hotrow.hps_config.config import MAX_WIDTH, Storage
 
+DEFAULT_MIN_ROWS = 1000
 _Candidates = Mapping[str, list[Use]]
 """The Gathers from each constant that may be a table, by the constant's name."""
 
 
-def _find_candidates(graph: gs.Graph, stubs: Collection[str]) -> _Candidates:
+def find_candidates(graph: gs.Graph, stubs: Collection[str]) -> _Candidates:
     """Find the float constants from which a Gather picks rows at run time.
 
     `stubs` count even if their keys are constant, because their rows are not in the graph.
@@ -55,7 +56,7 @@ def _find_candidates(graph: gs.Graph, stubs: Collection[str]) -> _Candidates:
     }
 
 
-def _folder_name(tensor_name: str, taken: list[FoundTable]) -> str:
+def folder_name(tensor_name: str, taken: list[FoundTable]) -> str:
     stem = re.sub(r"[^a-zA-Z0-9_-]+", "_", tensor_name.removesuffix("/value")).strip("_")[-100:]
     name = stem or "table"
     while any(table.name == name for table in taken):
@@ -65,7 +66,7 @@ def _folder_name(tensor_name: str, taken: list[FoundTable]) -> str:
 
 def _resolve_name(wanted: str, candidates: _Candidates, source: Path) -> str:
     """Exporters mangle names, so any unique part of the tensor's or its Gather's name will do."""
-    exact = [name for name in candidates if wanted in (name, _folder_name(name, []))]
+    exact = [name for name in candidates if wanted in (name, folder_name(name, []))]
     matches = exact or [
         name
         for name, uses in candidates.items()
@@ -95,7 +96,7 @@ def _resolve_attached(
     return {name: Path(attached[wanted]) for name, wanted in wanted_as.items()}
 
 
-def _why_it_cannot_move(weights: gs.Constant) -> str | None:
+def why_it_cannot_move(weights: gs.Constant) -> str | None:
     if str(weights.dtype) not in STORAGE_OF_TYPE:
         return f"it holds {weights.dtype}, and tables hold float32, float16 or bfloat16"
     width = math.prod(weights.shape[1:])
@@ -117,7 +118,7 @@ def _default_value(weights: gs.Constant, vocabulary: Vocabulary, opset: int) -> 
     return UNKNOWN_MARK
 
 
-def _split_by_vocabulary(
+def split_by_vocabulary(
     weights: gs.Constant, uses: list[Use], interpreter: Interpreter
 ) -> list[FoundTable]:
     """Make one table for each vocabulary in front of the weights, and one for plain indices."""
@@ -189,7 +190,7 @@ def find_tables(
         folders = {name: hps.entry.table_folder(i, hps.path) for name, i in hps.table_ids.items()}
     # A stub has few rows, and must be found even if it is computed, to be refused below.
     computed = make_gathers_plain(graph, interpreter, 1 if attached else min_rows)
-    candidates = _find_candidates(graph, folders)
+    candidates = find_candidates(graph, folders)
     folders |= _resolve_attached(attached, candidates, interpreter.source)
     weights_of = {name: uses[0].gather.inputs[0] for name, uses in candidates.items()}
     large = {name for name, weights in weights_of.items() if weights.shape[0] >= min_rows}
@@ -197,7 +198,7 @@ def find_tables(
     left = {}
     for name, uses in candidates.items():
         weights, is_stub, notes = weights_of[name], name in folders, []
-        reason = _why_it_cannot_move(weights)
+        reason = why_it_cannot_move(weights)
         if name in computed:
             notes.append(computed[name])
             reason = reason or ("the graph computes its rows from others" if is_stub else None)
@@ -217,9 +218,9 @@ def find_tables(
             if folders[name] != exported.get(name):
                 notes.append(f"from {folders[name]}")
         else:
-            tables = _split_by_vocabulary(weights, uses, interpreter)
+            tables = split_by_vocabulary(weights, uses, interpreter)
         for table in tables:
-            table.name = _folder_name(name, found)
+            table.name = folder_name(name, found)
             if hps and name in hps.table_ids:
                 table.name = hps.entry.table_name(hps.table_ids[name])
                 table.default_value = hps.entry.default_value(hps.table_ids[name])

@@ -9,7 +9,6 @@ import onnx_graphsurgeon as gs
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.calibration import CalibratedLayer, Calibration
-from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.request_forms import resize_rows
 from hotrow.bundle.shared_rows import requests_of
 from hotrow.bundle.signature import Arrays, count_rows
@@ -60,7 +59,7 @@ class Emulation:
         self._bundle, self._model, tables = bundle, read_bundle_graph(bundle), open_tables(bundle)
         self._interpreter = Interpreter(
             self._model,
-            bundle.folder / GRAPH,
+            bundle.graph_path,
             lambda lookup, keys, bags: tables[lookup.table_id].lookup(keys, None, bags),
         )
 
@@ -154,7 +153,7 @@ def calibrate(bundle: Bundle, inputs: Arrays, max_error: float = DEFAULT_MAX_ERR
 
     return Calibration(
         format_version=1,
-        graph_checksum=bundle.manifest.checksums[GRAPH],
+        graph_checksum=bundle.graph_checksum,
         rows=rows,
         error=error,
         layers=[

@@ -252,7 +252,7 @@ def verify_scores(
             _scorer("bundle", baseline), reference, batches + edge_cases, default_tolerance
         )
     precisions = {each: each == "fp32" or each in in_use for each in get_args(Precision)}
-    if "fp8" not in in_use and not (bundle.folder / CALIBRATION).exists():
+    if "fp8" not in in_use and not (bundle.weights_folder / CALIBRATION).exists():
         del precisions["fp8"]
     rows = UserRows(bundle, baseline, sample) if sample else None
     if rows and (why := rows.why_no_auc()):

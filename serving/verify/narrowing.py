@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import CONFIG, GRAPH
+from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.narrow_rows import RowFormat, as_storage
 from hotrow.bundle.request_forms import resize_rows
 from hotrow.bundle.shared_rows import requests_of
@@ -135,7 +135,7 @@ def _explained_difference(bundle: Bundle, roundings: _Roundings, requests: list[
     model, tables = read_bundle_graph(bundle), _NoisyTables(bundle, roundings)
     graph = import_graph(model)
     expand_interactions(graph)
-    interpreter = Interpreter(model, bundle.folder / GRAPH, tables)
+    interpreter = Interpreter(model, bundle.graph_path, tables)
     run = after_encoding(bundle, interpreter.function(graph.inputs, _smooth_results(graph)))
     largest = 0.0
     for request in map(bundle.manifest.conform, requests):

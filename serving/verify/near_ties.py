@@ -13,7 +13,6 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
@@ -69,7 +68,7 @@ class NearTies:
         model = read_bundle_graph(self._bundle)
         graph = import_graph(model)
         expand_interactions(graph)
-        interpreter = Interpreter(model, self._bundle.folder / GRAPH, self._lookup_rows)
+        interpreter = Interpreter(model, self._bundle.graph_path, self._lookup_rows)
         return [
             (
                 node,

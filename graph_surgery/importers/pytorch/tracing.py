@@ -180,8 +180,9 @@ def export_module(
     checkpoint: Path | None,
     attached: Collection[str],
     free_axes: FreeAxes,
+    unread: Collection[str] = (),
 ) -> Exported:
-    """Write the model into `folder` as ONNX with external tables."""
+    """Write the model into `folder` as ONNX with external tables. `unread` ones are not copied."""
     model = unwrapped(model)
     subject, files = type(model).__name__, WeightFolder(folder)
     arguments = Arguments(model, example_inputs)
@@ -190,7 +191,7 @@ def export_module(
         raise HotrowError("example_inputs have no rows; give a batch of one or more")
     check_free_axes(given, free_axes)
     example = _without_sizes_below_two(given)
-    copy = copy_for_tracing(model, WeightSource(subject, checkpoint, attached), files)
+    copy = copy_for_tracing(model, WeightSource(subject, checkpoint, attached, unread), files)
     # The caller's own module is the better reference, since it also shows a fault in the copy.
     is_complete = checkpoint is None and all(t.is_cpu for _, t, _ in tensors_of(model))
     run = functools.partial(_run, subject, model if is_complete else copy, arguments)

@@ -72,6 +72,8 @@ class WeightSource:
     checkpoint: Path | None = None
     attached: Collection[str] = ()
     """Parts of the names of tables whose rows come from table folders instead."""
+    unread: Collection[str] = ()
+    """The names, in a bundle, of tables that become stubs even if they have values."""
 
     def find(self, weights: Sequence[Weight]) -> Mapping[str, StoredTensor | None]:
         """Return the values of each weight by its first name, or None for a stub."""
@@ -81,7 +83,9 @@ class WeightSource:
             name = weight.names[0]
             values[name] = found.get(name, weight.own)
             spellings = (name, name.replace(".", "_"))
-            if values[name] is None and not any(p in s for p in self.attached for s in spellings):
+            if spellings[1] in self.unread:
+                values[name] = None
+            elif values[name] is None and not any(p in s for p in self.attached for s in spellings):
                 raise HotrowError(f"{self.subject}: {name} {self._why_missing(weight)}")
         return values
 

@@ -32,7 +32,7 @@ def calibrate_bundle(bundle: Bundle, data: Path | None, max_error: float | None)
     bundle.check_stores_allowed()
     inputs = read_sample(data, bundle, MOST_ROWS).inputs
     calibration = calibrate(bundle, inputs, max_error or DEFAULT_MAX_ERROR)
-    calibration.write(bundle.folder / CALIBRATION)
+    calibration.write(bundle.weights_folder / CALIBRATION)
     return calibration
 
 

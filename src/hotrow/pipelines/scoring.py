@@ -72,7 +72,7 @@ def score_with_bundle(
         TextColumns(text.input_names) if text else encoding_of(bundle),
         keep=options.keep,
         skip_bad_rows=options.skip_bad_rows,
-        model_id=repr((bundle.manifest.id, model.name, model.precision)),
+        model_id=repr((bundle.id_with_weights, model.name, model.precision)),
         table_versions=versions,
         allow_updates=options.allow_updates,
     )
