@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import PLAN
 from hotrow.common.errors import HotrowError
 from hotrow.serving.doctor.machine import Machine
 from hotrow.serving.engine.compatibility import is_same_build, release, runs_rtx
-from hotrow.serving.engine.record import EngineRecord, read_engine_record
+from hotrow.serving.engine.record import EngineRecord, plan_path, read_engine_record
 from hotrow.serving.system.gpus import Gpu
 
 _REINSTALL = "in hotrow's folder, run `pip install --force-reinstall --no-deps .`"
@@ -157,7 +156,7 @@ def _bundle(bundle: Bundle, machine: Machine) -> Iterator[Diagnosis]:
             f"{manifest.model}, format {manifest.format_version}, {len(manifest.tables)} table(s)"
         )
         yield Diagnosis("ok", "bundle", found)
-    if not (bundle.folder / PLAN).exists():
+    if not plan_path(bundle).exists():
         yield Diagnosis("note", "engine", "not built", "for TensorRT, run `hotrow engine`")
         return
     try:

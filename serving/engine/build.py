@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
@@ -18,7 +18,7 @@ from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.serving.engine.builder import BuildRequest, BuildResult
 from hotrow.serving.engine.library import installed_flavour
 from hotrow.serving.engine.origin import note_built_here
-from hotrow.serving.engine.profile import Range, plan_shapes, plan_values
+from hotrow.serving.engine.profile import Range, Shapes, plan_shapes, plan_values
 from hotrow.serving.engine.record import EngineRecord, finish_interrupted_build
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 from hotrow.serving.system.gpus import find_driver
@@ -57,14 +57,38 @@ def build_engine(
         raise HotrowError(
             f"--timing-cache: found {timing_cache}, expected a path outside the bundle"
         )
+    chosen = values.keys() & set(axes or ())
+    return _build(bundle, precision, max_batch, shapes, values, chosen, timing_cache)
+
+
+def build_engine_like(bundle: Bundle, record: EngineRecord) -> EngineRecord:
+    """Build an engine for other weights of the graph, with the same precision and ranges."""
+    if record.format_version == 1:  # It did not record its ranges.
+        return build_engine(bundle, record.max_batch)
+    bundle = with_batching_verdict(bundle)
+    return _build(bundle, record.precision, record.max_batch, record.shapes, record.values)
+
+
+def _build(
+    bundle: Bundle,
+    precision: Precision,
+    max_batch: int,
+    shapes: dict[str, Shapes],
+    values: dict[str, Shapes],
+    chosen_values: Collection[str] = (),
+    timing_cache: Path | None = None,
+) -> EngineRecord:
+    """`chosen_values` names the inputs whose range of values the user has set."""
+    folder = bundle.draft or bundle.folder
     flavour = installed_flavour()
     driver = find_driver() if flavour == "tensorrt" else None
     if flavour == "tensorrt" and not (driver and driver.gpus):
         raise HotrowError("TensorRT needs a GPU to time its kernels on, and there is none")
-    finish_interrupted_build(bundle)
-    with replacing_file(bundle.folder / PLAN) as draft, progress(f"build with {flavour}"):
+    finish_interrupted_build(folder)
+    with replacing_file(folder / PLAN) as draft, progress(f"build with {flavour}"):
         request = BuildRequest(
             bundle=str(bundle.folder),
+            weights_folder=str(bundle.weights_folder),
             plan=str(draft),
             flavour=flavour,
             precision=precision,
@@ -82,13 +106,13 @@ def build_engine(
         )
         if child.returncode != 0:
             cause = child.stderr.strip() or f"it ended with status {child.returncode}"
-            raise HotrowError(f"{flavour} could not build {bundle.folder / PLAN}: {cause}")
+            raise HotrowError(f"{flavour} could not build {folder / PLAN}: {cause}")
         result = BuildResult.parse(child.stdout.splitlines()[-1], "the builder's reply")
-        if unused := sorted((values.keys() & set(axes or ())) - set(result.size_inputs)):
+        if unused := sorted(set(chosen_values) - set(result.size_inputs)):
             raise HotrowError(f"--axis {unused[0]}: this input's value decides no size")
         record = EngineRecord(
             format_version=2,
-            bundle_id=bundle.manifest.id,
+            bundle_id=bundle.id_with_weights,
             flavour=flavour,
             version=result.version,
             max_batch=max_batch,
@@ -99,6 +123,6 @@ def build_engine(
             gpu=driver.gpus[0] if driver else None,
         )
         note_built_here(record)
-        record.write(bundle.folder / NEXT_ENGINE)
-    (bundle.folder / NEXT_ENGINE).replace(bundle.folder / ENGINE)
+        record.write(folder / NEXT_ENGINE)
+    (folder / NEXT_ENGINE).replace(folder / ENGINE)
     return record

@@ -23,6 +23,8 @@ from hotrow.serving.engine.profile import Shapes
 
 class BuildRequest(Document):
     bundle: str
+    weights_folder: str
+    """The bundle may have other weights by the time the child opens it."""
     plan: str
     flavour: Flavour
     precision: Precision
@@ -92,7 +94,8 @@ def build(request: BuildRequest) -> BuildResult:
         1 << int(tensorrt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     )
     parser = tensorrt.OnnxParser(network, logger)
-    if not parser.parse(graph_for_engine(Bundle.open(request.bundle), request.precision)):
+    bundle = Bundle.open(request.bundle, ["links"]).with_draft(Path(request.weights_folder))
+    if not parser.parse(graph_for_engine(bundle, request.precision)):
         raise HotrowError("; ".join(str(parser.get_error(i)) for i in range(parser.num_errors)))
 
     config = builder.create_builder_config()

@@ -9,10 +9,9 @@ import os
 from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.trust import how_to_grant
 from hotrow.common.errors import HotrowError, warn
-from hotrow.serving.engine.record import EngineRecord, read_engine_record
+from hotrow.serving.engine.record import EngineRecord, plan_path, read_engine_record
 
 
 def _marker_path(record: EngineRecord) -> Path:
@@ -34,7 +33,7 @@ def read_trusted_engine(bundle: Bundle) -> EngineRecord:
     record = read_engine_record(bundle)
     if "engine" not in bundle.trust and not os.access(_marker_path(record), os.F_OK):
         raise HotrowError(
-            f"{bundle.folder / PLAN} was not built here, and an engine is code; run "
+            f"{plan_path(bundle)} was not built here, and an engine is code; run "
             f"`hotrow engine`, or if you trust its maker, {how_to_grant('engine')}"
         )
     return record

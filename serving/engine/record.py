@@ -1,6 +1,7 @@
 """engine.json, which records how a bundle's model.plan was built and what it accepts."""
 
 import contextlib
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import Field
@@ -22,6 +23,7 @@ class EngineRecord(Document):
 
     format_version: Literal[1, 2]
     bundle_id: str
+    """An engine holds the dense weights, so this is the bundle's `id_with_weights`."""
     flavour: Flavour
     version: str
     max_batch: Count
@@ -41,38 +43,55 @@ class EngineRecord(Document):
         return str(self.gpu or "an unrecorded GPU")
 
 
-def _pending_record(bundle: Bundle, checksum: str | None) -> EngineRecord | None:
+def plan_path(bundle: Bundle) -> Path:
+    """Where the bundle's engine is, if it has one.
+
+    `hotrow engine` writes it at the top of the bundle. A release keeps one beside its weights,
+    which counts unless the one at the top was built for the same weights.
+    """
+    own, released = bundle.folder / PLAN, bundle.weights_folder / PLAN
+    if own == released or not released.exists():
+        return own
+    with contextlib.suppress(HotrowError):
+        if EngineRecord.read(own.with_name(ENGINE)).bundle_id == bundle.id_with_weights:
+            return own
+    return released
+
+
+def _pending_record(folder: Path, checksum: str | None) -> EngineRecord | None:
     """Return the record of a build that was killed after it had replaced the plan.
 
     A build writes its record as NEXT_ENGINE, renames the plan, and then renames the record.
     """
     with contextlib.suppress(HotrowError):
-        if (record := EngineRecord.read(bundle.folder / NEXT_ENGINE)).checksum == checksum:
+        if (record := EngineRecord.read(folder / NEXT_ENGINE)).checksum == checksum:
             return record
     return None
 
 
-def finish_interrupted_build(bundle: Bundle) -> None:
+def finish_interrupted_build(folder: Path) -> None:
     """Complete a killed build's last step, or discard its record if it did not get that far."""
-    plan, pending = bundle.folder / PLAN, bundle.folder / NEXT_ENGINE
-    if pending.exists() and plan.is_file() and _pending_record(bundle, sha256_of(plan)):
-        pending.replace(bundle.folder / ENGINE)
+    plan, pending = folder / PLAN, folder / NEXT_ENGINE
+    if pending.exists() and plan.is_file() and _pending_record(folder, sha256_of(plan)):
+        pending.replace(folder / ENGINE)
     pending.unlink(missing_ok=True)
 
 
 def read_engine_record(bundle: Bundle) -> EngineRecord:
     """Fail unless the bundle has an engine that was built from it and has not changed since."""
-    plan, remedy = bundle.folder / PLAN, "run `hotrow engine`"
+    plan, remedy = plan_path(bundle), "run `hotrow engine`"
     found = sha256_of(plan) if plan.is_file() else None
-    record = _pending_record(bundle, found)
-    if not found or not (record or (bundle.folder / ENGINE).is_file()):
+    record = _pending_record(plan.parent, found)
+    if not found or not (record or plan.with_name(ENGINE).is_file()):
         raise HotrowError(f"the bundle has no engine; {remedy}")
-    record = record or EngineRecord.read(bundle.folder / ENGINE)
-    if record.bundle_id != bundle.manifest.id:
+    record = record or EngineRecord.read(plan.with_name(ENGINE))
+    if not record.bundle_id.startswith(bundle.manifest.id):
         raise HotrowError(
             f"{plan}: found an engine for bundle {record.bundle_id}, "
             f"expected one for {bundle.manifest.id}; {remedy}"
         )
+    if record.bundle_id != bundle.id_with_weights:
+        raise HotrowError(f"{plan}: found an engine with other weights than the latest; {remedy}")
     if found != record.checksum:
         raise HotrowError(f"{plan}: found checksum {found}, expected {record.checksum}; {remedy}")
     return record

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,7 +15,7 @@ from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.common.progress import progress
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
-from hotrow.graph_surgery.ir.interpreter import Interpreter
+from hotrow.graph_surgery.ir.interpreter import Interpreter, LookupFunction
 from hotrow.graph_surgery.ir.layers import is_fp8_conversion
 from hotrow.graph_surgery.ir.nodes import FLOAT32
 from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
@@ -52,16 +52,19 @@ def relative_error(found: Sequence[Arrays], expected: Sequence[Arrays]) -> float
     return float(np.nan_to_num(errors, nan=_LARGEST_ERROR).clip(max=_LARGEST_ERROR).max())
 
 
+def _loading_tables(bundle: Bundle) -> LookupFunction:
+    tables = open_tables(bundle)
+    return lambda lookup, keys, bags: tables[lookup.table_id].lookup(keys, None, bags)
+
+
 class Emulation:
     """Runs a bundle in FP32 on the CPU, and rounds what some of its layers read to FP8."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle, self._model, tables = bundle, read_bundle_graph(bundle), open_tables(bundle)
-        self._interpreter = Interpreter(
-            self._model,
-            bundle.graph_path,
-            lambda lookup, keys, bags: tables[lookup.table_id].lookup(keys, None, bags),
-        )
+    def __init__(self, bundle: Bundle, lookup_rows: LookupFunction | None = None) -> None:
+        """Without `lookup_rows`, it loads the bundle's tables."""
+        self._bundle, self._model = bundle, read_bundle_graph(bundle)
+        lookup_rows = lookup_rows or _loading_tables(bundle)
+        self._interpreter = Interpreter(self._model, bundle.graph_path, lookup_rows)
 
     def graph(self) -> gs.Graph:
         return import_graph(self._model)
@@ -113,14 +116,31 @@ def _count(bundle: Bundle, request: Arrays) -> int:
     return max(map(len, request.values()))
 
 
-def calibrate(bundle: Bundle, inputs: Arrays, max_error: float = DEFAULT_MAX_ERROR) -> Calibration:
-    """Give FP8 to the layers that save the most work for their error, up to `max_error` in all."""
+def first_requests(bundle: Bundle, inputs: Arrays) -> tuple[list[Arrays], int]:
+    """As many requests as an emulation scores in a few seconds, and how many rows they have."""
     requests = list(_first_rows(bundle, requests_of(bundle.manifest, inputs), MOST_ROWS))
-    if (rows := sum(_count(bundle, request) for request in requests)) < _FEWEST_ROWS:
+    return requests, sum(_count(bundle, request) for request in requests)
+
+
+def calibrate(
+    bundle: Bundle,
+    inputs: Arrays,
+    max_error: float = DEFAULT_MAX_ERROR,
+    *,
+    fp8_layers: Collection[str] | None = None,
+    lookup_rows: LookupFunction | None = None,
+) -> Calibration:
+    """Give FP8 to the layers that save the most work for their error, up to `max_error` in all.
+
+    With `fp8_layers`, exactly the layers of those names get it, whatever their error.
+    """
+    requests, rows = first_requests(bundle, inputs)
+    if rows < _FEWEST_ROWS:
         raise HotrowError(f"--data: found {rows} rows, expected at least {_FEWEST_ROWS}")
     if not any(spec.dtype.startswith("float") for spec in bundle.manifest.outputs):
         raise HotrowError("the model has no output of floats, by which to measure fp8's error")
-    emulation, trials = Emulation(bundle), list(_first_rows(bundle, requests, _TRIAL_ROWS))
+    emulation = Emulation(bundle, lookup_rows)
+    trials = list(_first_rows(bundle, requests, _TRIAL_ROWS))
     graph = emulation.graph()
     candidates = find_candidates(graph)
     layers = {each.digest: each.layer for each in candidates}
@@ -148,7 +168,9 @@ def calibrate(bundle: Bundle, inputs: Arrays, max_error: float = DEFAULT_MAX_ERR
         for digest in sorted(layers, key=lambda d: errors[d] ** 2 / layers[d].weight.size):
             if math.hypot(*(errors[d] for d in (*chosen, digest))) <= max_error:
                 chosen.append(digest)
-        while (error := error_of(chosen)) > max_error and chosen:
+        if fp8_layers is not None:
+            chosen = [d for d, layer in layers.items() if layer.node.outputs[0].name in fp8_layers]
+        while (error := error_of(chosen)) > max_error and chosen and fp8_layers is None:
             chosen.pop()
 
     return Calibration(

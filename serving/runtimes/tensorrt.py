@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
@@ -19,6 +18,7 @@ from hotrow.plugin.lookup.table import open_tables, why_no_gpu
 from hotrow.serving.engine.compatibility import why_not_in_version, why_not_on_gpus
 from hotrow.serving.engine.library import import_tensorrt, loaded_version, start_logger
 from hotrow.serving.engine.origin import read_trusted_engine
+from hotrow.serving.engine.record import plan_path
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 
@@ -65,7 +65,7 @@ class TensorRtRuntime(Runtime):
         record = read_trusted_engine(bundle)
         if precision not in (None, record.precision):
             raise HotrowError(
-                f"{bundle.folder / PLAN}: found an engine in {record.precision}, expected "
+                f"{plan_path(bundle)}: found an engine in {record.precision}, expected "
                 f"{precision}; run `hotrow engine --precision {precision}`"
             )
         self.device, self.precision, self._shapes = device, record.precision, record.shapes
@@ -76,7 +76,7 @@ class TensorRtRuntime(Runtime):
         if why := why_not_on_gpus(record, [device]) or why_not_in_version(
             record, version, "this Python"
         ):
-            raise HotrowError(f"{bundle.folder / PLAN}: {why}")
+            raise HotrowError(f"{plan_path(bundle)}: {why}")
         # The plugin attaches to these. It cannot itself start a table's store or download a table.
         self._tables = open_tables(bundle)
         for table in self._tables:
@@ -89,7 +89,7 @@ class TensorRtRuntime(Runtime):
                 self._runtime = tensorrt.Runtime(self._logger)
             except TypeError:  # The bindings raise this when TensorRT returns no runtime.
                 self._check(None, f"start on GPU {device}")
-            plan = (bundle.folder / PLAN).read_bytes()
+            plan = plan_path(bundle).read_bytes()
             self._engine = self._check(
                 self._runtime.deserialize_cuda_engine(plan), "load the engine"
             )
@@ -102,9 +102,7 @@ class TensorRtRuntime(Runtime):
         if result is None or result is False:
             causes = "; ".join(self._logger.errors)
             self._logger.errors.clear()
-            raise HotrowError(
-                f"{self._bundle.folder / PLAN}: TensorRT could not {action}: {causes}"
-            )
+            raise HotrowError(f"{plan_path(self._bundle)}: TensorRT could not {action}: {causes}")
         return result
 
     def _run(self, inputs: Arrays) -> Arrays:

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import PLAN
 from hotrow.bundle.signature import Arrays, count_rows, join_batches, split
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
+from hotrow.serving.engine.record import plan_path
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bundle
 from hotrow.serving.triton.repository.settings import ServingSettings
@@ -116,7 +116,7 @@ def _report(trial: Trial) -> None:
 def _default_settings(bundle: Bundle) -> ServingSettings:
     """Return the bundle's settings, with those that the search starts afresh at their defaults."""
     reset = {"dynamic_batching", "instances", "queue_delay_us", "preferred_batch_sizes"}
-    if not (bundle.folder / PLAN).exists():  # An engine's precision is fixed when it is built.
+    if not plan_path(bundle).exists():  # An engine's precision is fixed when it is built.
         reset.add("precision")
     kept = ServingSettings.of(bundle).model_dump(exclude_unset=True, exclude=reset)
     return ServingSettings.model_validate(kept)

@@ -11,6 +11,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays, Signature
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig, ModelConfig
+from hotrow.serving.engine.record import EngineRecord
 from hotrow.serving.runtimes.native import WORKERS_PER_GPU
 from hotrow.serving.triton.repository.settings import ServingSettings
 
@@ -61,6 +62,8 @@ class Deployment:
     """Why faster ways of serving the model were passed over."""
     max_rows: int | None = None
     """An engine's row limit where `max_batch` is 0. Our client splits its calls at this size."""
+    engine: EngineRecord | None = None
+    """If TensorRT runs the model, how its engine was built."""
     ensemble: Ensemble | None = None
     is_native: bool = False
     """Whether libtriton_hotrow.so serves it. If not, one of Triton's own backends does."""

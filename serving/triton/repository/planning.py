@@ -103,6 +103,7 @@ class _Choice:
     batch_limit: int
     reasons: list[str]
     """Why faster executors were passed over."""
+    engine: EngineRecord | None = None
 
 
 def _choose_plan(
@@ -129,7 +130,7 @@ def _choose_plan(
     if why := capabilities.why_triton_refuses(record) or capabilities.why_gpus_refuse(record, gpus):
         raise HotrowError(why)
     limit = min(record.max_batch, settings.max_batch or record.max_batch)
-    return _Choice("tensorrt_plan", True, limit, [])
+    return _Choice("tensorrt_plan", True, limit, [], record)
 
 
 def _choose_executor(
@@ -139,7 +140,7 @@ def _choose_executor(
     capabilities: Capabilities,
     ensemble: Ensemble | None,
 ) -> _Choice:
-    runtime, reasons = overrides.runtime, []
+    runtime, reasons, record = overrides.runtime, [], None
     gpus = overrides.gpus or bundle.config.deployed_device_list
     if runtime in ("auto", "tensorrt"):
         try:
@@ -167,7 +168,8 @@ def _choose_executor(
         runtime = "onnxruntime" if no_gpu else "torch"
         if no_gpu:
             reasons.append(f"not torch: {no_gpu}")
-    return _Choice(runtime, not no_gpu, settings.max_batch or bundle.config.max_batch_size, reasons)
+    limit = settings.max_batch or bundle.config.max_batch_size
+    return _Choice(runtime, not no_gpu, limit, reasons, record)
 
 
 def _check_updates_can_reach(bundle: Bundle) -> None:
@@ -237,6 +239,7 @@ def deploy_bundle(
         bundle=bundle,
         reasons=reasons,
         max_rows=max_rows,
+        engine=choice.engine,
         ensemble=ensemble,
         is_native=is_native,
     )

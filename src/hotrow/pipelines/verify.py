@@ -7,11 +7,11 @@ from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.calibration import Calibration
-from hotrow.bundle.file_names import PLAN, TEXT
+from hotrow.bundle.file_names import TEXT
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision
 from hotrow.pipelines.samples import read_sample
-from hotrow.serving.engine.record import read_engine_record
+from hotrow.serving.engine.record import plan_path, read_engine_record
 from hotrow.serving.triton.repository.settings import ServingSettings
 from hotrow.serving.verify.checks import (
     CPU_TOLERANCE,
@@ -41,7 +41,7 @@ def verify_bundle(bundle: Bundle, options: VerifyOptions) -> Iterator[object]:
     """Yield a printable finding for each check as it passes, and raise at the first failure."""
     file_count, settings = bundle.verify_checksums(), ServingSettings.of(bundle)
     precisions = {settings.precision or "fp32", options.precision or "fp32"}
-    engine = read_engine_record(bundle).precision if (bundle.folder / PLAN).exists() else None
+    engine = read_engine_record(bundle).precision if plan_path(bundle).exists() else None
     if engine:
         precisions.add(engine)
         file_count += 1
