@@ -86,9 +86,13 @@ def _read_keys(path: Path) -> NDArray[np.int64]:
     return np.fromfile(path, "<i8") if size else np.empty(0, np.int64)
 
 
+def is_delta(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _FILES)
+
+
 def read_delta(folder: Path, width: int) -> Delta:
     """Open a delta folder. Its rows are memory-mapped and not copied."""
-    if not any((folder / name).is_file() for name in _FILES):
+    if not is_delta(folder):
         raise HotrowError(
             f"{folder} is not a delta, which is a folder with {KEY_FILE} and {VECTOR_FILE}, "
             f"with {DELETED_FILE}, or with all three"

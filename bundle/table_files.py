@@ -10,7 +10,7 @@ import shutil
 import stat
 import struct
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from hotrow.bundle.narrow_rows import (
     encode_rows,
 )
 from hotrow.common.atomic import check_replaceable, replacing_folder
-from hotrow.common.errors import HotrowError
+from hotrow.common.errors import HotrowError, warn
 from hotrow.hps_config.config import MAX_WIDTH, Storage
 
 KEY_FILE, VECTOR_FILE, NARROW_FILE = "key", "emb_vector", "narrow_rows"
@@ -148,18 +148,22 @@ def write_table_chunks(
             release_pages(vectors)
 
 
-def copy_table(source: Path, folder: Path) -> None:
+def copy_table(source: Path, folder: Path, is_in_bundle: bool = False) -> None:
     """Copy a table's keys and rows into a new folder, without its updates.
 
     A read-only file is linked instead, where the file system allows. That takes no time and no
-    room, and is safe because a later export cannot overwrite such a file in place.
+    room, and is safe because a later export cannot overwrite such a file in place. The files of a
+    bundle are never written in place either.
     """
     folder.mkdir(parents=True)
     for path in (source / KEY_FILE, rows_path(source)):
-        if not path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
-            with suppress(OSError):
+        if is_in_bundle or not path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+            try:
                 os.link(path.resolve(), folder / path.name)
                 continue
+            except OSError as error:
+                if is_in_bundle:
+                    warn(f"{path} is copied, because it cannot be linked: {error.strerror}")
         shutil.copyfile(path, folder / path.name)
 
 

@@ -10,10 +10,10 @@ import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from hotrow.bundle.bundle import TableRecord, write_manifest
+from hotrow.bundle.bundle import Bundle, TableRecord, write_manifest
 from hotrow.bundle.file_names import CONFIG, GRAPH, TABLES
 from hotrow.bundle.items import ITEM_TABLE
-from hotrow.bundle.table_files import map_table, write_table_chunks
+from hotrow.bundle.table_files import copy_table, map_table, write_table_chunks
 from hotrow.common.errors import HotrowError, warn
 from hotrow.graph_surgery.analysis.key_paths import EXACT_INTEGER_LIMITS, float_type_on_path
 from hotrow.graph_surgery.analysis.table_copies import find_copy
@@ -28,6 +28,7 @@ from hotrow.graph_surgery.passes.catalogue import Catalogue
 from hotrow.graph_surgery.passes.found_table import FoundTable
 from hotrow.graph_surgery.passes.lookups import swap_lookups
 from hotrow.graph_surgery.passes.optimise import Choices, optimise
+from hotrow.graph_surgery.passes.reused_tables import ReusedTables
 from hotrow.graph_surgery.passes.tables import choose_storages, find_tables
 from hotrow.graph_surgery.passes.vocabulary_search import search_vocabularies
 from hotrow.hps_config.config import Storage
@@ -59,6 +60,8 @@ class Conversion:
     """Which inputs the server turns into keys, as a line to print. Empty if there are none."""
     source_rows: Mapping[int, Callable[[NDArray[np.int64]], NDArray[np.float32]]]
     """For the id of each rounded table, a function that reads its unrounded rows by number."""
+    linked: Sequence[str] = ()
+    """The tables whose files are those of another bundle."""
 
     @property
     def is_batched(self) -> bool:
@@ -147,6 +150,7 @@ def convert(
     storage: Mapping[str, Storage] | None = None,
     exported_tables: Mapping[str, Path] | None = None,
     unfused_graph: Path | None = None,
+    tables_from: Bundle | None = None,
 ) -> Conversion:
     """Write a bundle into `folder`, which exists and holds none yet. With None, write nothing.
 
@@ -154,7 +158,8 @@ def convert(
     instead of `name`. `independent_rows` overrides the axis analysis. `shared` names the inputs
     that are the same for all rows of a request. The inputs that are columns of `items` are looked
     up by the input `item_key`. `storage` is as for `choose_storages`, and `exported_tables` as for
-    `find_tables`.
+    `find_tables`. The bundle shares the files of the tables that `tables_from` has too, and takes
+    that bundle's name and settings. Their updates are for the caller to copy.
 
     A source with stub tables cannot run by itself. For such a source, its graph is also saved to
     `unfused_graph` with plain lookups and no other change, as a reference to compare with.
@@ -164,18 +169,26 @@ def convert(
         graph, interpreter = source.graph, Interpreter(source.model, model_path)
         raw_inputs = RawInputs.of(source.model, model_path, item_key)
         catalogue = Catalogue.open(graph, items, item_key, shared)
+        reused = ReusedTables.of(tables_from) if tables_from else None
+        kept_items = reused.items_for(graph) if reused and not catalogue else None
+        layout = catalogue.items if catalogue else kept_items
         found, left = find_tables(
-            source, interpreter, min_rows, tables or {}, table_copies, exported_tables or {}
+            source, interpreter, min_rows, tables or {}, table_copies, exported_tables or {}, reused
         )
-        if not found and not catalogue:
+        linked = [table.name for table in found if table.is_linked]
+        linked += [ITEM_TABLE] if kept_items else []
+        if reused:
+            reused.check_linked(linked, found)
+        if not found and not layout:
             reasons = "".join(f"\n  {table} stays: {reason}" for table, reason in left.items())
             raise HotrowError(
                 f"{model_path}: found no table to move; a table is a constant of floats from "
                 f"which a Gather picks rows{reasons}"
             )
         choose_storages(found, storage or {})
-        if source.hps:
-            name = source.hps.entry.model
+        settings = reused.settings(found) if reused else source.hps
+        if settings:
+            name = settings.entry.model
         entries = [_move_table(table, name, table_id) for table_id, table in enumerate(found)]
         graph.cleanup().toposort()
         left |= search_vocabularies(graph, min_rows)
@@ -186,20 +199,30 @@ def convert(
         def keys_of(table_id: int) -> NDArray[np.int64]:
             if catalogue and table_id == len(found):
                 return catalogue.ids
+            if reused and table_id == len(found):
+                return map_table(reused.folder(ITEM_TABLE), reused.record(ITEM_TABLE).width)[0]
             return found[table_id].first_keys
 
-        choices = Choices(fuse, independent_rows, shared, catalogue.items if catalogue else None)
+        choices = Choices(fuse, independent_rows, shared, layout)
         done = optimise(graph, interpreter, keys_of, choices, name, len(found))
         signature = done.signature
         if catalogue and done.item_lookup:
             entries.append(_catalogue_entry(catalogue, done.item_lookup))
+        elif reused and done.item_lookup:
+            entries.append(
+                TableEntry(reused.record(ITEM_TABLE), [done.item_lookup], tensor=ITEM_TABLE)
+            )
 
-        if max_batch is None and signature.shared and not source.hps:
+        if max_batch is None and signature.shared and not settings:
             max_batch = _RANKING_MAX_BATCH
         config = build_configuration(
-            name, entries, source.hps, cache_fraction=cache_fraction, max_batch=max_batch
+            name, entries, settings, cache_fraction=cache_fraction, max_batch=max_batch
         )
         records = [entry.record for entry in entries]
+        if reused:
+            records = [
+                reused.record(each.name) if each.name in linked else each for each in records
+            ]
         rounded = {table_id: table for table_id, table in enumerate(found) if table.is_rounded}
         for table_id, table in rounded.items():
             records[table_id] = _as_rounded(records[table_id], table, graph)
@@ -207,14 +230,15 @@ def convert(
         if folder is not None:
             if catalogue:  # It comes first, because a bad value in it ends the conversion.
                 write_table_chunks(folder / TABLES / ITEM_TABLE, catalogue.chunks())
+            elif reused and kept_items:
+                copy_table(reused.folder(ITEM_TABLE), folder / TABLES / ITEM_TABLE, True)
             for table in found:
                 table.write(folder / TABLES / table.name)
             onnx.save(export_graph(graph, source.model), folder / GRAPH)
             config.write(folder / CONFIG)
-            write_manifest(
-                folder, name, signature, records, catalogue.items if catalogue else None, encoded
-            )
-    notes = {ITEM_TABLE: [], **{table.name: table.notes for table in found}}
+            write_manifest(folder, name, signature, records, layout, encoded)
+    item_notes = [reused.note] if reused and kept_items else []
+    notes = {ITEM_TABLE: item_notes, **{table.name: table.notes for table in found}}
     looked_up = catalogue.describe() if catalogue else ""
     return Conversion(
         records,
@@ -228,4 +252,5 @@ def convert(
         looked_up,
         raw_inputs.describe(),
         {table_id: table.source_rows for table_id, table in rounded.items()},
+        linked,
     )

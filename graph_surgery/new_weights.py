@@ -20,7 +20,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.encoded_inputs import EncodedInput
 from hotrow.bundle.file_names import FEATURES
 from hotrow.bundle.items import ITEM_TABLE
-from hotrow.bundle.table_files import map_table
+from hotrow.bundle.table_files import LOG_FILE, map_table
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.batching import USER_VETO
 from hotrow.graph_surgery.analysis.same_graph import (
@@ -205,7 +205,14 @@ def weights_of_bundle(bundle: Bundle, other: Bundle) -> NewWeights:
         paired = pair_weights(*(import_graph(read_bundle_graph(each)) for each in (bundle, other)))
     except DifferentGraphError as error:
         raise _refusal(other.folder, bundle, error) from None
-    return _with_values(bundle, _values_of(paired), other.folder, {})
+    samples = {}
+    for table_id, table in enumerate(other.manifest.tables):
+        folder, positions = other.table_folder(table_id), sample_positions(table.rows)
+        # Items are not trained, and the files of an updated table are not what it serves.
+        if table.name != ITEM_TABLE and not (folder / LOG_FILE).exists():
+            keys, rows = map_table(folder, table.width)
+            samples[table.name] = np.array(keys[positions]), np.array(rows[positions])
+    return _with_values(bundle, _values_of(paired), other.folder, samples)
 
 
 def weights_by_name(bundle: Bundle, state: Mapping[str, NDArray[Any]]) -> NewWeights:

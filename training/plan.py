@@ -32,6 +32,8 @@ class Plan:
     """The folder of each frozen table."""
     base: TrainedBundle | None = None
     """The bundle that `--from` continues."""
+    trains_dense: bool = True
+    """Otherwise only the rows are trained."""
 
     @classmethod
     def fresh(
@@ -57,6 +59,7 @@ class Plan:
         asked: Mapping[str, Any],
         key_type: KeyType,
         bundle: Path,
+        trains_dense: bool = False,
     ) -> Self:
         """The settings are the bundle's, except for those `asked`. Its shape cannot change."""
         base = TrainedBundle.open(bundle)
@@ -74,7 +77,7 @@ class Plan:
             )
         folders = {feature.table: bundle / TABLES / feature.table for feature in settings.frozen}
         roles = keep_roles(log, choices, base.encoding)
-        return cls(roles, settings, choices.time, folders, base)
+        return cls(roles, settings, choices.time, folders, base, trains_dense)
 
     def ranking(self, log: Log, candidate: str | None) -> Self:
         """Divide the columns into sides, if there is a candidate or the continued model has one."""
@@ -96,7 +99,8 @@ class Plan:
         tables = [folder / name for folder in self.frozen.values() for name in _FROZEN_FILES]
         base_id = None
         if self.base:
-            base_id, folder = self.base.bundle.manifest.id, self.base.bundle.folder
+            base_id, folder = self.base.bundle.id_with_weights, self.base.bundle.folder
+            base_id += " with dense weights" if self.trains_dense else ""
             tables += [folder / TABLES / name / LOG_FILE for name in self.base.trained_tables]
         files = (log.fingerprint(), file_stamps(filter(Path.exists, tables)))
         facts = (files, self.roles.encoding, self.settings, self.time_column, base_id)

@@ -62,8 +62,9 @@ def start_learner(job: Job, cluster: Cluster) -> Learner:
         weights = base.weights
     rows = len(dataset.train)
     frozen = [FrozenTable(f, job.plan.frozen[f.table], encoding) for f in settings.frozen]
+    rows_only = not job.plan.trains_dense
     return Learner(
-        model, vocabulary, tables, weights, cluster, rows, frozen=frozen, rows_only=bool(base)
+        model, vocabulary, tables, weights, cluster, rows, frozen=frozen, rows_only=rows_only
     )
 
 
@@ -71,6 +72,7 @@ def _check_workers_agree(job: Job, learner: Learner, cluster: Cluster) -> None:
     digest = zlib.crc32(
         repr((job.plan.settings, job.plan.roles.encoding, len(job.dataset.rows))).encode()
     )
+    digest = zlib.crc32(bytes([job.plan.trains_dense]), digest)
     digest = zlib.crc32(learner.tables.counts.data, digest)
     if cluster.value_of_chief(digest) != digest:
         raise HotrowError("this worker's log or options differ from the chief's")
@@ -114,7 +116,7 @@ def _write_reports(
         "settings": dataclasses.asdict(job.plan.settings) | {"batch_size": learner.batch_size},
     }
     (job.scratch / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
-    dense = "" if job.plan.base else f"{parameters:,} dense parameters and "
+    dense = f"{parameters:,} dense parameters and " if job.plan.trains_dense else ""
     rows = np.count_nonzero(learner.tables.row_spaces[FIRST_ROW : vocabulary.end] >= 0)
     error = ""
     if histogram.auc_standard_error:

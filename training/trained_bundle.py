@@ -1,6 +1,7 @@
 """Writes a bundle's `training.npz`, and reads the bundle back so that `--from` can continue it."""
 
 import dataclasses
+import io
 import json
 import zipfile
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from hotrow.training.tables import Floats, Tables
 from hotrow.training.vocabulary import Group, Vocabulary, linear_table, slot_groups
 
 _VERSION = 1
+_DAMAGE = (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
 
 
 def table_parts(settings: Settings, group: str) -> dict[str, slice]:
@@ -51,9 +53,26 @@ def write_training_state(
     np.savez(path, allow_pickle=False, format_version=_VERSION, facts=json.dumps(facts), **arrays)
 
 
+def _unreadable(path: Path, error: Exception) -> HotrowError:
+    return HotrowError(f"{path}: cannot read: {error}")
+
+
+def dense_training_state(bundle: Bundle) -> bytes | None:
+    """The part of `training.npz` that goes with the bundle's weights, for a release to keep."""
+    path, kept = bundle.weights_folder / TRAINING, io.BytesIO()
+    if not path.is_file():
+        return None
+    try:
+        with np.load(path) as saved:
+            np.savez(kept, **{name: saved[name] for name in ("format_version", "facts", "weights")})
+    except _DAMAGE as error:
+        raise _unreadable(path, error) from None
+    return kept.getvalue()
+
+
 @dataclass(frozen=True)
 class TrainedBundle:
-    """A bundle from `hotrow train`. Rows are read from its tables, with their updates applied."""
+    """A bundle from `hotrow train`. Its rows and weights are those of its latest version."""
 
     bundle: Bundle
     encoding: Encoding
@@ -64,11 +83,16 @@ class TrainedBundle:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        bundle, path = Bundle.open(folder), folder / TRAINING
-        if not path.is_file() or FEATURES not in bundle.manifest.checksums:
+        bundle = Bundle.open(folder)
+        if not (folder / TRAINING).is_file() or FEATURES not in bundle.manifest.checksums:
             raise HotrowError(
                 f"{folder}: found no {TRAINING}, so this bundle cannot be trained further; "
                 "train once without --from"
+            )
+        if not (path := bundle.weights_folder / TRAINING).is_file():
+            raise HotrowError(
+                f"{folder}: its latest weights were not released from a bundle that `hotrow train` "
+                "wrote, so they cannot be trained further; roll them back, or use another bundle"
             )
         # Damaged rows would otherwise pass into the new bundle, under new and valid checksums.
         bundle.verify_checksums()
@@ -80,8 +104,8 @@ class TrainedBundle:
                 facts, weights = json.loads(str(saved["facts"])), saved["weights"]
             settings = TypeAdapter(Settings).validate_python(facts["settings"])
             deep_share = facts["deep_share"]
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise HotrowError(f"{path}: cannot read: {error}") from None
+        except _DAMAGE as error:
+            raise _unreadable(path, error) from None
         return cls(bundle, encoding, settings, weights, deep_share, table_snapshots(bundle))
 
     @property

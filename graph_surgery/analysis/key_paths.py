@@ -1,12 +1,15 @@
 """Recognises what a graph does to ids on their way from an input to a table."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from hotrow.graph_surgery.analysis.axes.rules.elementwise import BROADCASTING, UNARY
-from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
+from hotrow.graph_surgery.ir.lookup_nodes import lookups_of, wrapping_offset
 from hotrow.graph_surgery.ir.nodes import (
+    INTERACTION,
     LOOKUP,
     REARRANGING,
     all_nodes,
@@ -14,6 +17,7 @@ from hotrow.graph_surgery.ir.nodes import (
     reads,
     scalar_value,
     skip,
+    upstream,
 )
 
 EXACT_INTEGER_LIMITS = {"float64": 2**53, "float32": 2**24, "float16": 2**11, "bfloat16": 2**8}
@@ -76,6 +80,33 @@ def float_type_on_path(keys: gs.Tensor) -> str | None:
         if tensor.inputs and not producer(tensor, "ArgMax", "ArgMin", "TopK", "Shape", "NonZero"):
             pending += reads(tensor.inputs[0])
     return None
+
+
+def is_behind_vocabulary(keys: gs.Tensor) -> bool:
+    """In a bundle's graph, `search_vocabularies` has named the nodes that replace a vocabulary."""
+    nodes = upstream([keys])
+    return any(n.op == "LabelEncoder" or "/search" in n.outputs[0].name for n in nodes)
+
+
+@dataclass(frozen=True)
+class KeyReading:
+    """How a bundle's graph makes the keys of one of its tables."""
+
+    negative_offset: int = 0
+    may_be_ids: bool = True
+    """Otherwise they are row numbers: the source's own, or those of a vocabulary in the graph."""
+
+
+def key_readings(graph: gs.Graph) -> dict[int, KeyReading]:
+    """The result goes by the tables' ids."""
+    lookups = [(n.attrs["table_id"], n.inputs[0], 0) for _, n in all_nodes(graph, INTERACTION)]
+    for _, node in all_nodes(graph, LOOKUP):
+        lookups += [(each.table_id, each.keys, each.negative_offset) for each in lookups_of(node)]
+    readings = {}
+    for table_id, keys, own_offset in lookups:
+        offset = own_offset or wrapping_offset(keys)
+        readings[table_id] = KeyReading(offset, not offset and not is_behind_vocabulary(keys))
+    return readings
 
 
 def gathers_from_constant(node: gs.Node) -> bool:

@@ -115,7 +115,7 @@ class _Walk:
 
     def _compare_nodes(self, old: gs.Tensor, new: gs.Tensor) -> None:
         (expected, old_inputs), (found, new_inputs) = _recipe(old), _recipe(new)
-        for name in sorted(expected.keys() | found.keys()):
+        for name in expected | found:
             if not self._attributes_agree(expected.get(name), found.get(name)):
                 raise self._different(
                     f"its {_describe(new)} has {name} = {found.get(name)!s:.60}",

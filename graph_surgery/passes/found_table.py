@@ -56,6 +56,8 @@ class FoundTable:
     """What `convert` tells the user about this table."""
     chosen_storage: Storage | None = None
     chosen_offset: int | None = None
+    is_linked: bool = False
+    """Whether `folder` is another bundle's. Its files are shared, and its log is copied later."""
 
     @property
     def width(self) -> int:
@@ -64,7 +66,7 @@ class FoundTable:
     @functools.cached_property
     def _updated_table(self) -> StoredTable | None:
         """If the folder has an update log, this is the table with those updates applied."""
-        if self.folder and (self.folder / LOG_FILE).exists():
+        if self.folder and not self.is_linked and (self.folder / LOG_FILE).exists():
             return StoredTable.open(self.folder, self.width)
         return None
 
@@ -110,7 +112,7 @@ class FoundTable:
 
     def write(self, folder: Path) -> None:
         if self.folder and not self._updated_table and self.storage == self._source_storage:
-            copy_table(self.folder, folder)
+            copy_table(self.folder, folder, self.is_linked)
         else:
             try:
                 write_table_chunks(folder, self._checked_chunks(), storage=self.storage)

@@ -10,11 +10,11 @@ import onnx_graphsurgeon as gs
 
 from hotrow.bundle.bundle import TableRecord
 from hotrow.bundle.items import ITEM_TABLE
+from hotrow.graph_surgery.analysis.key_paths import KeyReading, key_readings
 from hotrow.graph_surgery.analysis.same_graph import DifferentGraphError
 from hotrow.graph_surgery.importers.hps_graph import HpsImport
 from hotrow.graph_surgery.ir.interpreter import Interpreter
-from hotrow.graph_surgery.ir.lookup_nodes import lookups_of, wrapping_offset
-from hotrow.graph_surgery.ir.nodes import INTERACTION, LOOKUP, all_nodes, skip
+from hotrow.graph_surgery.ir.nodes import all_nodes, skip
 from hotrow.graph_surgery.passes.found_table import UNKNOWN_MARK, FoundTable
 from hotrow.graph_surgery.passes.tables import (
     find_candidates,
@@ -23,17 +23,6 @@ from hotrow.graph_surgery.passes.tables import (
     why_it_cannot_move,
 )
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
-
-
-def _negative_offsets(served: gs.Graph) -> dict[int, int]:
-    """What each table's lookups add to a negative key, by the table's id."""
-    offsets = {}
-    for _, node in all_nodes(served, INTERACTION):
-        offsets[node.attrs["table_id"]] = wrapping_offset(node.inputs[0])
-    for _, node in all_nodes(served, LOOKUP):
-        for lookup in lookups_of(node):
-            offsets[lookup.table_id] = lookup.negative_offset or wrapping_offset(lookup.keys)
-    return offsets
 
 
 def _staying_shapes(served: gs.Graph) -> set[tuple[int, ...]]:
@@ -109,7 +98,7 @@ def find_served_tables(
         for table in split_by_vocabulary(constant, uses, interpreter) if by_vocabulary else parts:
             table.name = name_of(tensor, found)
             found.append(table)
-    found, offsets = _in_order_of(records, found), _negative_offsets(served)
+    found, readings = _in_order_of(records, found), key_readings(served)
     for table_id, (table, record) in enumerate(zip(found, records, strict=True)):
-        _make_like(table, record, offsets.get(table_id, 0))
+        _make_like(table, record, readings.get(table_id, KeyReading()).negative_offset)
     return found

@@ -22,6 +22,7 @@ from hotrow.graph_surgery.ir.nodes import all_nodes
 from hotrow.graph_surgery.passes.embedding_bag import feeds_a_bag_loop
 from hotrow.graph_surgery.passes.found_table import STORAGE_OF_TYPE, UNKNOWN_MARK, FoundTable, Use
 from hotrow.graph_surgery.passes.plain_gathers import make_gathers_plain
+from hotrow.graph_surgery.passes.reused_tables import ReusedTables
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
 from hotrow.hps_config.config import MAX_WIDTH, Storage
 
@@ -96,6 +97,25 @@ def _resolve_attached(
     return {name: Path(attached[wanted]) for name, wanted in wanted_as.items()}
 
 
+def _resolve_reused(
+    reused: ReusedTables, source: SourceModel, candidates: _Candidates, chosen: Mapping[str, Path]
+) -> dict[str, str]:
+    """Name the reused table of each stub. --table may give the folder of one that was renamed."""
+    by_folder = {reused.bundle.table_folder(at).resolve(): name for name, at in reused.ids.items()}
+    linked, hps = {}, source.hps
+    for name in candidates:
+        table: str | None = folder_name(name, [])
+        if name in chosen:
+            table = by_folder.get(chosen[name].resolve())
+        elif hps and name in hps.table_ids:
+            table = hps.entry.table_name(hps.table_ids[name])
+        if table in reused.ids and table != ITEM_TABLE:
+            if table in linked.values():
+                raise HotrowError(f"--tables-from: two of the model's tables would both be {table}")
+            linked[name] = table
+    return linked
+
+
 def why_it_cannot_move(weights: gs.Constant) -> str | None:
     if str(weights.dtype) not in STORAGE_OF_TYPE:
         return f"it holds {weights.dtype}, and tables hold float32, float16 or bfloat16"
@@ -149,7 +169,7 @@ def split_by_vocabulary(
 def choose_storages(tables: list[FoundTable], storages: Mapping[str, Storage]) -> None:
     """`storages` goes by any unique part of a table's name. The name "" stands for all others."""
     for table in tables:
-        table.chosen_storage = storages.get("")
+        table.chosen_storage = None if table.is_linked else storages.get("")
     named_as: dict[str, str] = {}
     for wanted, storage in storages.items():
         if wanted == ITEM_TABLE and storage != "fp32":
@@ -166,6 +186,8 @@ def choose_storages(tables: list[FoundTable], storages: Mapping[str, Storage]) -
             )
         if (other := named_as.setdefault(matches[0].name, wanted)) != wanted:
             raise HotrowError(f"--storage: {other} and {wanted} both name {matches[0].name}")
+        if matches[0].is_linked:
+            raise HotrowError(f"--storage {wanted}: a table from --tables-from keeps its storage")
         matches[0].chosen_storage = storage
     for table in tables:
         if table.storage != "fp32":
@@ -179,10 +201,12 @@ def find_tables(
     attached: Mapping[str, Path],
     allow_copies: bool,
     exported: Mapping[str, Path],
+    reused: ReusedTables | None = None,
 ) -> tuple[list[FoundTable], dict[str, str]]:
     """Return the tables to move out, and the reason why each of the others stays.
 
     `exported` has the folders that an exporter wrote for some stubs, by their exact names.
+    A table that `attached` does not name comes from `reused`, if that has one of its name.
     """
     graph, hps = source.graph, source.hps
     folders = dict(exported)
@@ -191,15 +215,17 @@ def find_tables(
     # A stub has few rows, and must be found even if it is computed, to be refused below.
     computed = make_gathers_plain(graph, interpreter, 1 if attached else min_rows)
     candidates = find_candidates(graph, folders)
-    folders |= _resolve_attached(attached, candidates, interpreter.source)
+    chosen = _resolve_attached(attached, candidates, interpreter.source)
+    linked = _resolve_reused(reused, source, candidates, chosen) if reused else {}
+    folders |= chosen
     weights_of = {name: uses[0].gather.inputs[0] for name, uses in candidates.items()}
     large = {name for name, weights in weights_of.items() if weights.shape[0] >= min_rows}
     found: list[FoundTable] = []
     left = {}
     for name, uses in candidates.items():
-        weights, is_stub, notes = weights_of[name], name in folders, []
+        weights, is_stub, notes = weights_of[name], name in folders or name in linked, []
         reason = why_it_cannot_move(weights)
-        if name in computed:
+        if name in computed and name not in linked:
             notes.append(computed[name])
             reason = reason or ("the graph computes its rows from others" if is_stub else None)
         if not reason and name not in large and not is_stub:
@@ -213,6 +239,12 @@ def find_tables(
             left[name] = reason
             continue
         notes += handle_other_uses(graph, weights, uses, is_stub=is_stub, allow_copy=allow_copies)
+        if reused and name in linked:
+            parts = [FoundTable("", weights, uses)]
+            if reused.reading(linked[name]).may_be_ids:
+                parts = split_by_vocabulary(weights, uses, interpreter)
+            found.append(reused.attach(parts, linked[name]))
+            continue
         if is_stub:
             tables = [FoundTable("", weights, uses, folder=folders[name])]
             if folders[name] != exported.get(name):

@@ -48,7 +48,7 @@ def no_encoding_error(path: Path) -> HotrowError:
 
 
 def read_inputs(
-    path: Path, encoding: Encoding | None
+    path: Path, encoding: Encoding | None, joins: Sequence[Path] = ()
 ) -> Iterator[tuple[Arrays, NDArray[np.float32] | None]]:
     """Yield batches of model inputs, each with its labels if the file has any."""
     if holds_arrays(path):
@@ -56,7 +56,7 @@ def read_inputs(
         return
     if encoding is None:
         raise no_encoding_error(path)
-    log = Log.open(path)
+    log = Log.open(path, joins=joins)
     with progress(f"read {path.name}") as report:
         for batch in read_batches(log, encoding):
             yield batch.inputs, batch.labels

@@ -1,9 +1,10 @@
-"""Detects live updates, so that one version of the tables scores a whole file."""
+"""Detects live updates, so that one version of the model scores a whole file."""
 
 import ipaddress
 from collections.abc import Iterable
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.releases import read_releases
 from hotrow.client.served import ServedModel
 from hotrow.client.transports.base import Endpoint
 from hotrow.common.errors import HotrowError
@@ -12,16 +13,24 @@ from hotrow.plugin.updates.log import TableLog
 _REMEDY = "pass --allow-updates to score each row with the tables as they are at that moment"
 
 
+def updated_during_run() -> HotrowError:
+    return HotrowError(
+        "the model's tables or weights were updated during the run, and one version must score "
+        f"the whole file; run the command again, or {_REMEDY}"
+    )
+
+
 class TableVersions:
-    """Follows the update logs of one or more copies of a bundle."""
+    """Follows the update logs and the weights of one or more copies of a bundle."""
 
     def __init__(self, bundles: Iterable[Bundle]) -> None:
+        self._bundles = list(bundles)
         self._logs = [
             [
                 TableLog(bundle.table_folder(table_id), table.width)
                 for table_id, table in enumerate(bundle.manifest.tables)
             ]
-            for bundle in bundles
+            for bundle in self._bundles
         ]
         self.at_start, *others = self._read()
         if others:
@@ -30,17 +39,18 @@ class TableVersions:
     def check_unchanged(self) -> None:
         """Call this after scoring. An update is logged before any lookup can see it."""
         if self._read() != {self.at_start}:
-            raise HotrowError(
-                "the model's tables were updated during the run, and one version must score the "
-                f"whole file; run the command again, or {_REMEDY}"
-            )
+            raise updated_during_run()
 
     def _read(self) -> set[str]:
         versions = set()
-        for logs in self._logs:
+        for bundle, logs in zip(self._bundles, self._logs, strict=True):
             for log in logs:
                 log.refresh()
-            versions.add(repr([(log.lineage, log.version) for log in logs]))
+            version = repr([(log.lineage, log.version) for log in logs])
+            # A release's number also shows weights that were released and then rolled back.
+            if (release := read_releases(bundle.folder).latest).version:
+                version += f" {release.version} {release.weights}"
+            versions.add(version)
         return versions
 
 

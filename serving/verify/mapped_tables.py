@@ -24,8 +24,8 @@ _ABSENT = -1
 _KEYS_PER_SCAN = 1 << 20
 
 
-class _MappedTable:
-    def __init__(self, bundle: Bundle, table_id: int, source_rows: RowReader | None) -> None:
+class MappedTable:
+    def __init__(self, bundle: Bundle, table_id: int, source_rows: RowReader | None = None) -> None:
         record = bundle.manifest.tables[table_id]
         self._name, self._source_rows = record.name, source_rows
         self._keys, self._vectors = map_table(bundle.table_folder(table_id), record.width)
@@ -59,6 +59,9 @@ class _MappedTable:
         positions = [self._known_positions[key] for key in key_list]
         return np.array(positions, np.int64).reshape(keys.shape)
 
+    def has(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self._positions(keys) != _ABSENT)
+
     def rows(self, keys: NDArray[np.int64]) -> NDArray[np.float32]:
         positions = self._positions(keys)
         present = positions.clip(0)
@@ -80,7 +83,7 @@ class MappedTables:
 
     def __init__(self, bundle: Bundle, source_rows: Mapping[int, RowReader] | None = None) -> None:
         ids = range(len(bundle.manifest.tables))
-        self._tables = [_MappedTable(bundle, i, (source_rows or {}).get(i)) for i in ids]
+        self._tables = [MappedTable(bundle, i, (source_rows or {}).get(i)) for i in ids]
 
     def __call__(
         self, lookup: Lookup, keys: NDArray[np.int64], bags: Bags | None

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from hotrow.graph_surgery.importers.checkpoints import export_table
     from hotrow.pipelines.convert_call import convert
     from hotrow.pipelines.loading import load
+    from hotrow.pipelines.update_call import update
     from hotrow.plugin.lookup.hps import HPS
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "inference",
     "load",
     "plugin",
+    "update",
     "write_delta",
     "write_table",
 ]
@@ -68,6 +70,7 @@ _LAZY_MODULES = {
     "convert": "hotrow.pipelines.convert_call",
     "export_table": "hotrow.graph_surgery.importers.checkpoints",
     "load": "hotrow.pipelines.loading",
+    "update": "hotrow.pipelines.update_call",
     "write_delta": "hotrow.bundle.delta",
     "write_table": "hotrow.bundle.table_files",
 }

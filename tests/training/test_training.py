@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -31,6 +32,7 @@ from support.cli import COMMAND, hotrow_error
 from support.cli import hotrow as cli
 from support.graphs import operators
 from support.logs import read_whole, shop_log, write_csv
+from support.manual import commands
 from support.waiting import eventually
 
 pytest.importorskip("tensorflow")
@@ -178,6 +180,30 @@ def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, fixtures, tm
     assert "--discard-updates" in refusal and (old / "tables" / "linear" / "updates.log").exists()
 
 
+def test_a_day_with_dense_weights_is_released_by_the_command_that_it_prints(shop, tmp_path):
+    live = shutil.copytree(shop / "shop", tmp_path / "live shop")
+    new, day = tmp_path / "tuesday", shop_log(2000, seed=1, first_user=30)
+    log, first = write_csv(tmp_path / "day.csv", day), TrainedBundle.open(live).weights
+    printed = cli("train", log, "--from", live, "--out", new, "--epochs", 2, "--train-dense")
+    (command,) = commands(printed)
+    released = cli(*command, "--data", log)
+    assert "released version 1" in released and "warning" not in released
+    before, after = map(float, re.search(r"goes from (\S+) to (\S+)", released).groups())
+    assert after > before
+    np.testing.assert_array_equal(scores_of(live, day), scores_of(new, day))
+    # The next day starts from the weights that are served.
+    trained = TrainedBundle.open(live).weights
+    assert (trained != first).any() and (trained == TrainedBundle.open(new).weights).all()
+    hotrow.update(live, rollback=0)
+    assert (TrainedBundle.open(live).weights == first).all()
+    (new / "training.npz").unlink()
+    shutil.rmtree(next((live / "releases").glob("*/")))
+    with pytest.warns(UserWarning, match="differ from those that will be served"):
+        hotrow.update(live, weights=new)
+    with pytest.raises(hotrow.HotrowError, match="so they cannot be trained further"):
+        TrainedBundle.open(live)
+
+
 def test_a_stored_bundle_scores_as_it_did_and_can_be_trained_further(fixtures):
     from hotrow.training.dlrm import Dlrm
 
@@ -232,6 +258,7 @@ def test_what_is_refused_before_training(shop, fixtures, tmp_path):
     for cause, *options in (
         ("found no training.npz", "--from", fixtures / "bundle_v1"),
         ("found width 16 in that model", "--from", shop / "shop", "--width", 8),
+        ("--train-dense goes with --from", "--train-dense"),
         ("--onnx: would write", "--label", "bought", "--onnx", log),
         ("found 0 columns named price", "--label", "bought", "--frozen", "price=vectors"),
     ):

@@ -35,7 +35,7 @@ class HealthMonitor:
         for name in self._models.deployments:
             if name in broken_models:
                 self._reload(name, "one of its processes has died or stopped answering")
-            elif reason := self._models.needs_room(name):
+            elif reason := self._models.needs_reload(name):
                 self._reload(name, reason)
 
     def _restart(self, failure: TritonFailedError) -> None:

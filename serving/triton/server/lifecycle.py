@@ -15,9 +15,12 @@ from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import Table, open_model_tables
 from hotrow.plugin.updates.live import refusing_updates
+from hotrow.serving.runtimes.preparing import ProgramPreparer
 from hotrow.serving.runtimes.trial import try_on_cpu
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.layout import Repository
+from hotrow.serving.triton.repository.programs import preparing_weights
+from hotrow.serving.triton.server.engines import why_engine_is_outdated, with_latest_weights
 from hotrow.serving.triton.server.live_updates import (
     DroppedUpdates,
     check_no_regression,
@@ -43,6 +46,8 @@ class _Version:
     """Closing it lets go of the tables and removes the version from the repository."""
     table_sources: list[_native.TableConfig]
     """Where its rows come from. For frozen tables, these are an earlier version's."""
+    preparer: ProgramPreparer | None
+    """In hotrow's backend, this gets newly released weights ready for the running model."""
 
     def check_unchanged(self) -> None:
         if _fingerprint(self.deployment) != self.fingerprint:
@@ -97,9 +102,15 @@ class Models:
     def tables_of(self, name: str) -> list[Table]:
         return self._current(name).tables
 
-    def needs_room(self, name: str) -> str:
-        """Why a table of the model cannot follow its updates without a reload, or nothing."""
-        return next(filter(None, (table.needs_reload() for table in self.tables_of(name))), "")
+    def needs_reload(self, name: str) -> str:
+        """Why the model cannot follow its updates without a reload, or nothing."""
+        version = self._current(name)
+        reasons = [
+            why_engine_is_outdated(version.deployment),
+            version.preparer.failure if version.preparer else "",
+            *(table.needs_reload() for table in version.tables),
+        ]
+        return next(filter(None, reasons), "")
 
     def check_unchanged(self, name: str) -> None:
         """Fails unless loading the model again would serve what it serves now."""
@@ -126,7 +137,7 @@ class Models:
         return Loaded(number, dropped_updates(old.table_sources, deployment))
 
     def reload(self, name: str) -> int:
-        """Serve the same model with new processes, and with fresh spare rows if it needs them.
+        """Serve the same model with new processes, and with the spare rows or engine that it needs.
 
         The version gets a new number, but a rollback passes over it.
         """
@@ -171,6 +182,7 @@ class Models:
         return self._serving[name]
 
     def _prepare(self, deployment: Deployment, old: _Version | None) -> _Version:
+        deployment = with_latest_weights(deployment)
         name, settings = deployment.name, deployment.settings
         number = max(self._last_numbers.get(name, 0) + 1, settings.version)
         self._last_numbers[name] = number
@@ -190,8 +202,12 @@ class Models:
             # The Python backend tries its models itself.
             if deployment.bundle and not deployment.uses_python_backend:
                 try_on_cpu(Bundle.open(view, EVERYTHING), deployment.executor, settings.precision)
+            folder = self.repository.models / name / str(number)
+            preparer = resources.enter_context(preparing_weights(deployment, folder))
             fingerprint = _fingerprint(deployment)
-            return _Version(number, deployment, fingerprint, tables, resources.pop_all(), sources)
+            return _Version(
+                number, deployment, fingerprint, tables, resources.pop_all(), sources, preparer
+            )
 
     def _switch(self, deployment: Deployment) -> int:
         name, old = deployment.name, self._serving.get(deployment.name)

@@ -39,6 +39,13 @@ def convert(
         list[str] | None,
         typer.Option(metavar="NAME=FOLDER", help="Take this table from a key/vector folder."),
     ] = None,
+    tables_from: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="BUNDLE",
+            help="Share the files of this bundle's tables, and take their updates and settings.",
+        ),
+    ] = None,
     storage: Annotated[
         list[str] | None,
         typer.Option(
@@ -110,6 +117,7 @@ def convert(
         cache_fraction=cache_fraction,
         max_batch=max_batch,
         tables=named_paths("--table", table or []),
+        tables_from=tables_from,
         hps_config=hps_config,
         independent_rows=independent_rows,
         table_copies=table_copies,

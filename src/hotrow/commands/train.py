@@ -61,6 +61,9 @@ def train(
             "--from", metavar="BUNDLE", help="Train this bundle's rows further, and write deltas."
         ),
     ] = None,
+    train_dense: Annotated[
+        bool, typer.Option("--train-dense", help="With --from, train the dense weights too.")
+    ] = False,
     frozen: Annotated[
         list[str] | None,
         typer.Option(
@@ -177,6 +180,7 @@ def train(
         key_type=key_type,
         frozen=named_paths("--frozen", frozen or []),
         continue_from=continue_from,
+        train_dense=train_dense,
         candidate=candidate,
     )
     run = RunOptions(

@@ -1,6 +1,6 @@
 """`hotrow update`."""
 
-import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +10,17 @@ from hotrow.commands.log_options import Decimal, Join, Separator, TextEncoding, 
 from hotrow.common.errors import HotrowError
 
 if TYPE_CHECKING:
+    from hotrow.bundle.bundle import Bundle
     from hotrow.plugin.updates.live import LiveTable
+    from hotrow.serving.verify.quality import Sample
+
+
+_show = partial(print, flush=True)
 
 
 def _print_history(table: "LiveTable") -> None:
+    from hotrow.pipelines.release import describe_servers
+
     print("version 0: the table's files")
     for record in table.log.records:
         note = table.log.note(record)
@@ -21,35 +28,47 @@ def _print_history(table: "LiveTable") -> None:
             f"version {record.version}: {record.upserts:,} upserted, {record.deletes:,} deleted, "
             f"{note['time']}, {note['source']}"
         )
-    for server in table.servers():
-        obstacle = f" (stalled: {server.obstacle})" if server.obstacle else ""
-        print(f"served: version {server.version}, room for {server.room:,} keys{obstacle}")
+    for line in describe_servers(table):
+        print(line)
 
 
 def _print_until_served(name: str, table: "LiveTable") -> None:
-    record, logged_at = table.log.records[-1], time.monotonic()
-    print(
+    from hotrow.pipelines.release import show_until_served
+
+    record = table.log.records[-1]
+    _show(
         f"{name}: logged version {record.version} "
-        f"({record.upserts:,} upserted, {record.deletes:,} deleted)",
-        flush=True,
+        f"({record.upserts:,} upserted, {record.deletes:,} deleted)"
     )
-    if table.wait_until_served(record.version):
-        print(f"served after {time.monotonic() - logged_at:.2f} s")
-    else:
-        print("no server on this machine has the table loaded; the next to load it will serve this")
+    show_until_served(lambda: table.wait_until_served(record.version), _show)
+
+
+def _check_goes_with(options: dict[str, object], other: str, is_given: bool) -> None:
+    for option, value in options.items():
+        if value and not is_given:
+            raise HotrowError(f"{option} goes with {other}")
 
 
 def update(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle, or an HPS JSON.")],
     table: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="The table, as NAME or MODEL.NAME, if there are several."
-        ),
+        typer.Option(metavar="NAME", help="One table of several, as NAME or MODEL.NAME."),
     ] = None,
     delta: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Apply the upserts and deletions in this folder."),
+        typer.Option(
+            metavar="FOLDER",
+            help="A delta, or a folder with one for each table, under the table's name.",
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="MODEL",
+            help="Take the dense weights of this bundle, or of any model that `convert` takes. "
+            "It must have the same graph, and its tables may be stubs.",
+        ),
     ] = None,
     items: Annotated[
         Path | None,
@@ -57,6 +76,35 @@ def update(
             metavar="FILE", help="Change or add the catalogue's items that this file has."
         ),
     ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="First print how far the scores of these rows move."),
+    ] = None,
+    max_change: Annotated[
+        float | None, typer.Option(help="Refuse if any score of --data moves further than this.")
+    ] = None,
+    max_mean_change: Annotated[
+        float | None, typer.Option(help="Refuse if the scores move further than this on average.")
+    ] = None,
+    data_join: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Join this file to --data.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and measure the release, but do not make it.")
+    ] = False,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="The weights of a .pt2 file, as for `convert`.")
+    ] = None,
+    hps_config: Annotated[
+        Path | None,
+        typer.Option(help="The JSON file of the model's HPS_TRT nodes, if it has moved."),
+    ] = None,
+    engine: Annotated[
+        bool,
+        typer.Option(
+            help="If the bundle has an engine, build the new weights one here."
+        ),
+    ] = True,
     join: Join = None,
     separator: Separator = None,
     decimal: Decimal = None,
@@ -84,38 +132,71 @@ def update(
         typer.Option(min=0, max=86400, help="How many seconds to wait for servers or brokers."),
     ] = 30,
 ) -> None:
-    """Change a table's rows or the items' features, on disk and in the servers that have them."""
+    """Release rows, dense weights and items as one version, on disk and in running servers."""
+    from hotrow.bundle.file_names import MANIFEST
     from hotrow.bundle.items import ITEM_TABLE
-    from hotrow.pipelines.update import UpdateTarget, log_items
+    from hotrow.pipelines import release
+    from hotrow.pipelines.update import UpdateTarget
 
-    actions = [delta is not None, items is not None, rollback is not None, compact, history]
-    if actions.count(True) != 1:
+    has_changes = any(part is not None for part in (delta, weights, items))
+    if [has_changes, rollback is not None, compact, history].count(True) != 1:
         raise HotrowError(
-            "give exactly one of --delta, --items, --rollback, --compact and --history"
+            "give any of --delta, --weights and --items, or exactly one of --rollback, --compact "
+            "and --history"
         )
-    if keep and not compact:
-        raise HotrowError("--keep goes with --compact")
-    if kafka and delta is None:
-        raise HotrowError("--kafka needs --delta")
-    if items is None and (join or separator or decimal or encoding):
-        raise HotrowError("--join, --separator, --decimal and --encoding go with --items")
-    if items is not None:
-        if table not in (None, ITEM_TABLE):
-            raise HotrowError(f"--items changes the table {ITEM_TABLE}, so leave out --table")
-        catalogue = open_log(items, separator, decimal, encoding, join)
-        _print_until_served(ITEM_TABLE, log_items(bundle, catalogue, timeout, force))
-        return
-    target = UpdateTarget.find(bundle, table, timeout)
-    name = target.table.name
-    if delta is not None and kafka:
-        messages, brokers = target.send_to_kafka(delta, force)
-        print(f"{name}: sent {messages:,} messages to {brokers}")
-    elif delta is not None:
-        _print_until_served(name, target.log_delta(delta, force))
-    elif rollback is not None:
-        _print_until_served(name, target.log_rollback(rollback, force))
+    reading = {"--join": join, "--separator": separator, "--decimal": decimal}
+    _check_goes_with(reading | {"--encoding": encoding}, "--items", items is not None)
+    converting = {"--checkpoint": checkpoint, "--hps-config": hps_config, "--no-engine": not engine}
+    _check_goes_with(converting, "--weights", weights is not None)
+    _check_goes_with({"--keep": keep}, "--compact", compact)
+    _check_goes_with({"--data-join": data_join}, "--data", data is not None)
+    _check_goes_with({"--kafka": kafka}, "--delta alone", not (weights or items) and has_changes)
+    is_bundle = (bundle / MANIFEST).exists()
+    _check_goes_with({"--weights": weights, "--items": items}, "a bundle's folder", is_bundle)
+    is_release = is_bundle and has_changes and not kafka
+    measuring = {"--data": data, "--dry-run": dry_run}
+    _check_goes_with(measuring, "--delta, --weights or --items for a bundle's folder", is_release)
+    if is_release and not delta and table not in (None, ITEM_TABLE if items else None):
+        raise HotrowError("--table goes with --delta, so leave out --table")
+
+    def sample(opened: "Bundle") -> "Sample":
+        from hotrow.pipelines.samples import read_sample
+        from hotrow.serving.runtimes.calibrating import MOST_ROWS
+
+        assert data
+        return read_sample(data, opened, MOST_ROWS, data_join or [])
+
+    def gather(opened: "Bundle") -> release.Changes:
+        changes = release.Changes()
+        if delta:
+            changes.add_folder(opened, delta, table)
+        if items:
+            changes.add_items(opened, open_log(items, separator, decimal, encoding, join))
+        if weights:
+            changes.add_model(opened, weights, checkpoint, hps_config)
+        return changes
+
+    options = release.ReleaseOptions(
+        sample if data else None, max_change, max_mean_change, engine, dry_run, force, timeout
+    )
+    if is_release:
+        release.release(bundle, gather, options, _show)
+    elif is_bundle and table is None and rollback is not None:
+        release.roll_back(bundle, rollback, options, _show)
+    elif is_bundle and table is None and not kafka:
+        print("\n".join(release.history(bundle, keep if compact else None)))
     else:
-        live = target.open()
-        if compact:
-            live.compact(keep)
-        _print_history(live)
+        target = UpdateTarget.find(bundle, table, timeout)
+        name = target.table.name
+        if delta and kafka:
+            messages, brokers = target.send_to_kafka(delta, force)
+            print(f"{name}: sent {messages:,} messages to {brokers}")
+        elif delta:
+            _print_until_served(name, target.log_delta(delta, force))
+        elif rollback is not None:
+            _print_until_served(name, target.log_rollback(rollback, force))
+        else:
+            live = target.open()
+            if compact:
+                live.compact(keep)
+            _print_history(live)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.file_names import TABLES
 from hotrow.bundle.narrow_rows import as_storage
 from hotrow.common.atomic import check_outside
 from hotrow.common.errors import HotrowError
@@ -31,6 +32,7 @@ class ConvertOptions:
     cache_fraction: float | None = None
     max_batch: int | None = None
     tables: Mapping[str, Path] = field(default_factory=dict)
+    tables_from: Path | None = None
     hps_config: Path | None = None
     independent_rows: bool | None = None
     table_copies: bool = True
@@ -41,6 +43,12 @@ class ConvertOptions:
     checkpoint: Path | None = None
     storage: Mapping[str, Storage] = field(default_factory=dict)
     """By a part of a table's name. The name "" stands for all other tables."""
+
+
+def stub_names(options: ConvertOptions) -> list[str]:
+    """Parts of the names of the tables for which a PyTorch model needs no values."""
+    reused = Bundle.open(options.tables_from).manifest.tables if options.tables_from else []
+    return [*options.tables, *(table.name for table in reused)]
 
 
 def parse_storages(values: Sequence[str]) -> dict[str, Storage]:
@@ -96,7 +104,7 @@ class ConvertReport:
 
 
 @contextlib.contextmanager
-def _calling_it(name: object, path: Path) -> Iterator[None]:
+def calling_it(name: object, path: Path) -> Iterator[None]:
     """Let errors name the user's model, and not the temporary file that it was exported to."""
     try:
         yield
@@ -114,16 +122,18 @@ def _convert_and_check(
     from hotrow.graph_surgery.analysis.table_copies import tables_copied_into_graph
     from hotrow.graph_surgery.convert import convert, model_name_for
     from hotrow.graph_surgery.importers.source import as_onnx, is_torch_program
+    from hotrow.plugin.updates.live_model import LiveModel
     from hotrow.serving.verify.conversion import compare_with_source, read_sample
 
     sample = read_sample(options.data) if options.data else None
     with tempfile.TemporaryDirectory(prefix="hotrow-") as scratch, contextlib.ExitStack() as stack:
         unfused_graph = Path(scratch, "unfused.onnx")
         report_stage("converting the model")
-        exported = model
+        exported, old = model, Bundle.open(options.tables_from) if options.tables_from else None
         if is_torch_program(model):
-            exported = stack.enter_context(as_onnx(model, options.checkpoint, options.tables))
-            stack.enter_context(_calling_it(model, exported))
+            stubs = stub_names(options)
+            exported = stack.enter_context(as_onnx(model, options.checkpoint, stubs))
+            stack.enter_context(calling_it(model, exported))
         elif options.checkpoint:
             raise HotrowError(f"--checkpoint goes with a PyTorch model, and {model} is none")
         conversion = convert(
@@ -144,6 +154,7 @@ def _convert_and_check(
             storage=options.storage,
             exported_tables=live.tables if live else None,
             unfused_graph=unfused_graph,
+            tables_from=old,
         )
         # These functions hold the source model, which must not travel back with the report.
         source_rows, conversion = conversion.source_rows, replace(conversion, source_rows={})
@@ -163,6 +174,8 @@ def _convert_and_check(
             live=live,
             source_rows=source_rows,
         )
+    if old:  # This comes last, so that few updates can arrive between it and the bundle's load.
+        LiveModel(old).copy_logs({name: draft / TABLES / name for name in conversion.linked})
     return ConvertReport(conversion, agreement, tables_copied_into_graph(bundle))
 
 
@@ -189,7 +202,11 @@ def _writing(
     if model:
         check_outside(out, model)
     inputs = [model, options.checkpoint, options.hps_config, options.items, options.data]
-    kept = [path for path in (*inputs, *options.tables.values()) if path is not None]
+    kept = [
+        path
+        for path in (*inputs, options.tables_from, *options.tables.values())
+        if path is not None
+    ]
     return writing_bundle(out, kept, discard_updates=discard_updates)
 
 
@@ -213,7 +230,7 @@ def convert_live_model(
     with writing as draft, tempfile.TemporaryDirectory(prefix="hotrow-") as scratch:
         with progress("export"):
             live = export(Path(scratch))
-        with _calling_it(live.subject, live.path):
+        with calling_it(live.subject, live.path):
             options = replace(options, checkpoint=None)  # The export has read it.
             report = convert_into(live.path, draft, out or Path(live.subject), options, live)
     agreement = report.agreement and replace(report.agreement, reference=live.subject)

@@ -4,7 +4,7 @@ import functools
 import numbers
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from hotrow.pipelines.convert import (
     convert_into,
     convert_live_model,
     convert_model,
+    stub_names,
 )
 
 FilePath = str | os.PathLike[str]
 
 
-def _path(value: FilePath | None) -> Path | None:
+def optional_path(value: FilePath | None) -> Path | None:
     return None if value is None else Path(value)
 
 
@@ -33,23 +34,28 @@ def _check_range(name: str, value: Any, kind: type, lowest: int, highest: int) -
         raise HotrowError(f"{name}: found {value!r}, expected {noun} from {lowest} to {highest:,}")
 
 
-def _is_instance(model: object, module: str, name: str) -> bool:
+def is_instance(model: object, module: str, name: str) -> bool:
     """A framework that has not been imported cannot have made the model."""
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
 
 
-def _exporter(
-    model: Any, example_inputs: Any, options: ConvertOptions, free_axes: Mapping[str, Sequence[int]]
+def exporter(
+    model: Any,
+    example_inputs: Any,
+    options: ConvertOptions,
+    free_axes: Mapping[str, Sequence[int]],
+    unread: Collection[str] = (),
 ) -> Callable[[Path], Exported]:
-    if _is_instance(model, "keras", "Layer"):
+    """`unread` names the tables whose rows the export does not need."""
+    if is_instance(model, "keras", "Layer"):
         from hotrow.graph_surgery.importers.keras_model import export_keras_model
 
         if options.checkpoint:
             raise HotrowError("checkpoint goes with a PyTorch model; use Keras's load_weights")
         return functools.partial(export_keras_model, model, example_inputs, free_axes=free_axes)
-    if _is_instance(model, "torch.export", "ExportedProgram"):
+    if is_instance(model, "torch.export", "ExportedProgram"):
         raise HotrowError("pass the module itself, or save the program with torch.export.save")
-    if not _is_instance(model, "torch.nn", "Module"):
+    if not is_instance(model, "torch.nn", "Module"):
         raise HotrowError(
             f"model: found {type(model).__name__}, expected a PyTorch or Keras model, or a path"
         )
@@ -62,8 +68,9 @@ def _exporter(
         model,
         example_inputs,
         checkpoint=options.checkpoint,
-        attached=options.tables,
+        attached=stub_names(options),
         free_axes=free_axes,
+        unread=unread,
     )
 
 
@@ -76,6 +83,7 @@ def convert(
     free_axes: Mapping[str, Sequence[int]] | None = None,
     min_rows: int = 1000,
     table: Mapping[str, FilePath] | None = None,
+    tables_from: FilePath | None = None,
     storage: str | Mapping[str, str] | None = None,
     hps_config: FilePath | None = None,
     dry_run: bool = False,
@@ -114,19 +122,20 @@ def convert(
         cache_fraction=None if cache_fraction is None else float(cache_fraction),
         max_batch=max_batch and int(max_batch),
         tables={name: Path(folder) for name, folder in (table or {}).items()},
-        hps_config=_path(hps_config),
+        tables_from=optional_path(tables_from),
+        hps_config=optional_path(hps_config),
         independent_rows=independent_rows,
         table_copies=table_copies,
         shared=[name.strip() for name in names if name.strip()],
-        items=_path(items),
+        items=optional_path(items),
         item_key=item_key,
-        data=_path(data),
-        checkpoint=_path(checkpoint),
+        data=optional_path(data),
+        checkpoint=optional_path(checkpoint),
         storage={name: as_storage(each) for name, each in storages.items()},
     )
-    target = None if dry_run else _path(out)
+    target = None if dry_run else optional_path(out)
     if not isinstance(model, str | os.PathLike):
-        export = _exporter(model, example_inputs, options, free_axes or {})
+        export = exporter(model, example_inputs, options, free_axes or {})
         return convert_live_model(export, target, options, discard_updates=discard_updates)
     if free_axes:
         raise HotrowError(f"free_axes goes with a live model, but {model} has its axes already")

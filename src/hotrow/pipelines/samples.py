@@ -1,5 +1,6 @@
 """Reads the rows on which a bundle is verified or calibrated, with any labels that they have."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,25 +9,29 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
-from hotrow.serving.scoring.inputs import read_inputs
+from hotrow.serving.scoring.inputs import holds_arrays, read_inputs
 from hotrow.serving.verify.quality import Sample
 
 _LABELS = "labels"
 
 
-def _without_labels(path: Path, arrays: Arrays) -> Sample:
+def sample_of_arrays(arrays: Arrays, bundle: Bundle, subject: object) -> Sample:
+    """An array called "labels" holds the labels, unless the model takes it."""
+    if _LABELS not in arrays or any(spec.name == _LABELS for spec in bundle.manifest.inputs):
+        return Sample(arrays)
     labels = np.ravel(arrays.pop(_LABELS))
     if labels.dtype.kind not in "biuf" or not np.isin(labels, (0, 1)).all():
-        raise HotrowError(f"{path}: {_LABELS}: expected only the numbers 0 and 1")
+        raise HotrowError(f"{subject}: {_LABELS}: expected only the numbers 0 and 1")
     return Sample(arrays, labels)
 
 
-def read_sample(path: Path, bundle: Bundle, enough_rows: float = np.inf) -> Sample:
-    """In an .npz file, an array called "labels" holds the labels, unless the model takes it."""
+def read_sample(
+    path: Path, bundle: Bundle, enough_rows: float = np.inf, joins: Sequence[Path] = ()
+) -> Sample:
     parts, rows = [], 0
-    for inputs, labels in read_inputs(path, encoding_of(bundle)):
-        if _LABELS in inputs and all(spec.name != _LABELS for spec in bundle.manifest.inputs):
-            return _without_labels(path, inputs)
+    for inputs, labels in read_inputs(path, encoding_of(bundle), joins):
+        if holds_arrays(path):
+            return sample_of_arrays(inputs, bundle, path)
         parts.append(Sample(inputs, labels))
         rows += min((len(array) for array in inputs.values() if array.ndim), default=0)
         if rows >= enough_rows:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class ModelOptions:
     frozen: Mapping[str, Path] = field(default_factory=dict)
     """For some columns, a folder of fixed vectors."""
     continue_from: Path | None = None
+    train_dense: bool = False
+    """Whether a continued model's dense weights are trained too."""
     candidate: str | None = None
     """For a ranking model, the column that differs between the rows of a request."""
 
@@ -105,6 +108,8 @@ def _check_outputs(log: Log, out: Path, model: ModelOptions, run: RunOptions) ->
 def _plan(log: Log, model: ModelOptions) -> Plan:
     preset = PRESETS[model.preset or "small"]
     if model.continue_from is None:
+        if model.train_dense:
+            raise HotrowError("--train-dense goes with --from; a new model trains all its weights")
         settings = dataclasses.replace(preset, **model.settings)
         columns = model.columns
         if model.candidate:
@@ -114,7 +119,9 @@ def _plan(log: Log, model: ModelOptions) -> Plan:
         raise HotrowError("--frozen cannot be used with --from, which keeps the frozen tables")
     asked = {name: getattr(preset, name) for name in SHAPE_SETTINGS} if model.preset else {}
     asked.update(model.settings)
-    return Plan.continued(log, model.columns, asked, model.key_type, model.continue_from)
+    return Plan.continued(
+        log, model.columns, asked, model.key_type, model.continue_from, model.train_dense
+    )
 
 
 def _read(log: Log, plan: Plan, scratch: Path, bad_rows: Path | None, show: Show) -> Dataset:
@@ -206,9 +213,11 @@ def _write_deltas(job: Job, out: Path, continued_from: Path, show: Show) -> None
             (job.scratch / DELTAS / table).rename(draft / table)
             base = DeltaBase(format_version=1, base=before[table], result=after[table])
             base.write(draft / table / BASE_FILE)
-    show(f"wrote the changed rows to {deltas}; to publish them:")
-    for table in tables:
-        show(f"  hotrow update {continued_from} --table {table} --delta {deltas / table}")
+    command = ["hotrow", "update", continued_from, "--delta", deltas]
+    if job.plan.trains_dense:
+        command += ["--weights", out]
+    show(f"wrote the changed rows to {deltas}; to release this model as one version:")
+    show(f"  {shlex.join(map(str, command))}")
 
 
 def train_bundle(
