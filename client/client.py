@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.coalescing import MAX_COALESCED_ROWS, Coalescer
 from hotrow.client.executor import DaemonExecutor
 from hotrow.client.ranking import RankCall, Ranking, Score
 from hotrow.client.served import ServedModel, Statistics
-from hotrow.client.session import MAX_TIMEOUT_SECONDS, Reply, Session
+from hotrow.client.session import MAX_TIMEOUT_SECONDS, Reply, Session, common_version
 from hotrow.client.transports.base import Certificates, Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
 
@@ -42,6 +43,7 @@ class Client:
         concurrency: int = 8,
         join_calls: bool = True,
         shared_memory: bool = True,
+        allow_updates: bool = False,
         headers: Mapping[str, str] | None = None,
         ca_certificate: FilePath | None = None,
         client_certificate: FilePath | None = None,
@@ -58,7 +60,10 @@ class Client:
         endpoint = Endpoint.parse(url, headers, certificates)
         self.model = Session.choose_model(endpoint, model, timeout, retries)
         self._url, self._concurrency, self._joins_calls = endpoint.url, concurrency, join_calls
-        self._session = Session(endpoint, self.model, timeout, retries, shared_memory)
+        self._session = Session(
+            endpoint, self.model, timeout, retries, shared_memory, allow_updates
+        )
+        self._allows_updates = allow_updates
         self._served = self._session.describe()
         self._create_executors()
         _clients.add(self)
@@ -69,8 +74,8 @@ class Client:
         """The `parameters` of the model's config.pbtxt, as of the latest reply."""
         return self._served.parameters
 
-    def predict(self, inputs: Any) -> Arrays:
-        """Score any number of rows, keeping their order.
+    def predict(self, inputs: Any) -> Outputs:
+        """Score any number of rows, keeping their order. The result's `version` gave them all.
 
         `inputs` maps the model's input names to arrays, or is an Arrow table or a DataFrame, whose
         columns are either those inputs or the raw columns that the model was trained on.
@@ -79,7 +84,7 @@ class Client:
             return self._infer(inputs).outputs
         return self._infer_encoded(functools.partial(_encode, inputs), self._infer_rows).outputs
 
-    async def predict_async(self, inputs: Any) -> Arrays:
+    async def predict_async(self, inputs: Any) -> Outputs:
         """The same as `predict`, but without blocking the event loop."""
         if isinstance(inputs, _MAPPINGS):
             return (await self._infer_async(inputs)).outputs
@@ -173,16 +178,20 @@ class Client:
         if not self._served.signature.shared:
             return self._infer(rows)
 
+        version = None
+
         def infer_all(requests: list[Arrays]) -> list[Arrays]:
+            nonlocal version
             for _ in range(_ENCODING_ATTEMPTS):
                 replies = self._executor.map(self._session.infer, requests)
-                self._served = served = replies[-1].served
-                if all(reply.served.identity == served.identity for reply in replies):
+                self._served = replies[-1].served
+                if self._agree(replies):
+                    version, _ = common_version(reply.outputs for reply in replies)
                     return [reply.outputs for reply in replies]
-            raise UnavailableError(f"{self._url}: the model was replaced during each attempt")
+            raise UnavailableError(f"{self._url}: the model changed during each attempt")
 
         outputs = self._served.predict_rows(rows, infer_all)
-        return Reply(outputs, self._served)
+        return Reply(Outputs.of(outputs, version), self._served)
 
     async def _infer_rows_async(self, rows: Arrays) -> Reply:
         if self._served.signature.shared:
@@ -192,7 +201,7 @@ class Client:
     def _infer(self, inputs: Mapping[str, Any]) -> Reply:
         arrays, rows = self._served.conform(inputs)
         if rows == 0:
-            return Reply(self._served.signature.empty_outputs(), self._served)
+            return Reply(Outputs(self._served.signature.empty_outputs()), self._served)
         if rows is not None and self._should_coalesce(rows):
             reply = self._coalescer.infer(arrays, rows)
         elif rows is None or rows <= self._served.max_batch:
@@ -200,38 +209,43 @@ class Client:
         else:
             requests = self._served.requests(arrays, rows)
             replies = self._executor.map(self._session.infer, requests)
-            reply = _join_if_one_model(replies) or self._session.infer_serially(requests)
+            reply = self._join(replies) or self._session.infer_serially(requests)
         self._served = reply.served
         return reply
 
     async def _infer_async(self, inputs: Mapping[str, Any]) -> Reply:
         arrays, rows = self._served.conform(inputs)
         if rows == 0:
-            return Reply(self._served.signature.empty_outputs(), self._served)
+            return Reply(Outputs(self._served.signature.empty_outputs()), self._served)
         if rows is not None and self._should_coalesce(rows):
             reply = await self._coalescer.infer_async(arrays, rows)
         else:
             requests = self._served.requests(arrays, rows)
             replies = await self._executor.map_async(self._session.infer, requests)
-            reply = _join_if_one_model(replies) or await asyncio.to_thread(
+            reply = self._join(replies) or await asyncio.to_thread(
                 self._session.infer_serially, requests
             )
         self._served = reply.served
         return reply
 
+    def _agree(self, replies: list[Reply]) -> bool:
+        """Whether one version of one model gave all the replies to a split call.
 
-def _join_if_one_model(replies: list[Reply]) -> Reply | None:
-    """Join the replies to a split call, or return None if different models gave them.
+        An update or a new model may arrive during the call. Behind a load balancer, connections
+        also lead to different servers.
+        """
+        _, is_mixed = common_version(reply.outputs for reply in replies)
+        is_one_model = all(
+            reply.served.identity == replies[-1].served.identity for reply in replies
+        )
+        return is_one_model and (self._allows_updates or not is_mixed)
 
-    That happens when a new version takes over during the call, and during a rollout behind a load
-    balancer, where connections lead to different servers. A new version may also forbid splitting.
-    """
-    served = replies[-1].served
-    if len(replies) > 1 and not served.is_batched:
-        return None
-    if any(reply.served.identity != served.identity for reply in replies):
-        return None
-    return Reply(join_batches([reply.outputs for reply in replies]), served)
+    def _join(self, replies: list[Reply]) -> Reply | None:
+        """Return None unless the replies agree, and the model that gave them allows splitting."""
+        served, parts = replies[-1].served, [reply.outputs for reply in replies]
+        if (len(replies) > 1 and not served.is_batched) or not self._agree(replies):
+            return None
+        return Reply(Outputs.of(join_batches(parts), common_version(parts)[0]), served)
 
 
 def _encode(table: Any, served: ServedModel) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays, join_batches
 from hotrow.client.executor import DaemonExecutor
 from hotrow.client.session import Reply, Session
@@ -144,7 +145,8 @@ class Coalescer:
         first = 0
         for call in calls:
             last = first + call.rows
-            call.outcome = Reply({name: out[first:last] for name, out in outputs.items()}, served)
+            own = {name: out[first:last] for name, out in outputs.items()}
+            call.outcome = Reply(Outputs.of(own, outputs.version), served)
             first = last
 
 

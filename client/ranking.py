@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hotrow.bundle.items import ITEM_FOUND, candidate_axes
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.request_forms import LENGTHS, VALUES, WEIGHTS, jagged_features
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec
 from hotrow.bundle.table_files import as_array
@@ -29,6 +30,8 @@ class Ranking:
     scores: NDArray[Any]
     found: NDArray[np.bool_]
     """This is False for the items that the server's catalogue lacks, which come last."""
+    version: int | None = None
+    """The one version of the model that scored them all, if the server tells it."""
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return iter((self.ids, self.scores))
@@ -179,14 +182,14 @@ class RankCall:
             )
         return scores.reshape(-1)
 
-    def sort(self, outputs: Arrays, served: ServedModel) -> Ranking:
+    def sort(self, outputs: Outputs, served: ServedModel) -> Ranking:
         # Replies need not have the model's order of outputs.
         scores = self._scores({spec.name: outputs[spec.name] for spec in served.signature.outputs})
         found = outputs[ITEM_FOUND].reshape(-1) if served.item_key else np.ones(self.count, bool)
         # This sort is stable, and it puts NaN after every number.
         descending = -scores if scores.dtype.kind == "f" else ~scores
         best = np.lexsort((descending, ~found))[: self._top_k]
-        return Ranking(_as_ids(self._ids)[best], scores[best], found[best])
+        return Ranking(_as_ids(self._ids)[best], scores[best], found[best], outputs.version)
 
     def nothing(self) -> Ranking:
         """The result for no candidates, which needs no request."""

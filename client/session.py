@@ -4,9 +4,10 @@ import contextlib
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays, count_rows, join_batches, split
 from hotrow.client.served import ServedModel, Statistics, is_ensemble_step
 from hotrow.client.shared_memory import Region, region_size_for
@@ -33,9 +34,15 @@ _MIN_SHARED_BYTES = 1 << 16
 
 
 class Reply(NamedTuple):
-    outputs: Arrays
+    outputs: Outputs
     served: ServedModel
-    """The version that answered."""
+    """The model that answered."""
+
+
+def common_version(parts: Iterable[Outputs]) -> tuple[int | None, bool]:
+    """The version that gave all the parts, or None, and whether several versions gave them."""
+    versions = {part.version for part in parts}
+    return (versions.pop(), False) if len(versions) == 1 else (None, True)
 
 
 def connect(endpoint: Endpoint, seconds: float) -> Connection:
@@ -77,7 +84,10 @@ class _PooledConnection:
     Neither can be shared, because behind a load balancer each connection may reach another server.
     """
 
-    def __init__(self, connection: Connection, model: str, shares_memory: bool) -> None:
+    def __init__(
+        self, connection: Connection, model: str, shares_memory: bool, allows_updates: bool
+    ) -> None:
+        self._allows_updates = allows_updates
         self.connection, self._model, self._shares_memory = connection, model, shares_memory
         self._served: ServedModel | None = None
         self._region: Region | None = None
@@ -121,15 +131,25 @@ class _PooledConnection:
             self._release_region()
         self.connection.close()
 
-    def _infer_within(self, limit: int, inputs: Arrays) -> tuple[Arrays, set[str]]:
+    def _infer_within(self, limit: int, inputs: Arrays) -> tuple[Outputs, set[str]]:
         """Send `limit` rows at a time. Return the outputs and the versions that gave them."""
         shared = self._served.signature.shared if self._served else ()
         rows = count_rows(inputs, shared)
-        requests = split(inputs, rows, limit, shared) if rows > limit else [inputs]
-        replies = [self._send(request) for request in requests]
-        return join_batches([outputs for outputs, _ in replies]), {v for _, v in replies}
+        if rows <= limit:
+            outputs, model_version = self._send(inputs)
+            return outputs, {model_version}
+        replies = [self._send(request) for request in split(inputs, rows, limit, shared)]
+        parts = [outputs for outputs, _ in replies]
+        version, is_mixed = common_version(parts)
+        if is_mixed and not self._allows_updates:
+            raise UnavailableError(
+                f"{self.connection.endpoint.url}: the model was updated during each attempt to "
+                f"score {rows} rows with one version; make calls of at most {limit} rows, or pass "
+                "allow_updates=True to let the parts of a call see different versions"
+            )
+        return Outputs.of(join_batches(parts), version), {v for _, v in replies}
 
-    def _send(self, inputs: Arrays) -> tuple[Arrays, str]:
+    def _send(self, inputs: Arrays) -> tuple[Outputs, str]:
         shared = self._copy_to_shared_memory(inputs)
         try:
             return self.connection.infer(self._model, inputs, shared)
@@ -165,8 +185,15 @@ class Session:
     """Threads may share a session, because each request takes its own connection from the pool."""
 
     def __init__(
-        self, endpoint: Endpoint, model: str, timeout: float, retries: int, shares_memory: bool
+        self,
+        endpoint: Endpoint,
+        model: str,
+        timeout: float,
+        retries: int,
+        shares_memory: bool,
+        allows_updates: bool = False,
     ) -> None:
+        self._allows_updates = allows_updates
         self._endpoint, self._model, self._shares_memory = endpoint, model, shares_memory
         self._timeout, self._retries = timeout, retries
         self._idle: deque[_PooledConnection] = deque()
@@ -221,7 +248,9 @@ class Session:
         while True:
             if pooled is None:
                 connection = connect(self._endpoint, 0)
-                pooled = _PooledConnection(connection, self._model, self._shares_memory)
+                pooled = _PooledConnection(
+                    connection, self._model, self._shares_memory, self._allows_updates
+                )
             pooled.connection.deadline = deadline
             try:
                 result = action(pooled)

@@ -62,7 +62,15 @@ class Pooling:
         self, combiner: Combiner, bags: int, offsets: int, weights: int, padding_key: int | None, /
     ) -> None: ...
 
+class TableProgress:
+    version: int
+    logged_version: int
+    spare_rows: int
+    time: float
+    lag_seconds: float
+
 class HostTable:
+    progress: TableProgress
     row_count: int
     duplicate_keys: int
     version: int
@@ -77,13 +85,35 @@ class HostTable:
         keys: NDArray[np.int64],
         default_value: float,
         pooling: Pooling,
-        snapshot: Snapshot | None = None,
     ) -> NDArray[np.float32]: ...
     def check_not_stale(self) -> None: ...
     def needs_reload(self) -> str: ...
 
-class Snapshot:
-    def __init__(self, table: HostTable, /) -> None: ...
+class ReleaseFollower:
+    def __init__(
+        self,
+        config_path: str,
+        tables: Sequence[HostTable],
+        weights: str,
+        takes_offers: bool,
+        is_reloaded: bool,
+        is_draft: bool,
+        checks_requests: bool,
+        /,
+    ) -> None: ...
+    def offer(self, weights: str, failure: str, /) -> list[str]: ...
+
+class ReadTransaction:
+    def __init__(self, model: ReleaseFollower, uses_gpu: bool, /) -> None: ...
+    def begin(self) -> str: ...
+    def finish(self) -> int | None: ...
+
+class ModelProgress:
+    version: int
+    time: float
+    lag_seconds: float
+
+def model_progress(table: HostTable, /) -> ModelProgress: ...
 
 class DlpackTensor:
     address: int
@@ -101,6 +131,7 @@ class LogRecord:
     note_offset: int
     keys_offset: int
     rows_offset: int
+    header: bytes
     end: int
 
 class UpdateLog:
@@ -121,6 +152,7 @@ class UpdateLog:
 
 class StatusLock:
     def __init__(self, folder: str, /) -> None: ...
+    def post_version(self, version: int, /) -> None: ...
     def post_refusal(self) -> None: ...
     def withdraw(self) -> None: ...
 
@@ -238,3 +270,15 @@ def plain_gather_async(
     stream: int,
     /,
 ) -> None: ...
+
+class Measurement:
+    name: str
+    description: str
+    bounds: list[float]
+    labels: list[tuple[str, str]]
+    value: float
+    times: int
+
+class Meter:
+    def __init__(self, config: TableConfig, measured: HostTable | Cache, /) -> None: ...
+    def read(self) -> list[Measurement]: ...

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import DYNAMIC, Arrays
 from hotrow.serving.runtimes.base import Runtime
 from hotrow.text.answers import Answers
@@ -73,8 +74,8 @@ class TextModel(Runtime):
         self._model = TokenModel(bundle, description, runtime)
         self._answers = Answers(bundle.folder, description)
 
-    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
-        return self._signature.run_in_batches(inputs, self._max_batch, self._run)
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Outputs:
+        return Outputs(self._signature.run_in_batches(inputs, self._max_batch, self._run))
 
     def _run(self, inputs: Arrays) -> Arrays:
         tokens = self._tokeniser(inputs)

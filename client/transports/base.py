@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.common.triton_protocol import NUMPY_TYPES, Json
@@ -150,8 +151,8 @@ class Connection(ABC):
         return left
 
     @abstractmethod
-    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
-        """Return the outputs, and the version of the model that gave them."""
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Outputs, str]:
+        """Return the outputs, and Triton's version of the model that gave them."""
 
     @abstractmethod
     def index(self) -> list[Json]:

@@ -15,6 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from hotrow.bundle.outputs import VERSION_PARAMETER, Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
     MIN_BYTES_TO_RELEASE_GIL,
@@ -105,13 +106,15 @@ class GrpcConnection(Connection):
         )
         self._headers = [(name.lower(), value) for name, value in endpoint.headers.items()]
 
-    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Outputs, str]:
         reply = self._call(self._infer, _infer_request(model, inputs, shared))
         outputs = {
             tensor.name: deserialize(tensor.datatype, tuple(tensor.shape), raw, 0)[0]
             for tensor, raw in zip(reply.outputs, reply.raw_output_contents, strict=True)
         }
-        return outputs, reply.model_version
+        parameter = reply.parameters.get(VERSION_PARAMETER)
+        version = None if parameter is None else parameter.int64_param
+        return Outputs.of(outputs, version), reply.model_version
 
     def index(self) -> list[Json]:
         return list(self._request("RepositoryIndex").get("models", []))

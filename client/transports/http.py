@@ -16,6 +16,7 @@ from urllib.parse import quote
 import httptools
 import numpy as np
 
+from hotrow.bundle.outputs import VERSION_PARAMETER, Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import (
     Certificates,
@@ -76,10 +77,12 @@ class Response:
     def json(self) -> Any:
         return json.loads(self.body[: self.json_bytes].decode() or "null")
 
-    def tensors(self) -> tuple[Arrays, str]:
-        """Return the outputs, and the version of the model that gave them."""
+    def tensors(self) -> tuple[Outputs, str]:
+        """Return the outputs, and Triton's version of the model that gave them."""
         reply = _parse_reply(bytes(self.body[: self.json_bytes]))
-        outputs, offset = {}, self.json_bytes or 0
+        outputs, offset = Outputs(), self.json_bytes or 0
+        if parameters := reply.get("parameters"):
+            outputs.version = parameters.get(VERSION_PARAMETER)
         for tensor in reply["outputs"]:
             outputs[tensor["name"]], offset = deserialize(
                 tensor["datatype"], tensor["shape"], self.body, offset
@@ -167,7 +170,7 @@ class HttpConnection(Connection):
             functools.partial(_infer_head, endpoint)
         )
 
-    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Outputs, str]:
         layout, tensors = _lay_out(inputs, shared)
         return self._exchange([self._infer_head(model, layout, shared), *tensors]).tensors()
 

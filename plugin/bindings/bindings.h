@@ -49,6 +49,7 @@ Array<T> to_array(const std::vector<T>& values) {
 void bind_host(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_updates(py::module_& module);
+void bind_metrics(py::module_& module);
 void bind_gpu(py::module_& module);
 
 }  // namespace hotrow

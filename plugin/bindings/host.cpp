@@ -69,28 +69,17 @@ void bind_config(py::module_& module) {
   module.def("shape_of_files", &shape_of_files, WithoutGil());
 }
 
-// Python may drop the table before the snapshot, so this keeps both alive.
-struct OwningSnapshot {
-  explicit OwningSnapshot(std::shared_ptr<HostTable> owner)
-      : table(std::move(owner)), snapshot(table->epochs().snapshot()) {}
-
-  const std::shared_ptr<HostTable> table;
-  const Snapshot snapshot;
-};
-
 Array<float> lookup(const HostTable& table, const Array<int64_t>& keys, float default_value,
-                    const Pooling& pooling, const OwningSnapshot* held) {
-  if (held && held->table.get() != &table) fail("the snapshot belongs to another table");
-  const Snapshot* snapshot = held ? &held->snapshot : nullptr;
+                    const Pooling& pooling) {
   const bool pooled = pooling.combiner != Combiner::kNone;
   Array<float> out({pooled ? pooling.bags : keys.size(), py::ssize_t{table.format().width}});
   float* values = out.mutable_data();
   {
     const GilRelease unlocked;
     if (pooled) {
-      table.pool(keys.data(), keys.size(), pooling, default_value, values, snapshot);
+      table.pool(keys.data(), keys.size(), pooling, default_value, values);
     } else {
-      table.lookup(keys.data(), keys.size(), default_value, values, snapshot);
+      table.lookup(keys.data(), keys.size(), default_value, values);
     }
   }
   return out;
@@ -113,11 +102,15 @@ void bind_host(py::module_& module) {
                        bags,     address<int64_t>(offsets), address<float>(weights)};
       }));
 
-  py::class_<OwningSnapshot>(module, "Snapshot").def(py::init<std::shared_ptr<HostTable>>());
+  py::class_<TableProgress>(module, "TableProgress")
+      .def_readonly("version", &TableProgress::version)
+      .def_readonly("logged_version", &TableProgress::logged_version)
+      .def_readonly("spare_rows", &TableProgress::spare_rows)
+      .def_readonly("time", &TableProgress::time)
+      .def_readonly("lag_seconds", &TableProgress::lag_seconds);
   py::class_<HostTable, std::shared_ptr<HostTable>>(module, "HostTable")
       .def_static("open", &HostTable::open, WithoutGil())
-      .def("lookup", &lookup, py::arg("keys"), py::arg("default_value"), py::arg("pooling"),
-           py::arg("snapshot") = py::none())
+      .def("lookup", &lookup, py::arg("keys"), py::arg("default_value"), py::arg("pooling"))
       .def("check_not_stale", &HostTable::check_not_stale)
       .def("needs_reload", &HostTable::needs_reload)
       .def_property_readonly(
@@ -127,6 +120,7 @@ void bind_host(py::module_& module) {
       .def_property_readonly("row_count", &HostTable::row_count)
       .def_property_readonly("duplicate_keys", &HostTable::duplicate_keys)
       .def_property_readonly("version", &HostTable::version)
+      .def_property_readonly("progress", &HostTable::progress)
       .def_property_readonly("index_bytes",
                              [](const HostTable& self) { return self.shape().index_bytes(); })
       .def_property_readonly("bytes", [](const HostTable& self) { return self.segment().bytes(); });

@@ -23,4 +23,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("gpu_fault", [] { return ""; });
   module.def("why_no_gpu", [] { return "hotrow was built without CUDA, as nvcc was not found"; });
 #endif
+  hotrow::bind_metrics(module);
 }

@@ -3,9 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,28 +26,10 @@ _RELOAD_RETRY_SECONDS = 30
 # With "files replaced", new rows might not suit the dense graph that the caller has loaded.
 _FIXED_BY_RELOAD = ("no room", "log replaced", "failed")
 
-_Snapshots = dict["Table", tuple[_native.HostTable, _native.Snapshot]]
-_snapshots: ContextVar[_Snapshots | None] = ContextVar("snapshots", default=None)
-
 
 def why_no_gpu() -> str:
     """The reason why the GPU cache cannot run, or "" if it can."""
     return _native.why_no_gpu()
-
-
-@contextmanager
-def one_version() -> Iterator[None]:
-    """Make all of this thread's host lookups of a table see one version until the block ends.
-
-    The next update completes only after that, so the block should span one request.
-    """
-    held: _Snapshots = {}
-    token = _snapshots.set(held)
-    try:
-        yield
-    finally:
-        _snapshots.reset(token)
-        held.clear()
 
 
 class Table:
@@ -82,14 +61,16 @@ class Table:
         """Why the table cannot follow its log until it is opened again, or "" if it can."""
         return self.host.needs_reload()
 
+    @property
+    def is_due_for_reload(self) -> bool:
+        return self.host.obstacle in _FIXED_BY_RELOAD and not self._caches
+
     def reload_if_stalled(self) -> None:
         """Switch to a fresh copy of the table if that lets it follow its log again.
 
         A table with a GPU cache stays as it is, because CUDA graphs may hold the cache's addresses.
         """
-        if self.host.obstacle not in _FIXED_BY_RELOAD or self._caches:
-            return
-        if time.monotonic() < self._next_reload:
+        if not self.is_due_for_reload or time.monotonic() < self._next_reload:
             return
         try:
             fresh = _native.HostTable.open(self.config, None)
@@ -116,15 +97,6 @@ class Table:
                 self._caches[device] = _native.Cache.open(self.config, self.host, device)
         return self._caches[device]
 
-    def _version_to_read(self) -> tuple[_native.HostTable, _native.Snapshot | None]:
-        held, host = _snapshots.get(), self.host
-        # A tiered table's misses come from its store, which has no snapshots.
-        if held is None or self.config.is_tiered:
-            return host, None
-        if self not in held:
-            held[self] = host, _native.Snapshot(host)
-        return held[self]
-
     def lookup(
         self,
         keys: NDArray[np.int64],
@@ -137,8 +109,7 @@ class Table:
         dtype = np.float16 if as_fp16 else np.float32
         if device is None:
             pooling = bags.pooling(lambda _, a: a.ctypes.data) if bags else _native.Pooling()
-            host, snapshot = self._version_to_read()
-            rows = host.lookup(keys, self.config.default_value, pooling, snapshot)
+            rows = self.host.lookup(keys, self.config.default_value, pooling)
             return rows.reshape(shape).astype(dtype, copy=False)
         cache, staging = self.cache(device), self._staging[device]
         out = np.empty(shape, dtype)

@@ -19,6 +19,7 @@ from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin import _native
 from hotrow.plugin.stores.kafka import admin_client, connection_settings
 from hotrow.plugin.stores.kafka_groups import TIMEOUT_SECONDS
+from hotrow.plugin.stores.kafka_lag import LagReport
 from hotrow.plugin.stores.kafka_topic import FilesReplacedError, Topic, Update
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class Consumer:
         self._topics = {topic.name: topic for topic in topics}
         # For each assigned partition of a topic, the offset of the message that should come next.
         self._next_offsets: dict[tuple[str, int], int] = {}
+        # The same, but advanced only once the messages before it are in the log or skipped.
+        self._handled_offsets: dict[tuple[str, int], int] = {}
         self._has_received: set[tuple[str, int]] = set()
         self._has_listed_topics = False
         self._next_discovery = 0.0
@@ -86,6 +89,9 @@ class Consumer:
             self._discover_partitions()
         except self._errors as error:
             self._warnings.warn(str(error))
+
+    def lag_report(self, socket_path: str) -> LagReport:
+        return LagReport(socket_path, self._source, list(self._topics), self._handled_offsets.copy)
 
     def run(self, stopping: threading.Event) -> None:
         source = self._source
@@ -130,6 +136,7 @@ class Consumer:
             position = self._kafka.TopicPartition(topic.name, partition, offset)
             self._consumer.incremental_assign([position])
             self._next_offsets[topic.name, partition] = max(offset, 0)
+            self._handled_offsets[topic.name, partition] = max(offset, 0)
 
     def _unassign(self, topic: Topic) -> None:
         """A later discovery assigns the topic again, at the offsets that its log has reached."""
@@ -168,11 +175,11 @@ class Consumer:
             if not self._append_with_retries(topic, batch, stopping):
                 return
         reached = {message.partition(): message.offset() + 1 for message in messages}
+        self._handled_offsets |= {(topic.name, at): offset for at, offset in reached.items()}
         offsets = [self._kafka.TopicPartition(topic.name, *each) for each in reached.items()]
         # An exception from here would lose the other topics' messages, which are not logged yet.
         try:
             self._consumer.commit(offsets=offsets, asynchronous=True)
-            topic.compact_if_long()
         except self._errors as error:
             self._warnings.warn(str(error))
 

@@ -22,10 +22,6 @@ from hotrow.plugin.updates.writer import writing
 
 logger = logging.getLogger(__name__)
 
-# The log is compacted when it has doubled in size and is at least this long.
-_COMPACT_FROM_BYTES = 1 << 30
-_VERSIONS_KEPT = 64
-
 
 class FilesReplacedError(HotrowError):
     """The log in the table's folder now belongs to another version of the table."""
@@ -103,14 +99,6 @@ class Topic:
                 note = {"source": "kafka", "offsets": {str(p): n for p, n in offsets.items()}}
                 writer.append(Delta.of(keys, rows), note | key_note(self._config))
                 self._obsolete_offsets.clear()
-
-    def compact_if_long(self) -> None:
-        records = self._log.records
-        if len(records) <= 2 * _VERSIONS_KEPT:
-            return
-        if records[-1].end > max(_COMPACT_FROM_BYTES, 2 * records[0].end):
-            with writing(self._log) as writer:
-                writer.compact(_VERSIONS_KEPT)
 
     def _is_for_these_files(self, message: Any) -> bool:
         if self._files is None or self.starts is None:

@@ -1,7 +1,13 @@
 #include "tensorrt/execution.h"
 
+#include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <numeric>
+
+#include "core/base/shared_pool.h"
+#include "core/lookup/read_transaction.h"
+#include "triton/series.h"
 
 #ifdef HOTROW_WITH_CUDA
 #include "cuda/lookup/interaction.h"
@@ -10,6 +16,31 @@
 #endif
 
 namespace hotrow {
+namespace {
+
+// Triton launches an engine and sends its replies without us, so no batch can be checked or
+// repeated. The engine therefore holds back releases of several tables or of weights, and
+// `hotrow serve` replaces it. It is built for the weights that are the latest when it loads.
+std::shared_ptr<ReleaseFollower> follow_in_triton(const TableConfig& any_table) {
+  static auto& pool = *new SharedPool<ReleaseFollower>;
+  const std::filesystem::path config = std::filesystem::weakly_canonical(any_table.path);
+  return pool.get(config, [&] {
+    std::vector<std::shared_ptr<HostTable>> tables;
+    for (const TableConfig& table : read_config(any_table.path)) {
+      if (table.model == any_table.model) tables.push_back(HostTable::open(table));
+    }
+    const auto list = ReleaseFile(TablePlace(tables.front()->folder()).bundle).read();
+    WeightsSource weights;
+    if (list) weights.first.id = list->releases.back().weights;
+    weights.is_reloaded = std::getenv("HOTROW_TABLE_OWNER") != nullptr;
+    weights.checks_requests = false;
+    auto follower = std::make_shared<ReleaseFollower>(config, tables, weights);
+    ReadTransaction(*follower, true).run([](const DenseWeights&) {});  // Wait for a whole version.
+    return follower;
+  });
+}
+
+}  // namespace
 
 void Execution::open_tables(const PluginData& data) {
   if (!tables_.empty()) return;
@@ -23,12 +54,16 @@ void Execution::open_tables(const PluginData& data) {
     }
     tables.push_back({config, HostTable::open(config)});
   }
+  if (!data.bundle_id.empty() && triton::has_metrics()) {
+    releases_ = follow_in_triton(tables.front().config);
+  }
   tables_ = std::move(tables);
 }
 
 Execution Execution::detached() const {
   Execution copy;
   copy.tables_ = tables_;
+  copy.releases_ = releases_;
   return copy;
 }
 
@@ -55,7 +90,8 @@ void Execution::open_caches(const PluginData& data) {
   auto gpu = std::make_shared<OnGpu>();
   for (const Table& table : tables_) {
     gpu->caches.push_back(Cache::open(table.config, table.host, current_device()));
-    triton::publish(table.config.model, table.config.name, gpu->caches.back());
+    triton::publish(table.config, table.host);
+    triton::publish(table.config, gpu->caches.back());
   }
   gpu->requests.resize(tables_.size());
   gpu_ = std::move(gpu);

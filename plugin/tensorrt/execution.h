@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/lookup/host_table.h"
+#include "core/lookup/release_follower.h"
 #include "tensorrt/plugin_data.h"
 
 namespace hotrow {
@@ -30,7 +30,8 @@ class Execution {
   };
   struct OnGpu;
 
-  std::vector<Table> tables_;  // One for each lookup.
+  std::vector<Table> tables_;                  // One for each lookup.
+  std::shared_ptr<ReleaseFollower> releases_;  // Only in Triton.
   std::shared_ptr<OnGpu> gpu_;
 };
 

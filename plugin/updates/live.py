@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from hotrow.plugin.updates.log import TableLog, check_32_bit, key_note, signed_k
 from hotrow.plugin.updates.rollback import delta_back_to
 from hotrow.plugin.updates.servers import Servers, Status
 from hotrow.plugin.updates.writer import LogWriter, writing
+
+Note = dict[str, Any]
 
 # Longer than a server takes to notice a new folder and post its status on it.
 _NOTICE_SECONDS = 0.3
@@ -71,11 +74,13 @@ def refusing_updates(folder: Path, reason: str) -> Iterator[None]:
             lock.withdraw()
 
 
-def check_not_refused(folder: Path) -> None:
-    """Fail while any process holds `refusing_updates` for this folder."""
+def check_not_refused(folder: Path, reason: str = _DEFAULT_REFUSAL) -> None:
+    """Fail while any process holds `refusing_updates` for this folder.
+
+    `reason` is for one that has given none.
+    """
     if not _native.has_refusal(str(folder)):
         return
-    reason = _DEFAULT_REFUSAL
     with suppress(OSError):
         files = Path(tempfile.gettempdir()).glob(f"{_reason_prefix(folder)}*")
         # A killed server leaves its file behind, so the newest is the one that counts.
@@ -88,7 +93,7 @@ class LiveTable:
     """`timeout` is how many seconds to wait for running servers."""
 
     def __init__(self, config: _native.TableConfig, timeout: float = 30) -> None:
-        self._config = config
+        self.config = config
         if not config.is_tiered:
             count_rows(Path(config.folder), config.width)  # Checks that the files are there.
         self.log = TableLog(config.folder, config.width)
@@ -101,20 +106,31 @@ class LiveTable:
 
         Unless it is forced, the servers must be able to take it and the table must be its `base`.
         """
-        logged, note = as_logged(self._config, delta), {"source": source}
-        with self._writing() as writer:
-            if base is not None:
-                if not force:
-                    check_base(base, self.log.snapshot(), str(self.log.folder))
-                note["snapshot"] = base.result
-            return self._append(writer, logged, note, force)
+        logged = as_logged(self.config, delta)
+        with self.writing() as writer:
+            return writer.append(logged, self.check(logged, source, force, base))
 
     def roll_back(self, version: int, force: bool = False) -> int:
         """Log a new version that is equal to an earlier one, and return the new one's number."""
-        with self._writing() as writer:
-            delta = delta_back_to(version, self.log, self._config.keys_are_32_bit)
-            note = {"source": f"rollback to {version}", "snapshot": self.log.snapshot(version)}
-            return self._append(writer, delta, note, force)
+        with self.writing() as writer:
+            return writer.append(*self.check_rollback(version, f"rollback to {version}", force))
+
+    def check(self, logged: Delta, source: str, force: bool, base: DeltaBase | None = None) -> Note:
+        """Within `writing`, fail unless the delta may be logged next, and return its note."""
+        note: Note = {"source": source, **key_note(self.config)}
+        if base is not None:
+            if not force:
+                check_base(base, self.log.snapshot(), str(self.log.folder))
+            note["snapshot"] = base.result
+        if force:
+            self._servers.wait_for_rewind_to_be_noticed(self.log.version)
+        else:
+            self._check_servers_can_take(logged)
+        return note
+
+    def check_rollback(self, version: int, source: str, force: bool) -> tuple[Delta, Note]:
+        delta = delta_back_to(version, self.log, self.config.keys_are_32_bit)
+        return delta, self.check(delta, source, force) | {"snapshot": self.log.snapshot(version)}
 
     def compact(self, keep: int) -> None:
         with writing(self.log) as writer:
@@ -122,6 +138,9 @@ class LiveTable:
 
     def servers(self) -> list[Status]:
         return self._servers.statuses()
+
+    def wait_for_at_least(self, version: int) -> None:
+        self._servers.wait_for_at_least(version)
 
     def wait_until_served(self, version: int) -> bool:
         """Wait until every running server serves `version`, and return whether there is any."""
@@ -132,20 +151,13 @@ class LiveTable:
         return bool(self.servers())
 
     @contextmanager
-    def _writing(self) -> Iterator[LogWriter]:
+    def writing(self) -> Iterator[LogWriter]:
         if not self.log.folder.exists():  # A tiered table need not have a folder yet.
             self.log.folder.mkdir(parents=True, exist_ok=True)
             time.sleep(_NOTICE_SECONDS)
         with writing(self.log) as writer:
             check_not_refused(self.log.folder)
             yield writer
-
-    def _append(self, writer: LogWriter, delta: Delta, note: dict[str, str], force: bool) -> int:
-        if force:
-            self._servers.wait_for_rewind_to_be_noticed(self.log.version)
-        else:
-            self._check_servers_can_take(delta)
-        return writer.append(delta, {**note, **key_note(self._config)})
 
     def _has_ample_room(self, server: Status, keys: int) -> bool:
         """Whether the keys fit even if every key that the server has yet to apply is a new one."""
@@ -169,11 +181,11 @@ class LiveTable:
                 "--force logs the update anyway"
             ) from None
         room = min((server.room for server in self.servers()), default=None)
-        if room is None or self._config.is_tiered or len(keys) <= room:
+        if room is None or self.config.is_tiered or len(keys) <= room:
             return
         if (changed := len(np.unique(keys))) > room:
             raise HotrowError(
-                f"table {self._config.name}: the delta changes {changed:,} keys, but a running "
+                f"table {self.config.name}: the delta changes {changed:,} keys, but a running "
                 f"server has only {room:,} spare rows. Nothing was changed. Split the "
                 "delta, or pass --force, which makes the server reload the table; "
                 "spare_rows_per_table sets the room"

@@ -23,7 +23,7 @@ from hotrow.bundle.delta import Delta
 from hotrow.bundle.integrity import table_identity
 from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE, chunk_slices, rows_path
 from hotrow.common.atomic import set_permissions
-from hotrow.common.errors import HotrowError
+from hotrow.common.errors import HotrowError, warn
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import Keys, Rows, TableLog
 
@@ -34,6 +34,9 @@ _FILE_HEADER = struct.Struct("<7sBIIQI")
 _RECORD_HEADER = struct.Struct("<QQQIII4x")
 _FILE_HEADER_BYTES, _RECORD_HEADER_BYTES = _FILE_HEADER.size + 4, _RECORD_HEADER.size + 8
 _ALIGNMENT = 8
+KEPT_VERSIONS = 10
+"""A log that compacts itself keeps this many versions to roll back to."""
+_LEAST_BYTES_TO_MERGE = 1 << 20
 
 
 def _as_bytes(data: Any) -> NDArray[np.uint8]:
@@ -70,10 +73,10 @@ class _Record:
     deleted: Keys
     row_chunks: Iterable[Rows]
 
-    def write(self, descriptor: int, start: int) -> int:
-        """Write the record and return its end. The caller must call fsync afterwards.
+    def write_body(self, descriptor: int, start: int) -> tuple[bytes, int]:
+        """Put all but the header on the disk, and return the header and the record's end.
 
-        The header commits the record, so it is written only once the body is on the disk.
+        Writing the header over the zeros at `start` then commits the record.
         """
         now = datetime.now(UTC).isoformat(timespec="seconds")
         text = json.dumps({"time": now} | self.note).encode()
@@ -86,8 +89,7 @@ class _Record:
         fields = _RECORD_HEADER.pack(
             self.version, len(self.keys), len(self.deleted), len(text), keys_checksum, rows_checksum
         )
-        _write(descriptor, start, b"DLTA" + _checksum(fields) + fields)
-        return end
+        return b"DLTA" + _checksum(fields) + fields, end
 
 
 class LogWriter:
@@ -99,6 +101,24 @@ class LogWriter:
 
     def append(self, delta: Delta, note: dict[str, Any]) -> int:
         """Log a delta, and return its version once it would survive a power cut."""
+        header, version = self.stage(delta, note), self._log.version + 1
+        with self._opened() as descriptor:
+            try:
+                _write(descriptor, self._end, header)
+            except OSError as error:
+                self.discard_staged()
+                raise self._unchanged(error) from None
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                raise HotrowError(
+                    f"{self._path}: cannot write: {error.strerror}. Version {version} is in the "
+                    "log, but may not survive a power cut; repeating the update is harmless"
+                ) from None
+        return version
+
+    def stage(self, delta: Delta, note: dict[str, Any]) -> bytes:
+        """Write the next version without committing it, and return the header that would."""
         log = self._log
         if not log.has_current_format:
             with self._rewriting() as descriptor:
@@ -107,28 +127,61 @@ class LogWriter:
         if log.files_stamp:
             note = note | {"files": log.files_stamp}
         record = _Record(log.version + 1, note, delta.keys, delta.deleted, [delta.vectors])
-        start = log.records[-1].end if log.records else _FILE_HEADER_BYTES
+        with self._opened() as descriptor:
+            try:
+                os.ftruncate(descriptor, self._end)  # This drops a torn write, if there is one.
+                return record.write_body(descriptor, self._end)[0]
+            except OSError as error:
+                self.discard_staged()
+                raise self._unchanged(error) from None
+
+    def discard_staged(self) -> None:
+        os.truncate(self._path, self._end)
+
+    def seal(self, *, flushes: bool = False) -> None:
+        """If a release has committed the last record, copy its header from there into the log.
+
+        With `flushes`, the header reaches the disk even if a writer that was killed has copied it.
+        """
+        if not self._log.records:
+            return
+        last = self._log.records[-1]
+        is_sealed = self._log.raw(last.start, last.note_offset) == last.header
+        if flushes or not is_sealed:
+            with self._opened() as descriptor:
+                if not is_sealed:
+                    _write(descriptor, last.start, last.header)
+                os.fsync(descriptor)
+
+    @property
+    def _end(self) -> int:
+        return self._log.records[-1].end if self._log.records else _FILE_HEADER_BYTES
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
         descriptor = os.open(self._path, os.O_WRONLY)
         try:
-            self._commit(record, descriptor, start)
+            yield descriptor
         finally:
             os.close(descriptor)
-        return record.version
 
-    def _commit(self, record: _Record, descriptor: int, start: int) -> None:
+    def compact_if_long(self) -> None:
+        """Compact once that would drop about as much as it has to copy.
+
+        So each byte is copied a bounded number of times on average, and the log's size follows
+        that of the table and of the versions that are kept.
+        """
+        records = self._log.records
+        if len(records) <= KEPT_VERSIONS + 1:
+            return
+        first, last_merged = records[0], records[-KEPT_VERSIONS - 1]
+        kept_bytes = first.end + records[-1].end - last_merged.end
+        if last_merged.end - first.end < max(kept_bytes, _LEAST_BYTES_TO_MERGE):
+            return
         try:
-            os.ftruncate(descriptor, start)  # This drops a torn write, if there is one.
-            record.write(descriptor, start)
-        except OSError as error:
-            os.ftruncate(descriptor, start)
-            raise self._unchanged(error) from None
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            raise HotrowError(
-                f"{self._path}: cannot write: {error.strerror}. Version {record.version} is in the "
-                "log, but may not survive a power cut; repeating the update is harmless"
-            ) from None
+            self.compact(KEPT_VERSIONS)
+        except HotrowError as error:  # The update itself is safe, and must not seem to have failed.
+            warn(f"the log was not compacted: {error}")
 
     def compact(self, keep: int) -> None:
         """Merge all but the last `keep` versions into one. The table's files are not touched."""
@@ -148,7 +201,8 @@ class LogWriter:
         rows = (net.rows(part) for part in chunk_slices(len(net.keys), log.width))
         merged = _Record(version, note, net.keys, net.deleted, rows)
         with self._rewriting() as descriptor:
-            end = merged.write(descriptor, _FILE_HEADER_BYTES)
+            header, end = merged.write_body(descriptor, _FILE_HEADER_BYTES)
+            _write(descriptor, _FILE_HEADER_BYTES, header)
             self._copy_records(log.records[count:], descriptor, end)
 
     def _copy_records(self, records: list[_native.LogRecord], descriptor: int, start: int) -> None:
@@ -210,8 +264,14 @@ def writing(log: TableLog) -> Iterator[LogWriter]:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         log.refresh()
         log.check_tail()
-        yield LogWriter(log, descriptor)
+        writer, version = LogWriter(log, descriptor), log.version
+        writer.seal()
+        yield writer
         log.refresh(after_own_write=True)
+        if log.version != version:
+            writer.seal()
+            writer.compact_if_long()
+            log.refresh(after_own_write=True)
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.plugin._native import HostTable, TableConfig
 
@@ -13,9 +14,11 @@ class Executor:
         program: str,
         graph: bytes,
         weights: bytes,
+        prepared_folder: str,
         tables: Sequence[tuple[TableConfig, HostTable]],
         device: int,
         workers: int,
+        reply_type: type[Outputs],
         /,
     ) -> None: ...
-    def run(self, requests: Sequence[object], /) -> list[Arrays] | None: ...
+    def run(self, requests: Sequence[object], /) -> list[Outputs] | None: ...

@@ -60,14 +60,19 @@ std::vector<Column> columns_of(const std::vector<TensorSpec>& specs) {
 
 class Executor {
  public:
-  Executor(const std::string& program, std::string graph, std::string weights,
+  // `reply_type` is a kind of dict that has a `version`.
+  Executor(const std::string& text, std::string graph, std::string weights,
+           const std::string& prepared_folder,
            const std::vector<std::pair<TableConfig, std::shared_ptr<HostTable>>>& given, int device,
-           size_t workers) {
+           size_t workers, py::object reply_type)
+      : reply_type_(std::move(reply_type)) {
     {
       const GilRelease unlocked;
       Tables tables;
       for (const auto& [config, host] : given) tables.push_back({config, host});
-      model_ = Model::open(Program::parse(program, std::move(graph), std::move(weights)),
+      Program program = Program::parse(text);
+      program.prepared_folder = prepared_folder;
+      model_ = Model::open(std::move(program), {std::move(graph), std::move(weights)},
                            std::move(tables), {device});
       pool_ = std::make_unique<WorkerPool>(*model_, device, workers);
     }
@@ -104,15 +109,16 @@ class Executor {
         worker = pool_->borrow();
         results = worker->run(batch);
       }
-      for (const Tensors& outputs : results) replies.append(copy_out(outputs));
+      for (const Tensors& outputs : results) replies.append(copy_out(outputs, worker->version()));
     }
     spare_requests_ = std::move(requests);
     return std::move(replies);
   }
 
  private:
-  py::dict copy_out(const Tensors& results) const {
-    py::dict outputs;
+  py::dict copy_out(const Tensors& results, std::optional<uint64_t> version) const {
+    const auto outputs = py::reinterpret_steal<py::dict>(reply_type_().release());
+    outputs.attr(version_name_) = version;
     for (size_t i = 0; i < results.size(); ++i) {
       const Tensor& result = results[i];
       const bool is_as_declared = result.type == model_->program().outputs[i].type;
@@ -143,6 +149,8 @@ class Executor {
     return true;
   }
 
+  const py::object reply_type_;
+  const py::str version_name_ = "version";
   std::unique_ptr<Model> model_;
   std::unique_ptr<WorkerPool> pool_;
   std::vector<Column> inputs_, outputs_;
@@ -182,8 +190,8 @@ PYBIND11_MODULE(_executor, module) {
   py::register_local_exception_translator(executor::translate);
   executor::bind_input_encoder(module);
   py::class_<executor::Executor>(module, "Executor")
-      .def(py::init<const std::string&, std::string, std::string,
+      .def(py::init<const std::string&, std::string, std::string, const std::string&,
                     const std::vector<std::pair<TableConfig, std::shared_ptr<HostTable>>>&, int,
-                    size_t>())
+                    size_t, py::object>())
       .def("run", &executor::Executor::run);
 }

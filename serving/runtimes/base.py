@@ -7,6 +7,7 @@ from typing import Literal
 from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.passes.precision import Precision as Precision
@@ -26,11 +27,11 @@ class Runtime(ABC):
         self._bundle = with_batching_verdict(bundle)
         self._max_batch = bundle.config.max_batch_size
 
-    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Outputs:
         """Score any number of rows. Inputs and outputs are named as in the source model."""
-        return self._bundle.manifest.run_in_batches(inputs, self._max_batch, self._run)
+        return Outputs(self._bundle.manifest.run_in_batches(inputs, self._max_batch, self._run))
 
-    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
+    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Outputs]:
         """Score several requests, in as few batches as the runtime can, as a server would."""
         return [self.predict(inputs) for inputs in requests]
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.encoded_inputs import names_in_graph
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays, TensorSpec
 from hotrow.common.errors import HotrowError
 from hotrow.features.encoding.encoder import encoding_of
@@ -112,15 +113,15 @@ class EncodingRuntime(Runtime):
         self.name, self.device, self.precision = runtime.name, runtime.device, runtime.precision
         self._encoder, self._runtime = _open_encoder(bundle), runtime
 
-    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Outputs:
         return self._run(self._bundle.manifest.conform(inputs))
 
-    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Arrays]:
+    def predict_many(self, requests: Iterable[Mapping[str, ArrayLike]]) -> list[Outputs]:
         checked = map(self._bundle.manifest.conform, requests)
         return self._runtime.predict_many([self._encoder.encode(inputs) for inputs in checked])
 
     def trace(self, inputs: Arrays) -> Arrays:
         return self._runtime.trace(self._encoder.encode(inputs))
 
-    def _run(self, inputs: Arrays) -> Arrays:
+    def _run(self, inputs: Arrays) -> Outputs:
         return self._runtime.predict(self._encoder.encode(inputs))

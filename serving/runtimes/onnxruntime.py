@@ -1,7 +1,6 @@
 """The CPU runtime: ONNX Runtime runs the graph, and the host tables answer its lookups."""
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.signature import Arrays
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.interaction_nodes import expand_interactions
@@ -16,7 +15,7 @@ class OnnxRuntime(NativeRuntime):
 
     def __init__(self, bundle: Bundle) -> None:
         bundle = with_batching_verdict(bundle)
-        super().__init__(bundle, onnx_program(bundle), None)
+        super().__init__(bundle, onnx_program(bundle), onnx_program, None)
 
     def trace(self, inputs: Arrays) -> Arrays:
         model = read_bundle_graph(self._bundle)
@@ -24,7 +23,7 @@ class OnnxRuntime(NativeRuntime):
         expand_interactions(graph)
         interpreter = Interpreter(
             model,
-            self._bundle.folder / GRAPH,
+            self._bundle.graph_path,
             lambda lookup, keys, bags: self._tables[lookup.table_id].lookup(keys, None, bags),
         )
         tensors = [tensor for node in graph.nodes for tensor in node.outputs if tensor.name]

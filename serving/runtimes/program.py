@@ -25,7 +25,7 @@ from hotrow.graph_surgery.ir.nodes import DOMAIN, FLOAT32, INT64, LOOKUP, add_ca
 from hotrow.graph_surgery.ir.protos import export_graph, graphs_in, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 # A group is large enough for a GPU's matrix units, and small enough to waste little of a CPU.
 _GROUP_SIZES = {"gpu": 64, "cpu": 16}
 # Where a model's rows are users, its batch limit allows this many candidates for each.
@@ -53,6 +53,8 @@ class Program:
             "max_size": max_size,
             "sample_keys": 0,
             "marks_unknown_items": False,
+            "weights_id": "",
+            "is_draft": False,
             "onnx": None,
             "compiled": None,
         }
@@ -64,6 +66,9 @@ class Program:
 
     def write(self, folder: Path) -> None:
         (folder / "program.json").write_text(self.text, encoding="utf-8")
+        self.write_weights(folder)
+
+    def write_weights(self, folder: Path) -> None:
         (folder / "graph.onnx").write_bytes(self.graph)
         (folder / "weights.bin").write_bytes(self.weights)
 
@@ -158,6 +163,13 @@ def onnx_program(bundle: Bundle, max_batch: int | None = None, *, on_gpu: bool =
         max_size = max(group, max_size * (_CANDIDATES_PER_ROW if plan.candidate_axis else 1))
     has_items = bundle.manifest.items is not None
     program = Program.of(
-        bundle.manifest, plan, max_size, group, onnx=described, marks_unknown_items=has_items
+        bundle.manifest,
+        plan,
+        max_size,
+        group,
+        onnx=described,
+        marks_unknown_items=has_items,
+        weights_id=bundle.weights,
+        is_draft=bundle.draft is not None,
     )
     return dataclasses.replace(program, graph=model.SerializeToString())

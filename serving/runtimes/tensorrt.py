@@ -2,14 +2,15 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays, count_rows
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
@@ -20,6 +21,7 @@ from hotrow.serving.engine.library import import_tensorrt, loaded_version, start
 from hotrow.serving.engine.origin import read_trusted_engine
 from hotrow.serving.engine.record import plan_path
 from hotrow.serving.runtimes.base import Precision, Runtime
+from hotrow.serving.runtimes.versions import ModelVersions
 from hotrow.serving.system.environment import BUNDLES_VARIABLE, prepended
 
 
@@ -97,6 +99,11 @@ class TensorRtRuntime(Runtime):
         self._staging = Staging(device)
         self._allocator = _output_allocator(tensorrt, device)
         self._lock = threading.Lock()
+        self._versions = ModelVersions(bundle, self._tables, device, None)
+
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Outputs:
+        predict = super().predict
+        return self._versions.run(lambda _: predict(inputs))
 
     def _check(self, result: Any, action: str) -> Any:
         if result is None or result is False:

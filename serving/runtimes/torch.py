@@ -5,16 +5,20 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 from numpy.typing import ArrayLike
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.passes.precision import SUFFIX
 from hotrow.plugin import _native
-from hotrow.plugin.lookup.table import one_version, open_tables
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.runtimes.base import Precision, Runtime
 from hotrow.serving.runtimes.compiling.code import NotCompiledError
 from hotrow.serving.runtimes.compiling.program import compiled_program, lower_bundle
@@ -23,8 +27,41 @@ from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.lookups import EagerKernels
 from hotrow.serving.runtimes.lowering.sequences import TensorSequence
 from hotrow.serving.runtimes.native import NativeRuntime
+from hotrow.serving.runtimes.program import Program
+from hotrow.serving.runtimes.versions import ModelVersions
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Dense:
+    lowered: LoweredGraph
+    weights: list[torch.Tensor]
+    """On the runtime's device."""
+
+
+@contextmanager
+def _translating_errors(path: Path, device: int | None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError) as error:
+        message = f"{path}: PyTorch failed: {error}"
+        # PyTorch raises a plain RuntimeError for most failures of CUDA and its libraries.
+        if device is not None and re.search("CUDA|cuDNN", str(error)):
+            raise _native.DeviceError(message) from error
+        raise HotrowError(message) from error
+
+
+def _place_of(device: int | None) -> torch.device:
+    return torch.device("cpu") if device is None else torch.device("cuda", device)
+
+
+def _load_dense(
+    bundle: Bundle, precision: Precision, device: int | None, stream: torch.cuda.Stream | None
+) -> _Dense:
+    lowered = lower_bundle(bundle, precision, device, for_executor=False)
+    with _translating_errors(lowered.path, device), torch.cuda.stream(stream):
+        return _Dense(lowered, [each.to(_place_of(device)) for each in lowered.weights.values()])
 
 
 class EagerRuntime(Runtime):
@@ -33,52 +70,51 @@ class EagerRuntime(Runtime):
     def __init__(self, bundle: Bundle, precision: Precision, device: int | None) -> None:
         super().__init__(bundle)
         self.device, self.precision = device, precision
-        self._lowered = lowered = lower_bundle(bundle, precision, device, for_executor=False)
         tables = open_tables(bundle)
         if device is not None:
             for table in tables:
                 table.cache(device)
-        self._kernels = EagerKernels(tables, device)
-        self._place = torch.device("cpu") if device is None else torch.device("cuda", device)
+        self._kernels, self._place = EagerKernels(tables, device), _place_of(device)
         self._stream = None if device is None else torch.cuda.Stream(device)
         self._lock = threading.Lock()
-        with self._running():
-            self._weights = [weight.to(self._place) for weight in lowered.weights.values()]
+        load = partial(_load_dense, precision=precision, device=device, stream=self._stream)
+        self._versions = ModelVersions(bundle, tables, device, load(bundle), load)
 
-    def predict(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
-        with one_version():
-            return super().predict(inputs)
+    def predict(self, inputs: Mapping[str, ArrayLike]) -> Outputs:
+        in_batches = partial(self._bundle.manifest.run_in_batches, inputs, self._max_batch)
+        return self._versions.run(lambda dense: in_batches(partial(self._evaluate, dense)))
 
-    @contextmanager
-    def _running(self) -> Iterator[Evaluator]:
-        try:
-            with self._lock, torch.cuda.stream(self._stream):
-                yield Evaluator(self._lowered, self._kernels, self._place)
-        except (RuntimeError, IndexError, ValueError) as error:
-            message = f"{self._lowered.path}: PyTorch failed: {error}"
-            # PyTorch raises a plain RuntimeError for most failures of CUDA and its libraries.
-            if self.device is not None and re.search("CUDA|cuDNN", str(error)):
-                raise _native.DeviceError(message) from error
-            raise HotrowError(message) from error
-
-    def _placed(self, inputs: Arrays) -> list[torch.Tensor]:
-        declared = self._lowered.graph.inputs
-        return [torch.tensor(inputs[tensor.name], device=self._place) for tensor in declared]
+    def trace(self, inputs: Arrays) -> Arrays:
+        return self._versions.run(lambda dense: self._trace(dense, inputs))
 
     def _run(self, inputs: Arrays) -> Arrays:
-        with self._running() as evaluator:
-            outputs = evaluator.outputs(self._placed(inputs), self._weights)
+        return self.predict(inputs)
+
+    @contextmanager
+    def _running(self, dense: _Dense) -> Iterator[Evaluator]:
+        errors = _translating_errors(dense.lowered.path, self.device)
+        with errors, self._lock, torch.cuda.stream(self._stream):
+            yield Evaluator(dense.lowered, self._kernels, self._place)
+
+    def _placed(self, dense: _Dense, inputs: Arrays) -> list[torch.Tensor]:
+        declared = dense.lowered.graph.inputs
+        return [torch.tensor(inputs[tensor.name], device=self._place) for tensor in declared]
+
+    def _evaluate(self, dense: _Dense, inputs: Arrays) -> Arrays:
+        with self._running(dense) as evaluator:
+            outputs = evaluator.outputs(self._placed(dense, inputs), dense.weights)
             for message, flag in evaluator.faults.flags.items():
                 if flag:
                     raise HotrowError(message)
-            named = zip(self._lowered.graph.outputs, outputs, strict=True)
+            named = zip(dense.lowered.graph.outputs, outputs, strict=True)
             return {tensor.name: output.cpu().numpy().copy() for tensor, output in named}
 
-    def trace(self, inputs: Arrays) -> Arrays:
+    def _trace(self, dense: _Dense, inputs: Arrays) -> Arrays:
         arrays = {}
-        with self._running() as evaluator:
-            for name, value in evaluator.all_values(self._placed(inputs), self._weights).items():
-                if name not in self._lowered.weights and not isinstance(value, TensorSequence):
+        with self._running(dense) as evaluator:
+            values = evaluator.all_values(self._placed(dense, inputs), dense.weights)
+            for name, value in values.items():
+                if name not in dense.lowered.weights and not isinstance(value, TensorSequence):
                     tensor = evaluator.on_device(value).cpu()
                     tensor = tensor.float() if tensor.is_floating_point() else tensor
                     arrays[name.removesuffix(SUFFIX)] = tensor.numpy()
@@ -89,8 +125,12 @@ class CompiledRuntime(NativeRuntime):
     name = "torch"
 
     def __init__(self, bundle: Bundle, lowered: LoweredGraph, device: int | None) -> None:
-        super().__init__(bundle, compiled_program(bundle, lowered, device), device)
-        self.precision = lowered.precision
+        self.precision = precision = lowered.precision
+
+        def make_program(released: Bundle) -> Program:
+            return compiled_program(released, lower_bundle(released, precision, device), device)
+
+        super().__init__(bundle, compiled_program(bundle, lowered, device), make_program, device)
 
     def trace(self, inputs: Arrays) -> Arrays:
         """Compiled code keeps no intermediate tensors, so these come from the same operators."""

@@ -13,7 +13,7 @@ from hotrow.client.served import ServedModel, Statistics
 from hotrow.client.session import Session
 from hotrow.client.transports.base import Endpoint, UnavailableError
 from hotrow.common.errors import HotrowError
-from hotrow.serving.scoring.table_versions import TableVersions, local_bundle_of
+from hotrow.serving.scoring.table_versions import TableVersions, local_bundle_of, updated_during_run
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class _Server:
     session: Session
     at_start: Statistics
     in_flight: int = 0
+    version: int | None = None
+    """The version that its first reply named."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,14 @@ class Servers:
     """`concurrency` is the average number of requests in flight to each server."""
 
     def __init__(
-        self, endpoints: Sequence[Endpoint], model: str | None, concurrency: int, timeout: float
+        self,
+        endpoints: Sequence[Endpoint],
+        model: str | None,
+        concurrency: int,
+        timeout: float,
+        allow_updates: bool = False,
     ) -> None:
+        self._allows_updates = allow_updates
         self._servers = []
         for endpoint in endpoints:
             name = Session.choose_model(endpoint, model, timeout, _RETRIES)
@@ -75,7 +83,7 @@ class Servers:
         return repr(_identity(self.served)) if "bundle_id" in self.served.parameters else None
 
     def table_versions(self) -> TableVersions | None:
-        """A server does not report its live updates, so they can be followed only on its host."""
+        """Only on a server's host can its updates be followed from one run to the next."""
         bundles = [bundle for bundle in self._bundles if bundle]
         if len(bundles) < len(self._bundles):
             return None
@@ -131,6 +139,10 @@ class Servers:
             with self._lock:
                 self._requests += 1
                 self._seconds += time.monotonic() - started
+                if server.version is None:
+                    server.version = outputs.version
+            if outputs.version != server.version and not self._allows_updates:
+                raise updated_during_run()
             self._check_same(server, served)
             return outputs
 

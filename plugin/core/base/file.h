@@ -37,7 +37,7 @@ class HOTROW_API InputFile {
 bool is_open_at_path(int descriptor, const std::string& path);
 
 // Returns a text that changes when the file is replaced or written, or "" if there is no file.
-std::string identity_of(const std::string& path);
+HOTROW_API std::string identity_of(const std::string& path);
 
 // Holds an exclusive flock on a file until it is destroyed. A missing file is not locked.
 class PathLock {

@@ -47,6 +47,8 @@ Follower::Follower(const TableConfig& config, uint64_t source, const Segment& se
       memory_(segment),
       epochs_(epochs),
       store_(store),
+      place_(config.folder),
+      releases_(place_.bundle),
       status_(config.folder),
       role_(config.folder) {
   // A table that has just been loaded must have posted its status by the time the load returns.
@@ -93,6 +95,7 @@ void Follower::run() {
 
 void Follower::try_to_become_writer() {
   if (epochs_.try_to_write()) {
+    memory_.header().awaited_release = 0;
     writer_.emplace(config_, memory_, epochs_, stopping_);
     if (store_) tier_.emplace(config_, memory_, epochs_, *writer_, *store_);
     report(memory_.header().obstacle);
@@ -121,6 +124,7 @@ bool Follower::step() {
   try {
     Obstacle obstacle = pending_.empty() ? read_log() : Obstacle::kNone;
     while (!pending_.empty() && pending_.front().version <= memory_.version()) pending_.pop_front();
+    note_backlog();
     bool has_applied = false;
     std::string detail;
     if (!pending_.empty()) {
@@ -199,22 +203,54 @@ Obstacle Follower::apply(const LogRecord& record) {
   // handle, then reads the flag. So either it sees the flag and loads a copy, or we see it and
   // wait.
   TableHeader& header = memory_.header();
-  if (!header.differs_from_files.exchange(true)) {
-    if (epochs_.has_other_sources()) {
-      header.differs_from_files = false;
-      return Obstacle::kShared;
-    }
-    header.follow(source_, config_.folder);
+  header.is_applying = true;
+  if (epochs_.has_other_sources()) {
+    header.is_applying = false;
+    return Obstacle::kShared;
   }
+  header.differs_from_files = true;
+  if (header.source != source_) header.follow(source_, config_.folder);
   header.lineage = log_->lineage();
   const Delta delta = log_->read(record);
+  const double time = log_->time_of(record);
   if (tier_) {
+    // Its store moves on by itself, so holding this table back would only keep lookups waiting.
     tier_->apply(delta, record.version);
-  } else if (!writer_->apply(delta, record.version)) {
-    return Obstacle::kNoRoom;
+  } else {
+    const auto list = releases_.read();
+    const uint64_t release = list ? list->release_of(place_.name, record.version) : 0;
+    if (!writer_->apply(delta, record.version, [&] { wait_for_models(release); })) {
+      return Obstacle::kNoRoom;
+    }
   }
   header.last_record = {record.version, record.crc};
+  header.version_time = time;
+  header.is_applying = false;
   return Obstacle::kNone;
+}
+
+void Follower::wait_for_models(uint64_t release) {
+  memory_.header().awaited_release = release;
+  while (true) {
+    const Epochs::Hold hold = epochs_.wait_for_allowance(release, kPollPause);
+    if (hold == Epochs::Hold::kNone) break;
+    if (stopping_) throw TableWriter::Stopped();
+    if (hold == Epochs::Hold::kUntilReload) {
+      report(Obstacle::kFailed, "its model cannot serve the release that the update belongs to");
+    } else {
+      report(Obstacle::kNone);
+    }
+    epochs_.free_dead_slots();
+  }
+  if (memory_.header().obstacle != Obstacle::kNone) report(Obstacle::kNone);
+  memory_.header().awaited_release = 0;
+}
+
+void Follower::note_backlog() {
+  if (pending_.empty()) return;
+  TableHeader& header = memory_.header();
+  header.next_version_time = log_->time_of(pending_.front());
+  header.logged_version = pending_.back().version;
 }
 
 void Follower::report(Obstacle obstacle, const std::string& detail) {
@@ -227,6 +263,7 @@ void Follower::report(Obstacle obstacle, const std::string& detail) {
     header.set_obstacle(obstacle);
   }
   const uint64_t room = tier_ || !writer_ ? kMaxChanges : writer_->room();
+  if (writer_) header.free_rows = writer_->spare_rows();
   status_.post({memory_.version(), room, obstacle});
 }
 

@@ -35,6 +35,8 @@ class Follower {
   bool is_for_our_files(const UpdateLog& log) const;
   bool holds_applied_versions(const UpdateLog& log, const std::vector<LogRecord>& records) const;
   Obstacle apply(const LogRecord& record);
+  void wait_for_models(uint64_t release);
+  void note_backlog();
   void report(Obstacle obstacle, const std::string& detail = "");
 
   const TableConfig& config_;
@@ -44,6 +46,8 @@ class Follower {
   Epochs& epochs_;
   StoreClient* const store_;
 
+  const TablePlace place_;
+  ReleaseFile releases_;
   std::optional<TableWriter> writer_;
   std::optional<HostTier> tier_;
   std::unique_ptr<UpdateLog> log_;

@@ -3,6 +3,7 @@
 
 #include "core/base/parallel.h"
 #include "core/lookup/host_table.h"
+#include "core/lookup/read_transaction.h"
 #include "core/tiers/host_tier.h"
 
 namespace hotrow {
@@ -24,16 +25,16 @@ uint64_t keys_per_task(RowFormat format) { return kTaskBytes / (format.bytes() +
 class HostTable::RowFinder {
  public:
   RowFinder(const HostTable& table, const int64_t* keys, uint64_t count,
-            const Snapshot* callers_snapshot, const Pooling& pooling = {})
+            const Pooling& pooling = {})
       : table_(table),
         snapshot_(table.epochs().snapshot()),
-        epoch_((callers_snapshot ? *callers_snapshot : snapshot_).epoch()),
+        epoch_(epoch_to_read()),
         index_(table.memory().index()),
         rows_(table.memory().rows()),
         row_bytes_(table.format().bytes()),
         keys_(keys) {
     table.check_not_stale();
-    if (table.store_) find_in_all_tiers(count, pooling);
+    if (table.store_) ReadTransaction::note_version(table, find_in_all_tiers(count, pooling));
   }
 
   // Calls visit(i, row) for each key from `begin` to `end`, with null for an absent key. Each
@@ -65,6 +66,11 @@ class HostTable::RowFinder {
   }
 
  private:
+  Epoch epoch_to_read() const {
+    const Snapshot* held = ReadTransaction::snapshot_of(table_);
+    return (held ? *held : snapshot_).epoch();
+  }
+
   int64_t key_at(uint64_t i) const { return index_key(keys_[i], table_.keys_are_32_bit()); }
 
   const std::byte* row_at(uint32_t row) const {
@@ -72,20 +78,22 @@ class HostTable::RowFinder {
   }
 
   // While an update is being applied, the store is a version ahead of host memory. Its rows must
-  // not be mixed with hits, so the whole lookup is then answered from the store.
-  void find_in_all_tiers(uint64_t count, const Pooling& pooling) {
+  // not be mixed with hits, so the whole lookup is then answered from the store. This returns the
+  // version of the rows.
+  uint64_t find_in_all_tiers(uint64_t count, const Pooling& pooling) {
     found_.resize(count);
     const uint64_t cached_version = table_.memory().version_at(epoch_);
     if (table_.newest_fetched_ <= cached_version) {
       const std::vector<uint64_t> missed = find_in_host_memory(count, pooling);
       fetch(missed);
-      if (missed.empty() || from_store_->version() == cached_version) return;
+      if (missed.empty() || from_store_->version() == cached_version) return cached_version;
     }
     std::vector<uint64_t> all;
     for (uint64_t i = 0; i < count; ++i) {
       if (pooling.is_member(keys_[i])) all.push_back(i);
     }
     fetch(all);
+    return from_store_->version();
   }
 
   // Returns the positions of the keys that are not there.
@@ -136,7 +144,8 @@ FetchedRows HostTable::fetch(const std::vector<int64_t>& keys) const {
     if (last[i] == i) distinct.push_back(keys[i]);
   }
   uint64_t newest = newest_fetched_;
-  FetchedRows fetched{{}, store_->fetch(distinct, std::max(version(), newest)), {}};
+  const auto read = [&] { return store_->fetch(distinct, std::max(version(), newest)); };
+  FetchedRows fetched{{}, counters_.count_store_read(keys.size(), read), {}};
   while (newest < fetched.version()) {
     if (newest_fetched_.compare_exchange_weak(newest, fetched.version())) break;
   }
@@ -167,32 +176,35 @@ void HostTable::note_uses(const std::vector<int64_t>& keys) const {
   }
 }
 
-void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value, float* out,
-                       const Snapshot* snapshot) const {
+void HostTable::lookup(const int64_t* keys, uint64_t count, float default_value, float* out) const {
   const RowFormat format = config_.format;
-  const RowFinder finder(*this, keys, count, snapshot);
+  const RowFinder finder(*this, keys, count);
   const uint64_t step = keys_per_task(format);
   parallel_for((count + step - 1) / step, [&](uint64_t task, bool) {
-    finder.visit_rows(task * step, std::min(count, (task + 1) * step),
-                      [&](uint64_t i, const std::byte* row) {
-                        float* values = out + i * format.width;
-                        if (row) {
-                          decode_row(format, row, values);
-                        } else {
-                          std::fill_n(values, format.width, default_value);
-                        }
-                      });
+    const uint64_t begin = task * step, end = std::min(count, begin + step);
+    uint64_t absent = 0;
+    finder.visit_rows(begin, end, [&](uint64_t i, const std::byte* row) {
+      float* values = out + i * format.width;
+      if (row) {
+        decode_row(format, row, values);
+      } else {
+        std::fill_n(values, format.width, default_value);
+        ++absent;
+      }
+    });
+    counters_.count_lookup(end - begin, absent);
   });
 }
 
 void HostTable::pool(const int64_t* keys, uint64_t count, const Pooling& pooling,
-                     float default_value, float* out, const Snapshot* snapshot) const {
+                     float default_value, float* out) const {
   const RowFormat format = config_.format;
-  const RowFinder finder(*this, keys, count, snapshot, pooling);
+  const RowFinder finder(*this, keys, count, pooling);
   const uint64_t bags = pooling.bags;
   const uint64_t step = std::max<uint64_t>(1, keys_per_task(format) * bags / (count + bags + 1));
   parallel_for((bags + step - 1) / step, [&](uint64_t task, bool) {
     std::vector<float> values(format.width);
+    uint64_t members = 0, absent = 0;
     for (uint64_t bag = task * step; bag < std::min(bags, (task + 1) * step); ++bag) {
       const Pooling::Range range = pooling.range(bag, count);
       float* sums = out + bag * format.width;
@@ -200,6 +212,8 @@ void HostTable::pool(const int64_t* keys, uint64_t count, const Pooling& pooling
       float total = 0;
       const auto add = [&](uint64_t i, const std::byte* row) {
         if (!pooling.is_member(keys[i])) return;
+        ++members;
+        absent += !row;
         const float weight = pooling.weights ? pooling.weights[i] : 1;
         if (row) decode_row(format, row, values.data());
         for (uint32_t column = 0; column < format.width; ++column) {
@@ -212,6 +226,7 @@ void HostTable::pool(const int64_t* keys, uint64_t count, const Pooling& pooling
         sums[column] = pooling.finish(sums[column], total);
       }
     }
+    counters_.count_lookup(members, absent);
   });
 }
 

@@ -16,7 +16,7 @@ namespace hotrow {
 namespace {
 
 // Part of a segment's name, so that builds with different layouts never share one.
-constexpr int kLayoutVersion = 4;
+constexpr int kLayoutVersion = 5;
 // Long enough to reload a table of several hundred gigabytes.
 constexpr double kDefaultStaleSeconds = 300;
 
@@ -62,7 +62,18 @@ std::unique_ptr<Segment> find_segment(const std::string& prefix, const std::stri
   return Segment::attach(has_name, accepts);
 }
 
-bool follows_its_log(const Segment& segment) { return !TableMemory(segment).header().is_stalled(); }
+// A copy may be held back for good before its follower has got far enough to say so.
+bool is_held_back(const TableMemory& memory) {
+  if (!memory.header().epochs.has_holder_that_needs_reload()) return false;
+  const TablePlace place(memory.header().folder);
+  const auto list = ReleaseFile(place.bundle).read();
+  return list && memory.version() < list->releases.back().table(place.name).version;
+}
+
+bool follows_its_log(const Segment& segment) {
+  const TableMemory memory(segment);
+  return !memory.header().is_stalled() && !is_held_back(memory);
+}
 
 // A copy whose log was deleted serves on, but a new load must give what the folder holds now.
 bool is_up_to_date(const Segment& segment) {
@@ -71,9 +82,13 @@ bool is_up_to_date(const Segment& segment) {
   return follows_its_log(segment) && (memory.version() == 0 || has_log);
 }
 
-bool has_updates(const TableConfig& config) {
+// The folder may have a copy of the log that the other table follows.
+bool has_same_updates(const TableConfig& config, const TableHeader& other) {
   const auto log = UpdateLog::open(config.folder, config.format.width);
-  return log && !log->read_new().empty();
+  const std::vector<LogRecord> records = log ? log->read_new() : std::vector<LogRecord>();
+  if (records.empty() || config.is_tiered()) return records.empty() && !other.differs_from_files;
+  return log->lineage() == other.lineage && records.back().version == other.last_record.version &&
+         records.back().crc == other.last_record.crc;
 }
 
 double stale_seconds() {
@@ -125,8 +140,29 @@ HostTable::~HostTable() {
   if (getpid() != process_) static_cast<void>(follower_.release());
 }
 
-void HostTable::register_handle() {
-  epochs_ = std::make_unique<Epochs>(memory().header().epochs, source_);
+void HostTable::register_handle() { epochs_ = new_registration(); }
+
+std::unique_ptr<Epochs> HostTable::new_registration() const {
+  return std::make_unique<Epochs>(memory().header().epochs, source_);
+}
+
+// A cache holds a Snapshot of this handle until it has moved to the next generation.
+uint64_t HostTable::oldest_version_in_use() const {
+  const TableHeader& header = memory().header();
+  while (true) {
+    const uint32_t generation = epochs_->generation();
+    const uint64_t current = header.versions[generation % 2];
+    const uint64_t previous = header.versions[(generation + 1) % 2];
+    const bool lags = epochs_->has_readers_before(generation);
+    if (generation == epochs_->generation()) return lags ? std::min(previous, current) : current;
+  }
+}
+
+TableProgress HostTable::progress() const {
+  const TableHeader& header = memory().header();
+  const uint64_t served = version(), logged = std::max<uint64_t>(served, header.logged_version);
+  const double lag = logged > served ? std::max(unix_time() - header.next_version_time, 0.0) : 0;
+  return {served, logged, header.free_rows, header.version_time, lag};
 }
 
 // Keeps the table that an earlier version of the model loaded, and goes on following its log.
@@ -190,7 +226,7 @@ bool HostTable::attach_if_equal(const Segment& segment, const RecordedChecksums&
   if (recorded.digest && *recorded.digest != other.digest) return false;
   if (sample_checksum(config_.folder) != other.sample_checksum) return false;
   auto registration = std::make_unique<Epochs>(other.epochs, source_);
-  if (other.differs_from_files || has_updates(config_)) return false;
+  if (other.is_applying || !has_same_updates(config_, other)) return false;
   const TableFiles files(config_);
   IntegrityCheck check = files.start_check(recorded);
   const uint64_t digest = files.load_rows(nullptr, {});

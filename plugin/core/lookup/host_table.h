@@ -2,9 +2,11 @@
 // load, and all changes arrive through the update log.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
+#include "core/lookup/lookup_counters.h"
 #include "core/table/pooling.h"
 #include "core/table/table_files.h"
 #include "core/tiers/store_client.h"
@@ -24,6 +26,13 @@ struct FetchedRows {
   std::vector<std::byte> converted;
 };
 
+// How far a table has followed its log.
+struct TableProgress {
+  uint64_t version, logged_version, spare_rows;
+  double time;         // The Unix time at which `version` was logged, or zero for version 0.
+  double lag_seconds;  // How long ago the version after it was logged, or zero if none has been.
+};
+
 class HOTROW_API HostTable {
  public:
   // Reuses a copy that this process or a related one holds, if it was loaded from the same files
@@ -32,12 +41,11 @@ class HOTROW_API HostTable {
   static std::shared_ptr<HostTable> open(const TableConfig& config, const Progress& progress = {});
   ~HostTable();
 
-  // Each call sees all of an update or none of it. Calls that pass the same `snapshot` of this
-  // table see the same version.
-  void lookup(const int64_t* keys, uint64_t count, float default_value, float* out,
-              const Snapshot* snapshot = nullptr) const;
+  // Each call sees all of an update or none of it. Calls within one ReadTransaction see the same
+  // version.
+  void lookup(const int64_t* keys, uint64_t count, float default_value, float* out) const;
   void pool(const int64_t* keys, uint64_t count, const Pooling& pooling, float default_value,
-            float* out, const Snapshot* snapshot = nullptr) const;
+            float* out) const;
 
   // These are for a tiered table, and take keys that index_key has converted. `fetch` gets rows
   // that host memory lacks from the store, and `note_uses` tells the eviction policy about hits.
@@ -56,6 +64,10 @@ class HOTROW_API HostTable {
   const Segment& segment() const { return *segment_; }
   TableMemory memory() const { return TableMemory(*segment_); }
   const Epochs& epochs() const { return *epochs_; }
+  // Takes a further slot among the table's readers.
+  std::unique_ptr<Epochs> new_registration() const;
+  const std::string& folder() const { return config_.folder; }
+  bool is_tiered() const { return store_ != nullptr; }
   const TableShape& shape() const { return memory().shape(); }
   RowFormat format() const { return config_.format; }
   bool keys_are_32_bit() const { return config_.keys_are_32_bit; }
@@ -66,6 +78,11 @@ class HOTROW_API HostTable {
   uint64_t version() const { return memory().version(); }
   // For a tiered table: the latest version that any lookup has got from the store.
   uint64_t newest_fetched() const { return newest_fetched_; }
+  uint64_t newest_version() const { return std::max(version(), newest_fetched()); }
+  // A lookup that is launched from now on, on any of this process's GPUs, sees no earlier version.
+  uint64_t oldest_version_in_use() const;
+  TableProgress progress() const;
+  const LookupCounters& counters() const { return counters_; }
 
  private:
   class RowFinder;
@@ -87,6 +104,7 @@ class HOTROW_API HostTable {
   std::unique_ptr<StoreClient> store_;
   // The latest version that a lookup has got from the store. Later lookups must not go back.
   mutable std::atomic<uint64_t> newest_fetched_{0};
+  mutable LookupCounters counters_;
   std::unique_ptr<Follower> follower_;
 };
 

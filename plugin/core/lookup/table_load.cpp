@@ -56,6 +56,8 @@ class LoggedChanges {
     header.lineage = log_->lineage();
     header.versions[0] = header.last_record.version = records_.back().version;
     header.last_record.crc = records_.back().crc;
+    header.logged_version = records_.back().version;
+    header.version_time = log_->time_of(records_.back());
     header.differs_from_files = true;
   }
 

@@ -19,10 +19,21 @@ bool any_slot(const SharedEpochs& shared, Test test) {
   return std::any_of(std::begin(shared.slots), std::end(shared.slots), test);
 }
 
+void futex_wait(std::atomic<uint32_t>& word, uint32_t seen, std::chrono::microseconds longest) {
+  const timespec limit{longest.count() / 1'000'000, longest.count() % 1'000'000 * 1000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &limit);
+}
+
+void futex_wake(std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX); }
+
 }  // namespace
 
 bool SharedEpochs::has_source(uint64_t source) const {
   return any_slot(*this, [&](const ReaderSlot& slot) { return slot.source == source; });
+}
+
+bool SharedEpochs::has_holder_that_needs_reload() const {
+  return any_slot(*this, [](const ReaderSlot& slot) { return slot.holder_needs_reload.load(); });
 }
 
 Snapshot::Snapshot(const SharedEpochs& shared, ReaderSlot& slot) : slot_(slot) {
@@ -77,6 +88,8 @@ void Epochs::release(ReaderSlot& slot) const {
   uint32_t writer = writer_number(slot);
   shared_.writer.compare_exchange_strong(writer, 0);
   slot.source = 0;
+  slot.first_held_release = 0;
+  slot.holder_needs_reload = false;
   slot.readers[0] = 0;
   slot.readers[1] = 0;
   slot.process = 0;
@@ -94,11 +107,29 @@ void Epochs::free_dead_slots() const {
 }
 
 void Epochs::wait_past(uint32_t generation, std::chrono::microseconds longest) const {
-  const timespec limit{longest.count() / 1'000'000, longest.count() % 1'000'000 * 1000};
-  syscall(SYS_futex, &shared_.generation, FUTEX_WAIT, generation, &limit);
+  futex_wait(shared_.generation, generation, longest);
 }
 
-void Epochs::wake_all() const { syscall(SYS_futex, &shared_.generation, FUTEX_WAKE, INT_MAX); }
+void Epochs::wake_all() const { futex_wake(shared_.generation); }
+
+void Epochs::allow_release(uint64_t release, bool needs_reload) {
+  own_slot().holder_needs_reload = needs_reload;
+  own_slot().first_held_release = release + 1;
+  ++shared_.allowances;
+  futex_wake(shared_.allowances);
+}
+
+Epochs::Hold Epochs::wait_for_allowance(uint64_t release, std::chrono::microseconds longest) const {
+  const uint32_t seen = shared_.allowances;
+  Hold hold = Hold::kNone;
+  for (const ReaderSlot& slot : shared_.slots) {
+    const uint64_t first_held = slot.first_held_release;
+    if (first_held == 0 || first_held > release) continue;
+    hold = std::max(hold, slot.holder_needs_reload ? Hold::kUntilReload : Hold::kUntilReady);
+  }
+  if (hold != Hold::kNone) futex_wait(shared_.allowances, seen, longest);
+  return hold;
+}
 
 bool Epochs::try_to_write() {
   if (const uint32_t writer = shared_.writer) release_if_dead(shared_.slots[writer - 1]);

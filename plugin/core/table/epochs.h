@@ -35,14 +35,21 @@ struct SharedEpochs {
     std::atomic<uint64_t> process;     // The owner's process_stamp, or zero if the slot is free.
     std::atomic<uint64_t> source;      // Identifies the files that the handle was opened for.
     std::atomic<uint32_t> readers[2];  // Indexed by the parity of the readers' generation.
+    // A model's slot holds back the releases that the model is not ready for. This is the first of
+    // them, or zero for none. See release_follower.h.
+    std::atomic<uint64_t> first_held_release;
+    std::atomic<bool> holder_needs_reload;
   };
 
   std::atomic<uint32_t> generation;
   std::atomic<uint32_t> depth;   // See Epoch::depth.
   std::atomic<uint32_t> writer;  // One more than the writer's slot number, or zero for no writer.
+  // Changes whenever a slot holds back less.
+  std::atomic<uint32_t> allowances;
   ReaderSlot slots[kSlots];
 
   bool has_source(uint64_t source) const;
+  bool has_holder_that_needs_reload() const;
 };
 
 // Keeps one generation's rows and index entries readable for as long as it exists.
@@ -80,7 +87,16 @@ class HOTROW_API Epochs {
   // Whether the table is shared with a handle that was opened for other files.
   bool has_other_sources() const;
 
+  // Whether this handle still has a reader in the generation before `generation`.
+  bool has_readers_before(uint32_t generation) const {
+    return slot_.load()->readers[(generation + 1) % 2] > 0;
+  }
+  void allow_release(uint64_t release, bool needs_reload);
+
   // Only the writer calls these.
+  enum class Hold { kNone, kUntilReady, kUntilReload };
+  // If a model holds this release back, it sleeps until that may have changed, or for `longest`.
+  Hold wait_for_allowance(uint64_t release, std::chrono::microseconds longest) const;
   void advance(uint32_t depth);
   bool has_old_readers() const;
   void free_dead_slots() const;

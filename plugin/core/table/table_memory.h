@@ -34,9 +34,15 @@ struct TableHeader {
   // For each parity of the generation: the log's version, and how many entries that update changed.
   std::atomic<uint64_t> versions[2];
   uint32_t change_counts[2];
-  std::atomic<bool> differs_from_files;
+  std::atomic<bool> differs_from_files, is_applying;
   std::atomic<Obstacle> obstacle;
   std::atomic<int64_t> stalled_since;  // In ticks of the steady clock, or zero.
+  // If the next version is staged, and waits for models to allow it: the release that it needs.
+  std::atomic<uint64_t> awaited_release;
+
+  // These are only for monitoring. The times are Unix times, at which versions were logged.
+  std::atomic<uint64_t> logged_version, free_rows;
+  std::atomic<double> version_time, next_version_time;
 
   // Only a tiered table uses these. They are written often, so they have their own cache line.
   alignas(64) std::atomic<bool> has_misses;

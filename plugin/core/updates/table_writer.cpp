@@ -67,7 +67,8 @@ void TableWriter::recover() {
 
 uint64_t TableWriter::room() const { return std::min(spare_rows(), memory_.shape().max_changes()); }
 
-bool TableWriter::apply(const Delta& delta, uint64_t version) {
+bool TableWriter::apply(const Delta& delta, uint64_t version,
+                        const std::function<void()>& when_staged) {
   Plan plan;
   plan.depth = memory_.header().epochs.depth;
   try {
@@ -89,7 +90,7 @@ bool TableWriter::apply(const Delta& delta, uint64_t version) {
   }
   release(plan);
   free_rows_.resize(free_rows_.size() - plan.rows_taken);
-  publish(plan.changes, plan.depth, version);
+  publish(plan.changes, plan.depth, version, when_staged);
   if (index_.direct_rows > 0) move_rows_home(plan.changes, version);
   return true;
 }
@@ -181,7 +182,8 @@ void TableWriter::release(const Plan& plan) {
   for_entries(index_, plan.changes, [](const Change&, IndexEntry& entry) { entry.frequency = 0; });
 }
 
-void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version) {
+void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version,
+                          const std::function<void()>& when_staged) {
   TableHeader& header = memory_.header();
   const Epoch next{(epochs_.generation() + 1) % 2, depth};
   Change* const shared = memory_.changes();
@@ -190,6 +192,7 @@ void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, ui
     shared[mark - kFirstMark] = change;
     set_location(entry, mark);
   });
+  if (when_staged) when_staged();
   header.change_counts[next.parity] = changes.size();
   header.versions[next.parity] = version;
   epochs_.advance(depth);

@@ -33,7 +33,8 @@ class TableWriter {
 
   // Returns true once every reader in every process sees the delta, or false if it does not fit.
   // If it returns false or throws an Error, the table is unchanged.
-  bool apply(const Delta& delta, uint64_t version);
+  // `when_staged` is called between steps 2 and 3, and may wait there.
+  bool apply(const Delta& delta, uint64_t version, const std::function<void()>& when_staged = {});
 
  private:
   // The index entries and spare rows that are reserved for a delta. Readers cannot see them yet.
@@ -51,7 +52,8 @@ class TableWriter {
   bool has_home(int64_t key) const { return static_cast<uint64_t>(key) < index_.direct_rows; }
   uint32_t round_of(const IndexEntry& entry) const;
   void release(const Plan& plan);
-  void publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version);
+  void publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version,
+               const std::function<void()>& when_staged = {});
   void wait_for_old_readers() const;
 
   const TableConfig& config_;

@@ -57,7 +57,7 @@ std::unique_ptr<UpdateLog> UpdateLog::open(const std::string& folder, uint32_t w
 }
 
 UpdateLog::UpdateLog(const std::string& folder, uint32_t width)
-    : file_(folder + kLogFileName), width_(width) {
+    : file_(folder + kLogFileName), width_(width), place_(folder), releases_(place_.bundle) {
   FileHeader header{};
   file_.read(0, std::min<uint64_t>(sizeof header, file_.size()), &header);
   if (std::string_view(header.magic, kMagic.size()) == kMagic &&
@@ -105,16 +105,37 @@ uint64_t UpdateLog::end_of(const LogRecord& record) const {
 // Returns nothing unless there is a valid header at `offset`, with a whole body after it.
 std::optional<LogRecord> UpdateLog::read_header(uint64_t offset, uint64_t file_bytes) const {
   if (offset + sizeof(RecordHeader) > file_bytes) return std::nullopt;
-  LogRecord record{};
-  RecordHeader& header = record;
+  RecordHeader header;
   file_.read(offset, sizeof header, &header);
+  return with_body(header, offset, file_bytes);
+}
+
+std::optional<LogRecord> UpdateLog::with_body(const RecordHeader& header, uint64_t offset,
+                                              uint64_t file_bytes) const {
   if (!is_valid(header) || header.upserts > file_bytes || header.deletes > file_bytes) {
     return std::nullopt;
   }
-  record.start = offset;
+  LogRecord record{header, offset, 0};
   record.end = end_of(record);
   if (record.end > file_bytes) return std::nullopt;
   return record;
+}
+
+// Like read_header, but the header may also be in the bundle's latest release, as `version`.
+std::optional<LogRecord> UpdateLog::find_committed(uint64_t offset, uint64_t version,
+                                                   uint64_t file_bytes) {
+  if (offset + sizeof(RecordHeader) > file_bytes) return std::nullopt;
+  if (const auto record = read_header(offset, file_bytes)) return record;
+  const auto list = releases_.read();
+  if (!list) return std::nullopt;
+  const ReleasedTable& table = list->releases.back().table(place_.name);
+  if (table.header.empty() || table.lineage != lineage_ || table.version != version) {
+    // A later release may have taken its place, but only after the header was put in the log.
+    return read_header(offset, file_bytes);
+  }
+  RecordHeader header;
+  std::memcpy(&header, table.header.data(), sizeof header);
+  return with_body(header, offset, file_bytes);
 }
 
 // Fails if the bytes at `offset`, which are no whole record, are a committed record with damage.
@@ -151,14 +172,14 @@ void UpdateLog::check_is_torn(uint64_t offset, uint64_t previous_version,
 std::vector<LogRecord> UpdateLog::read_new() {
   const uint64_t file_bytes = file_.current_size();
   if (last_.end > 0) {
-    const std::optional<LogRecord> known = read_header(last_.start, file_bytes);
+    const std::optional<LogRecord> known = find_committed(last_.start, last_.version, file_bytes);
     if (!known || !same_header(*known, last_)) {
       fail(file_.path(), ": version ", last_.version, " has been cut off or overwritten");
     }
   }
   std::vector<LogRecord> records;
   uint64_t offset = end(), version = last_.version;
-  while (const std::optional<LogRecord> record = read_header(offset, file_bytes)) {
+  while (const std::optional<LogRecord> record = find_committed(offset, version + 1, file_bytes)) {
     if (record->version <= version || record->version >= kVersionLimit) {
       fail(file_.path(), ": byte ", offset, ": found version ", record->version,
            ", expected one soon after ", version);
@@ -217,6 +238,13 @@ Delta UpdateLog::read(const LogRecord& record) const {
     if (crc != record.rows_crc) fail_as_damaged(record.start);
   };
   return delta;
+}
+
+double UpdateLog::time_of(const LogRecord& record) const {
+  constexpr uint32_t kEnoughBytes = 40;
+  std::string start(std::min(record.note_bytes, kEnoughBytes), '\0');
+  file_.read(record.note_offset(), start.size(), start.data());
+  return parse_time(start.substr(start.find('"', kNoteStart.size()) + 1));
 }
 
 uint32_t UpdateLog::checksum_range(uint64_t offset, uint64_t end) const {

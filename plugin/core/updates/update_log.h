@@ -9,6 +9,8 @@
 // therefore leave only a header that is zeroed, wholly or at one end. Such a torn write was never
 // acknowledged, and is ignored. Any other header or body that fails its checksum is damage, even
 // in the last record. Creating, upgrading and compacting a log write a new file and rename it.
+//
+// A record that is part of a release is committed in another file instead; see release_list.h.
 #pragma once
 
 #include <functional>
@@ -18,6 +20,7 @@
 #include <vector>
 
 #include "core/base/file.h"
+#include "core/updates/release_list.h"
 
 namespace hotrow {
 
@@ -64,6 +67,8 @@ class HOTROW_API UpdateLog {
   Delta read(const LogRecord& record) const;
   // Fails unless the record's body matches its checksums.
   void check(const LogRecord& record) const;
+  // The Unix time at which a record was logged.
+  double time_of(const LogRecord& record) const;
 
   // The digest of the table files that the log belongs to. A version 1 log has none, and knows
   // its files only by their sample_checksum.
@@ -82,12 +87,17 @@ class HOTROW_API UpdateLog {
   UpdateLog(const std::string& folder, uint32_t width);
   uint64_t end_of(const LogRecord& record) const;
   std::optional<LogRecord> read_header(uint64_t offset, uint64_t file_bytes) const;
+  std::optional<LogRecord> with_body(const RecordHeader& header, uint64_t offset,
+                                     uint64_t file_bytes) const;
+  std::optional<LogRecord> find_committed(uint64_t offset, uint64_t version, uint64_t file_bytes);
   void check_is_torn(uint64_t offset, uint64_t previous_version, uint64_t file_bytes) const;
   uint32_t checksum_range(uint64_t offset, uint64_t end) const;
   [[noreturn]] void fail_as_damaged(uint64_t offset) const;
 
   const InputFile file_;
   const uint32_t width_;
+  const TablePlace place_;
+  ReleaseFile releases_;
   uint64_t lineage_;
   std::optional<uint64_t> table_digest_;
   uint32_t sample_checksum_ = 0;

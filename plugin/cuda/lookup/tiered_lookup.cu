@@ -2,6 +2,7 @@
 #include <numeric>
 #include <optional>
 
+#include "core/lookup/read_transaction.h"
 #include "cuda/kernels/maintenance.cuh"
 #include "cuda/lookup/request_keys.cuh"
 #include "cuda/lookup/tiered_lookup.h"
@@ -169,6 +170,9 @@ void TieredLookup::fetch_the_rest(Scratch& scratch, uint64_t count, uint64_t cac
   const bool is_behind = table.newest_fetched() > cached_version;
   fetch(is_behind);
   if (!is_behind && from_store && from_store->version() != cached_version) fetch(true);
+  // Without the store, the rows are of some version from the cache's earlier one to the table's.
+  ReadTransaction::note_version(table, from_store ? from_store->version() : cached_version);
+  if (!from_store) ReadTransaction::note_version(table, table.version());
 
   const uint64_t row_bytes = scratch.view.row_bytes;
   uint64_t found = 0, missed = 0;

@@ -69,8 +69,7 @@ class TablesWorker : public Worker {
  protected:
   virtual std::byte* reserve(size_t bytes) { return buffer_.reserve(bytes); }
   virtual void look_up(const Tensors& keys, const Tensors& rows) {
-    TableVersions versions(tables_);
-    HostLookups(nodes_, versions).look_up(0, keys, rows);
+    HostLookups(nodes_, tables_).look_up(0, keys, rows);
   }
   virtual void finish() {}
 

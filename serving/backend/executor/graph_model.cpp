@@ -2,30 +2,30 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "backend/executor/collator.h"
 #include "backend/executor/model.h"
 #include "backend/executor/nvtx.h"
-#include "backend/executor/onnxruntime.h"
 #include "backend/executor/runner.h"
-#include "core/base/log.h"
+#include "core/lookup/read_transaction.h"
 
 namespace hotrow::executor {
 namespace {
 
 class GraphModel final : public Model {
  public:
-  GraphModel(Program given, Tables tables, const std::vector<int>& devices)
+  GraphModel(Program given, StoredWeights stored, Tables tables, const std::vector<int>& devices)
       : Model(std::move(given), std::move(tables)), collator_(Collator::of(program())) {
-    if (!program().compiled) {
-      onnx();  // A graph that ONNX Runtime refuses must fail now, and not at the first request.
-      return;
-    }
+    const auto weights = std::make_shared<const Weights>(program(), std::move(stored));
     for (const int device : devices) {
-      compiled_[device] = CompiledModel::open(program(), this->tables(), device);
+      if (!program().compiled) break;
+      compiled_[device] = CompiledModel::open(program(), this->tables(), *weights, device);
     }
+    std::vector<std::shared_ptr<HostTable>> hosts;
+    for (const Table& table : this->tables()) hosts.push_back(table.host);
+    releases_ = std::make_unique<ReleaseFollower>(this->tables().at(0).config.path, hosts,
+                                                  weights_source(weights));
   }
 
   int64_t check(const Request& request) const override {
@@ -39,32 +39,41 @@ class GraphModel final : public Model {
 
   std::unique_ptr<Worker> new_worker(int device) const override;
 
-  // Beside compiled code, this is loaded only once a request needs it.
-  const OnnxModel& onnx() const {
-    const std::lock_guard lock(onnx_mutex_);
-    if (onnx_) return *onnx_;
-    if (program().compiled) {
-      log_warning(
-          "a request has sizes that the compiled code cannot take, so ONNX Runtime runs such "
-          "requests on the CPU");
-    }
-    return *(onnx_ = std::make_unique<OnnxModel>(program()));
+ private:
+  bool uses_gpu() const { return !compiled_.empty() && compiled_.begin()->first != kCpu; }
+
+  WeightsSource weights_source(const SharedWeights& first) {
+    WeightsSource source{{program().weights_id, first}, {}, {}, false, program().is_draft};
+    if (program().prepared_folder.empty()) return source;
+    source.load = [this](const std::string& id) {
+      const SharedWeights weights = Weights::find_prepared(program(), id);
+      for (auto& [device, compiled] : compiled_) {
+        if (weights) compiled->stage(*weights);
+      }
+      return weights;
+    };
+    if (!uses_gpu()) return source;
+    source.overwrite = [this] {
+      for (auto& [device, compiled] : compiled_) compiled->overwrite_with_staged();
+    };
+    return source;
   }
 
- private:
   const std::unique_ptr<const Collator> collator_;
   std::map<int, std::unique_ptr<CompiledModel>> compiled_;
-  mutable std::mutex onnx_mutex_;
-  mutable std::unique_ptr<OnnxModel> onnx_;
+  // It comes last, because its thread uses the others.
+  std::unique_ptr<ReleaseFollower> releases_;
 };
 
 class GraphWorker final : public Worker {
  public:
-  GraphWorker(const GraphModel& model, std::unique_ptr<Runner> compiled)
+  GraphWorker(const GraphModel& model, std::unique_ptr<Runner> compiled, ReleaseFollower& releases,
+              bool uses_gpu)
       : model_(model),
         program_(model.program()),
         collator_(Collator::of(program_)),
-        compiled_(std::move(compiled)) {
+        compiled_(std::move(compiled)),
+        transaction_(releases, uses_gpu) {
     if (collator_) {
       inputs_ = collator_->graph_inputs();
       return;
@@ -75,8 +84,31 @@ class GraphWorker final : public Worker {
   }
 
   std::vector<Tensors> run(const Batch& batch) override {
-    TableVersions versions(model_.tables());
-    if (!collator_) return {run_whole(*batch.front(), versions)};
+    std::vector<Tensors> replies;
+    in_one_version([&] { replies = run_batch(batch); });
+    return replies;
+  }
+
+  std::optional<uint64_t> version() const override { return version_; }
+
+  void warm_up() override {
+    in_one_version([] {});  // A model that starts during a release is not ready until it has it.
+    run_each_size();
+  }
+
+ private:
+  template <typename Work>
+  void in_one_version(Work work) {
+    version_ = transaction_.run([&](const DenseWeights& weights) {
+      if (weights_ != weights.loaded) {
+        weights_ = std::static_pointer_cast<const Weights>(weights.loaded);
+      }
+      work();
+    });
+  }
+
+  std::vector<Tensors> run_batch(const Batch& batch) {
+    if (!collator_) return {run_whole(*batch.front())};
     slices_.clear();
     for (const Request* request : batch) collator_->add_slices(*request, slices_);
     const Slices all{slices_.data(), slices_.data() + slices_.size()};
@@ -84,7 +116,7 @@ class GraphWorker final : public Worker {
     const auto same_request = [](const Slice& a, const Slice& b) { return a.request == b.request; };
     const bool is_in_place = all.count() > 0 && next_run(all).last == all.last &&
                              std::adjacent_find(all.first, all.last, same_request) == all.last;
-    Tensors rows = is_in_place ? run_slices(all, versions) : run_and_assemble(all, versions);
+    Tensors rows = is_in_place ? run_slices(all) : run_and_assemble(all);
 
     std::vector<Tensors> replies;
     replies.reserve(batch.size());
@@ -102,7 +134,7 @@ class GraphWorker final : public Worker {
     return replies;
   }
 
-  void warm_up() override {
+  void run_each_size() {
     if (!compiled_) return;
     if (!collator_) {
       // The size of a free axis would be a guess.
@@ -121,7 +153,6 @@ class GraphWorker final : public Worker {
     }
   }
 
- private:
   // An axis is padded to 2 only if the compiled code has a guard against 1.
   static constexpr int64_t kFewest[] = {1, 2};
 
@@ -133,18 +164,17 @@ class GraphWorker final : public Worker {
     if (!all_hold(program_.compiled->guards, inputs)) return;
     compiled_->place(inputs);
     for (const Tensor& input : inputs) std::memset(input.data, 0, byte_count(input));
-    TableVersions versions(model_.tables());
-    compiled_->run(inputs, 0, versions);
+    in_one_version([&] { compiled_->run(inputs, 0, weights_); });
   }
 
-  Tensors run_whole(const Request& request, TableVersions& versions) {
+  Tensors run_whole(const Request& request) {
     for (size_t i = 0; i < inputs_.size(); ++i) inputs_[i].shape = request[i].shape;
     Runner& runner = compiled_takes_inputs() ? *compiled_ : onnx_runner();
     runner.place(inputs_);
     for (size_t i = 0; i < inputs_.size(); ++i) {
       request[i].copy_to(inputs_[i].data, 0, byte_count(inputs_[i]));
     }
-    return without_flags(runner.run(inputs_, 0, versions));
+    return without_flags(runner.run(inputs_, 0, weights_));
   }
 
   // Returns the first slices, as many as fit one run.
@@ -156,7 +186,7 @@ class GraphWorker final : public Worker {
   }
 
   // Each of the returned tensors is the first row of an output, and the other rows follow it.
-  Tensors run_slices(Slices slices, TableVersions& versions) {
+  Tensors run_slices(Slices slices) {
     Shape axes;
     Runner& runner = runner_for(slices, axes);
     {
@@ -168,10 +198,10 @@ class GraphWorker final : public Worker {
     const int64_t padded_rows = element_count(axes);
     int64_t rows = 0;
     for (const Slice& slice : slices) rows += slice.size;
-    Tensors outputs = runner.run(inputs_, rows, versions);
+    Tensors outputs = runner.run(inputs_, rows, weights_);
     // The padding's lookups were skipped, which may have caused the fault. This run has them.
     if (rows < padded_rows && fault_in(outputs)) {
-      outputs = runner.run(inputs_, padded_rows, versions);
+      outputs = runner.run(inputs_, padded_rows, weights_);
     }
     outputs = without_flags(std::move(outputs));
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -197,13 +227,13 @@ class GraphWorker final : public Worker {
   }
 
   // Returns the same as run_slices, but with no padding between the slices' rows.
-  Tensors run_and_assemble(Slices all, TableVersions& versions) {
+  Tensors run_and_assemble(Slices all) {
     if (all.count() == 0) return declared_rows();
     int64_t total = 0, done = 0;
     for (const Slice& slice : all) total += slice.rows;
     Tensors whole;
     for (Slices run = next_run(all); run.count() > 0; run = next_run({run.last, all.last})) {
-      const Tensors part = run_slices(run, versions);
+      const Tensors part = run_slices(run);
       if (whole.empty()) whole = reserve_rows(part, total);
       int64_t position = 0;
       for (const Slice& slice : run) {
@@ -261,7 +291,8 @@ class GraphWorker final : public Worker {
 
   Runner& onnx_runner() {
     if (!onnx_) {
-      onnx_ = std::make_unique<CpuRunner>(model_.onnx().new_session(), program_.onnx->lookups);
+      const auto open = [](const Weights& weights) { return weights.onnx().new_session(); };
+      onnx_ = std::make_unique<CpuRunner>(open, program_.onnx->lookups, model_.tables());
     }
     return *onnx_;
   }
@@ -270,6 +301,9 @@ class GraphWorker final : public Worker {
   const Program& program_;
   const std::unique_ptr<Collator> collator_;
   std::unique_ptr<Runner> compiled_, onnx_;
+  ReadTransaction transaction_;
+  SharedWeights weights_;
+  uint64_t version_ = 0;
   std::vector<Slice> slices_;
   Tensors inputs_;
   HostBuffer assembled_;
@@ -277,14 +311,16 @@ class GraphWorker final : public Worker {
 
 std::unique_ptr<Worker> GraphModel::new_worker(int device) const {
   return std::make_unique<GraphWorker>(
-      *this, program().compiled ? compiled_.at(device)->new_runner() : nullptr);
+      *this, program().compiled ? compiled_.at(device)->new_runner() : nullptr, *releases_,
+      uses_gpu());
 }
 
 }  // namespace
 
-std::unique_ptr<Model> open_graph_model(Program program, Tables tables,
+std::unique_ptr<Model> open_graph_model(Program program, StoredWeights weights, Tables tables,
                                         const std::vector<int>& devices) {
-  return std::make_unique<GraphModel>(std::move(program), std::move(tables), devices);
+  return std::make_unique<GraphModel>(std::move(program), std::move(weights), std::move(tables),
+                                      devices);
 }
 
 }  // namespace hotrow::executor

@@ -23,10 +23,10 @@ bool has_bytes_for_shape(const Input& input, DataType type) {
 
 }  // namespace
 
-std::unique_ptr<Model> Model::open(Program program, Tables tables,
+std::unique_ptr<Model> Model::open(Program program, StoredWeights weights, Tables tables,
                                    const std::vector<int>& devices) {
-  const auto open = program.onnx ? open_graph_model : open_bare_tables;
-  return open(std::move(program), std::move(tables), devices);
+  if (!program.onnx) return open_bare_tables(std::move(program), std::move(tables), devices);
+  return open_graph_model(std::move(program), std::move(weights), std::move(tables), devices);
 }
 
 void Model::check_shapes(const Request& request) const {

@@ -15,6 +15,8 @@ class Worker {
   // Returns each request's outputs, which are in host memory and valid until the next call. The
   // requests have passed Model::check, and are either one alone or all able to join the first.
   virtual std::vector<Tensors> run(const Batch& batch) = 0;
+  // The version of the model that the last batch saw. Bare tables have none.
+  virtual std::optional<uint64_t> version() const { return std::nullopt; }
   // Prepares each batch size, so that no request has to wait for that.
   virtual void warm_up() = 0;
 };
@@ -23,7 +25,7 @@ class Worker {
 class Model {
  public:
   // `devices` lists the GPUs, or is {kCpu}.
-  static std::unique_ptr<Model> open(Program program, Tables tables,
+  static std::unique_ptr<Model> open(Program program, StoredWeights weights, Tables tables,
                                      const std::vector<int>& devices);
   virtual ~Model() = default;
 
@@ -48,7 +50,8 @@ class Model {
   const Tables tables_;
 };
 
-std::unique_ptr<Model> open_graph_model(Program, Tables, const std::vector<int>& devices);
+std::unique_ptr<Model> open_graph_model(Program, StoredWeights, Tables,
+                                        const std::vector<int>& devices);
 std::unique_ptr<Model> open_bare_tables(Program, Tables, const std::vector<int>& devices);
 
 }  // namespace hotrow::executor

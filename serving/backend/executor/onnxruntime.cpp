@@ -210,15 +210,15 @@ class OnnxModel::OnnxSession final : public Session {
   std::vector<Owned<ort::Value>> outputs_;
 };
 
-OnnxModel::OnnxModel(const Program& program) {
+OnnxModel::OnnxModel(const Program& program, const std::string& serialised_graph) {
   const OnnxGraph& graph = *program.onnx;
   const Runtime& runtime = runtime_in(graph.library);
   // Two sessions that start at once would both register our domain, and one would fail.
   static std::mutex starting;
   const std::lock_guard lock(starting);
   ort::Session* session = nullptr;
-  call_checked(ort::CreateSessionFromArray, runtime.environment, graph.model.data(),
-               graph.model.size(), runtime.options, &session);
+  call_checked(ort::CreateSessionFromArray, runtime.environment, serialised_graph.data(),
+               serialised_graph.size(), runtime.options, &session);
   loaded_.reset(new Loaded{runtime, graph.lookups, names_of(graph.inputs), names_of(graph.outputs),
                            Owned<ort::Session>(session)});
 }

@@ -9,7 +9,7 @@ namespace hotrow::executor {
 class OnnxModel {
  public:
   // The program must outlive this, and this its sessions.
-  explicit OnnxModel(const Program& program);
+  OnnxModel(const Program& program, const std::string& serialised_graph);
   ~OnnxModel();
 
   std::unique_ptr<Session> new_session() const;

@@ -4,13 +4,14 @@
 #include <nlohmann/json.hpp>
 
 #include "backend/executor/encoder/input_encoder.h"
+#include "core/base/file.h"
 
 namespace hotrow::executor {
 namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 
 template <typename Parse>
 auto parse_each(const Json& list, Parse parse) {
@@ -71,20 +72,14 @@ Expression parse_expression(const Json& json) {
   return expression;
 }
 
-CompiledGraph parse_compiled(const Json& json, std::string weights) {
-  CompiledGraph graph{json.at("adapter"),
-                      json.at("library"),
-                      parse_each(json.at("guards"), parse_expression),
-                      parse_each(json.at("weights"), parse_weight),
-                      std::move(weights),
-                      parse_lookup_nodes(json.at("lookups")),
-                      parse_each(json.at("interactions"), parse_interaction),
-                      json.at("faults")};
-  if (graph.packed_weights.size() != packed_size(graph.weights)) {
-    fail("the program's weights have ", graph.packed_weights.size(), " bytes, and should have ",
-         packed_size(graph.weights));
-  }
-  return graph;
+CompiledGraph parse_compiled(const Json& json) {
+  return {json.at("adapter"),
+          json.at("library"),
+          parse_each(json.at("guards"), parse_expression),
+          parse_each(json.at("weights"), parse_weight),
+          parse_lookup_nodes(json.at("lookups")),
+          parse_each(json.at("interactions"), parse_interaction),
+          json.at("faults")};
 }
 
 }  // namespace
@@ -99,7 +94,12 @@ bool Program::has_free_axes() const {
   return !plan.jagged.empty();
 }
 
-Program Program::parse(const std::string& text, std::string onnx_model, std::string weights) {
+StoredWeights StoredWeights::read(const std::string& folder) {
+  return {InputFile(folder + "/graph.onnx").read_all(),
+          InputFile(folder + "/weights.bin").read_all()};
+}
+
+Program Program::parse(const std::string& text) {
   try {
     const Json json = Json::parse(text);
     if (json.at("format_version") != kFormatVersion) {
@@ -114,13 +114,15 @@ Program Program::parse(const std::string& text, std::string onnx_model, std::str
                     {},
                     {}};
     if (const Json& onnx = json.at("onnx"); !onnx.is_null()) {
-      program.onnx = {onnx.at("library"), std::move(onnx_model), onnx.at("inputs"),
-                      onnx.at("outputs"), parse_lookup_nodes(onnx.at("lookups"))};
+      program.onnx = {onnx.at("library"), onnx.at("inputs"), onnx.at("outputs"),
+                      parse_lookup_nodes(onnx.at("lookups"))};
     }
     if (const Json& compiled = json.at("compiled"); !compiled.is_null()) {
-      program.compiled = parse_compiled(compiled, std::move(weights));
+      program.compiled = parse_compiled(compiled);
     }
     if (json.contains("encoder")) program.encoder = std::make_shared<InputEncoder>(json["encoder"]);
+    program.weights_id = json.at("weights_id");
+    program.is_draft = json.at("is_draft");
     return program;
   } catch (const Json::exception& error) {
     fail("the program is damaged: ", error.what());

@@ -38,8 +38,7 @@ struct InteractionSpec {
 
 // The graph for ONNX Runtime. It also answers the requests for which compiled code's guards fail.
 struct OnnxGraph {
-  std::string library;  // The path of libonnxruntime.
-  std::string model;    // The serialised graph, with one node of our own for each lookup.
+  std::string library;                       // The path of libonnxruntime.
   std::vector<std::string> inputs, outputs;  // The names that they have in that graph.
   LookupNodes lookups;
 };
@@ -47,8 +46,7 @@ struct OnnxGraph {
 struct CompiledGraph {
   std::string adapter, library;
   std::vector<Expression> guards;
-  Tensors weights;  // Their data is in `packed_weights`.
-  std::string packed_weights;
+  Tensors weights;  // Their data is in StoredWeights::packed.
   LookupNodes lookups;
   std::vector<InteractionSpec> interactions;
   // Each further output after the model's own is a flag, which fails the request with this message.
@@ -82,10 +80,19 @@ struct BatchPlan {
   int64_t group_size, most_candidates;
 };
 
+// The part of a program that a release can change.
+struct StoredWeights {
+  // Reads the two files from a folder.
+  static StoredWeights read(const std::string& folder);
+
+  std::string graph;   // For ONNX Runtime, with one node of our own for each lookup.
+  std::string packed;  // The arguments of compiled code.
+};
+
 class InputEncoder;
 
 struct Program {
-  static Program parse(const std::string& json, std::string onnx_model, std::string weights);
+  static Program parse(const std::string& json);
 
   // Whether some input has a free axis besides that of the rows or candidates.
   bool has_free_axes() const;
@@ -103,6 +110,11 @@ struct Program {
   std::optional<CompiledGraph> compiled;
   // If it is set, callers send its raw inputs, from which it makes `inputs`.
   std::shared_ptr<const InputEncoder> encoder{};
+  // The id of the weights that come with the program, and whether they have yet to be released.
+  std::string weights_id{};
+  bool is_draft = false;
+  // If it is set, Python prepares newly released weights there, in a subfolder named by their id.
+  std::string prepared_folder{};
 };
 
 }  // namespace hotrow::executor

@@ -1,7 +1,5 @@
 #include "backend/executor/runner.h"
 
-#include <cstring>
-
 #include "backend/executor/library.h"
 
 namespace hotrow::executor {
@@ -9,31 +7,30 @@ namespace {
 
 class CpuModel final : public CompiledModel {
  public:
-  explicit CpuModel(const Program& program) : program_(program) {
-    const std::string& packed = program.compiled->packed_weights;
-    weights_ = buffer_.reserve(packed.size());
-    std::memcpy(weights_, packed.data(), packed.size());
+  CpuModel(const Program& program, const Tables& tables, const Weights& weights)
+      : program_(program), tables_(tables) {
+    open_session(program, weights.packed(), kCpu, nullptr);  // Code that cannot load fails now.
   }
 
   std::unique_ptr<Runner> new_runner() const override {
-    return std::make_unique<CpuRunner>(open_session(program_, weights_, kCpu, nullptr),
-                                       program_.compiled->lookups);
+    const auto open = [this](const Weights& weights) {
+      return open_session(program_, weights.packed(), kCpu, nullptr);
+    };
+    return std::make_unique<CpuRunner>(open, program_.compiled->lookups, tables_);
   }
 
  private:
   const Program& program_;
-  HostBuffer buffer_;
-  std::byte* weights_;
+  const Tables& tables_;
 };
 
 }  // namespace
 
-std::unique_ptr<CompiledModel> CompiledModel::open(const Program& program,
-                                                   [[maybe_unused]] const Tables& tables,
-                                                   int device) {
-  if (device == kCpu) return std::make_unique<CpuModel>(program);
+std::unique_ptr<CompiledModel> CompiledModel::open(const Program& program, const Tables& tables,
+                                                   const Weights& weights, int device) {
+  if (device == kCpu) return std::make_unique<CpuModel>(program, tables, weights);
 #ifdef HOTROW_WITH_CUDA
-  return open_on_gpu(program, tables, device);
+  return open_on_gpu(program, tables, weights, device);
 #else
   fail("this hotrow was built without CUDA");
 #endif

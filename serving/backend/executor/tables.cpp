@@ -60,20 +60,11 @@ std::vector<LookupCall> calls_of(const std::vector<LookupSpec>& node, const Tabl
   return calls;
 }
 
-const Snapshot* TableVersions::snapshot_of(size_t table) {
-  // A tiered table's misses come from its store, which has no snapshots.
-  if (tables_[table].config.is_tiered()) return nullptr;
-  auto& snapshot = snapshots_[table];
-  if (!snapshot) snapshot.reset(new Snapshot(tables_[table].host->epochs().snapshot()));
-  return snapshot.get();
-}
-
 void HostLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& outputs) {
-  for (const LookupCall& call : calls_of(nodes_.at(node), versions_.tables(), inputs, outputs)) {
+  for (const LookupCall& call : calls_of(nodes_.at(node), tables_, inputs, outputs)) {
     const auto keys =
         call.keys.type == DataType::kInt64 ? read_keys<int64_t>(call) : read_keys<int32_t>(call);
-    const Table& table = versions_.tables()[call.spec.table];
-    const Snapshot* snapshot = versions_.snapshot_of(call.spec.table);
+    const Table& table = tables_[call.spec.table];
     const float default_value = table.config.default_value;
     auto* output = static_cast<float*>(call.output.data);
     const int64_t count = call.output.shape[0], width = call.output.shape[1];
@@ -82,9 +73,9 @@ void HostLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& ou
                                                                  : nullptr);
     float* rows = staged ? staged.get() : output;
     if (call.spec.combiner == Combiner::kNone) {
-      table.host->lookup(keys.data(), keys.size(), default_value, rows, snapshot);
+      table.host->lookup(keys.data(), keys.size(), default_value, rows);
     } else {
-      table.host->pool(keys.data(), keys.size(), call.pooling, default_value, rows, snapshot);
+      table.host->pool(keys.data(), keys.size(), call.pooling, default_value, rows);
     }
     for (int64_t row = 0; staged && row < count; ++row) {
       std::copy_n(rows + row * width, width, output + row * call.output.row_stride);

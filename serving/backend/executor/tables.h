@@ -26,31 +26,16 @@ struct LookupCall {
 std::vector<LookupCall> calls_of(const std::vector<LookupSpec>& node, const Tables& tables,
                                  const Tensors& inputs, const Tensors& outputs);
 
-// Holds one version of each table from its first use, so that all the lookups of a request agree.
-// An update completes only once this is destroyed, so it should not outlast the request.
-class TableVersions {
- public:
-  explicit TableVersions(const Tables& tables) : tables_(tables), snapshots_(tables.size()) {}
-
-  const Tables& tables() const { return tables_; }
-  const Snapshot* snapshot_of(size_t table);
-
- private:
-  const Tables& tables_;
-  std::vector<std::unique_ptr<Snapshot>> snapshots_;
-};
-
 class HostLookups final : public Lookups {
  public:
-  HostLookups(const LookupNodes& nodes, TableVersions& versions)
-      : nodes_(nodes), versions_(versions) {}
+  HostLookups(const LookupNodes& nodes, const Tables& tables) : nodes_(nodes), tables_(tables) {}
 
   void look_up(int64_t node, const Tensors& inputs, const Tensors& outputs) override;
   void interact(int64_t, const Tensor&, const Tensor&, const Tensor&) override;
 
  private:
   const LookupNodes& nodes_;
-  TableVersions& versions_;
+  const Tables& tables_;
 };
 
 }  // namespace hotrow::executor

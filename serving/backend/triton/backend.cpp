@@ -34,10 +34,16 @@ class Settings {
   }
 
   executor::Program program() const {
-    const auto read = [&](const char* file) {
-      return InputFile(concat(folder_, '/', version, '/', file)).read_all();
-    };
-    return executor::Program::parse(read("program.json"), read("graph.onnx"), read("weights.bin"));
+    auto program =
+        executor::Program::parse(InputFile(version_folder() + "/program.json").read_all());
+    // `hotrow serve` makes this folder. Under a plain Triton, nobody prepares new weights.
+    const std::string prepared = version_folder() + "/prepared";
+    if (!identity_of(prepared).empty()) program.prepared_folder = prepared;
+    return program;
+  }
+
+  executor::StoredWeights weights() const {
+    return executor::StoredWeights::read(version_folder());
   }
 
   executor::Tables tables() const {
@@ -77,6 +83,7 @@ class Settings {
   uint64_t version = 0;
 
  private:
+  std::string version_folder() const { return concat(folder_, '/', version); }
   std::string text(const char* key) const {
     return config_.at("parameters").at(key).at("string_value");
   }
@@ -101,7 +108,8 @@ std::vector<PlacedWorker> start_workers(const executor::Model& model, const Sett
 class ServedModel {
  public:
   explicit ServedModel(const Settings& settings)
-      : model_(executor::Model::open(settings.program(), settings.tables(), settings.devices())),
+      : model_(executor::Model::open(settings.program(), settings.weights(), settings.tables(),
+                                     settings.devices())),
         scheduler_(settings.name, settings.version, *model_, start_workers(*model_, settings),
                    settings.policy()) {
     for (const executor::Table& table : model_->tables()) publish_table(settings, table);
@@ -116,11 +124,12 @@ class ServedModel {
                         {"table", table.config.name}};
     gauges_.emplace_back("hotrow_table_rows", "Rows loaded from files", labels,
                          table.host->row_count());
+    publish(table.config, table.host);
 #ifdef HOTROW_WITH_CUDA
     for (const int device : settings.devices()) {
       if (device == executor::kCpu) continue;
       const auto cache = Cache::open(table.config, table.host, device);  // The model's own.
-      publish(settings.name, table.config.name, cache);
+      publish(table.config, cache);
       Labels on_gpu = labels;
       on_gpu.emplace_back("gpu", std::to_string(device));
       gauges_.emplace_back("hotrow_cache_bytes", "GPU memory of the cache", on_gpu,

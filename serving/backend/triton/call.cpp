@@ -168,12 +168,13 @@ void Call::write_outputs(Response* response, const executor::Program& program,
 }
 
 void Call::answer(const executor::Program& program, const executor::Tensors& outputs, int device,
-                  const BatchTimes& times) noexcept {
+                  std::optional<uint64_t> version, const BatchTimes& times) noexcept {
   Response* response = nullptr;
   log_failure(TRITONBACKEND_ResponseNew(&response, request_));
   if (!response) return;
   try {
     write_outputs(response, program, outputs, device);
+    if (version) check(TRITONBACKEND_ResponseSetIntParameter(response, "hotrow_version", *version));
   } catch (...) {
     const Refusal refusal = refusal_for(std::current_exception());
     return send(response, &refusal, times);

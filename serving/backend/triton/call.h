@@ -46,7 +46,7 @@ class Call {
   bool is_cancelled() const noexcept;
 
   void answer(const executor::Program& program, const executor::Tensors& outputs, int device,
-              const BatchTimes& times) noexcept;
+              std::optional<uint64_t> version, const BatchTimes& times) noexcept;
   void refuse(const Refusal& refusal) noexcept;
   // Counts one execution of a batch that this call was part of.
   void report_batch(uint64_t rows, const BatchTimes& times) const noexcept;

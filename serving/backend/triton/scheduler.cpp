@@ -242,7 +242,7 @@ void Scheduler::run(const PlacedWorker& placed, Call* const* calls, size_t count
   const executor::NvtxRange range("hotrow: reply");
   for (size_t i = 0; i < count; ++i) {
     if (unknown_items_) count_unknown_items(replies[i].back());
-    calls[i]->answer(model_.program(), replies[i], placed.device, times);
+    calls[i]->answer(model_.program(), replies[i], placed.device, placed.worker->version(), times);
   }
   calls[0]->report_batch(model_.program().plan.layout == executor::Layout::kRows ? size : count,
                          times);

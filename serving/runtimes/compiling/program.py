@@ -7,7 +7,6 @@ import torch
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.calibration import Calibration
-from hotrow.bundle.file_names import GRAPH
 from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.graph_surgery.ir.lookup_nodes import lookups_of
 from hotrow.graph_surgery.passes.fp8 import check_gpu_has_fp8
@@ -29,7 +28,7 @@ def lower_bundle(
     ranges = Calibration.of(bundle).ranges if precision == "fp8" else None
     if precision == "fp8" and gpu is not None and gpu < torch.cuda.device_count():
         check_gpu_has_fp8(torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu))
-    return LoweredGraph(bundle.folder / GRAPH, precision, gpu is not None, signature, ranges)
+    return LoweredGraph(bundle.graph_path, precision, gpu is not None, signature, ranges)
 
 
 def _packed_weights(lowered: LoweredGraph) -> bytes:

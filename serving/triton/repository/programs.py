@@ -1,5 +1,11 @@
 """The program that libtriton_hotrow.so runs for a deployment."""
 
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
@@ -7,6 +13,7 @@ from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 from hotrow.serving.runtimes.base import Precision
 from hotrow.serving.runtimes.encoding import program_with_encoder, without_encoder
+from hotrow.serving.runtimes.preparing import ProgramPreparer
 from hotrow.serving.runtimes.program import Program, onnx_program
 from hotrow.serving.triton.repository.deployment import Deployment
 
@@ -48,8 +55,25 @@ def _tables_program(deployment: Deployment) -> Program:
 
 
 def program_of(deployment: Deployment) -> Program:
-    if (bundle := deployment.bundle) is None:
+    if deployment.bundle is None:
         return _tables_program(deployment)
+    return _bundle_program(deployment, deployment.bundle.with_latest_weights())
+
+
+@contextmanager
+def preparing_weights(deployment: Deployment, folder: Path) -> Iterator[ProgramPreparer | None]:
+    """Prepare each release's weights for the program in `folder`, until the block ends."""
+    if deployment.bundle is None or not deployment.is_native:
+        yield None
+        return
+    description = json.loads((folder / "program.json").read_text(encoding="utf-8"))
+    (prepared := folder / "prepared").mkdir()
+    make_program = partial(_bundle_program, deployment)
+    with closing(ProgramPreparer(deployment.bundle, description, make_program, prepared)) as each:
+        yield each
+
+
+def _bundle_program(deployment: Deployment, bundle: Bundle) -> Program:
     return program_with_encoder(bundle, _graph_program(deployment, without_encoder(bundle)))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import triton_python_backend_utils as triton
 
+from hotrow.bundle.outputs import VERSION_PARAMETER, Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.plugin._native import DeviceError, StoreError
@@ -25,7 +26,12 @@ _TEMPORARY = (StoreError, DeviceError)
 
 def _response(answer: Arrays | Exception) -> Any:
     if not isinstance(answer, Exception):
-        return triton.InferenceResponse([to_triton(name, out) for name, out in answer.items()])
+        tensors = [to_triton(name, out) for name, out in answer.items()]
+        version = answer.version if isinstance(answer, Outputs) else None
+        # In older releases of Triton, the Python backend cannot give a reply parameters.
+        if version is not None and hasattr(triton.InferenceResponse, "parameters"):
+            return triton.InferenceResponse(tensors, parameters={VERSION_PARAMETER: version})
+        return triton.InferenceResponse(tensors)
     if isinstance(answer, _TEMPORARY):
         error = triton.TritonError(str(answer), triton.TritonError.UNAVAILABLE)
     elif isinstance(answer, HotrowError):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import DYNAMIC, Arrays, TensorSpec, join_batches
 from hotrow.bundle.trust import EVERYTHING
 from hotrow.common.errors import HotrowError
@@ -43,17 +44,18 @@ class BundleModel:
         self.tables = open_tables(self.bundle)
         self._scalars = [spec.name for spec in self.bundle.manifest.inputs if not spec.shape]
 
-    def predict(self, inputs: Arrays) -> Arrays:
+    def predict(self, inputs: Arrays) -> Outputs:
         return self.runtime.predict(inputs | {n: inputs[n].reshape(()) for n in self._scalars})
 
-    def answer(self, requests: list[Arrays]) -> list[Arrays]:
+    def answer(self, requests: list[Arrays]) -> list[Outputs]:
         """Triton gives us several requests at once only if the model's rows are independent."""
         outputs = self.predict(join_batches(requests))
         if len(requests) == 1:
-            return [{name: np.atleast_1d(array) for name, array in outputs.items()}]
+            arrays = {name: np.atleast_1d(array) for name, array in outputs.items()}
+            return [Outputs.of(arrays, outputs.version)]
         rows = (len(next(iter(request.values()))) for request in requests)
         return [
-            {name: array[first:last] for name, array in outputs.items()}
+            Outputs.of({name: out[first:last] for name, out in outputs.items()}, outputs.version)
             for first, last in itertools.pairwise(itertools.accumulate(rows, initial=0))
         ]
 

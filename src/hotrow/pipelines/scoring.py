@@ -98,7 +98,8 @@ def score_on_servers(
     concurrency: int = 8,
     timeout: float = 60.0,
 ) -> ScoreReport:
-    with contextlib.closing(Servers(endpoints, model, concurrency, timeout)) as servers:
+    servers = Servers(endpoints, model, concurrency, timeout, options.allow_updates)
+    with contextlib.closing(servers):
         scored = score_file(
             source,
             out,

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hotrow import HotrowError, write_table
 from hotrow.bundle.delta import Delta
 from hotrow.plugin.lookup.bags import Bags
-from hotrow.plugin.lookup.table import one_version
 from support.tables import DEFAULT, STORAGES, assert_same_bits, make_case
 from support.updates import Mirror, live_table, other_processes
 from support.waiting import eventually, freeze, thaw
@@ -127,18 +126,6 @@ def test_the_marker_for_absent_keys_is_refused_only_where_it_is_one(tmp_path, st
     assert live_table(plain.config).update(delta, "test") == 1
     with pytest.raises(HotrowError, match="key 7 would be stored with the value -32768"):
         live_table(marked.config).update(delta, "test")
-
-
-def test_the_lookups_of_one_request_see_one_version(tmp_path):
-    case = make_case(tmp_path, 100)
-    table, mirror = case.open(), Mirror(case)
-    with one_version():
-        assert_same_bits(table.lookup(case.keys), case.rows)
-        version = mirror.update(case.keys[:50], case.keys[50:], force=True)
-        eventually(lambda: table.host.version == version)
-        assert_same_bits(table.lookup(case.keys), case.rows)
-    assert mirror.live.wait_until_served(version)
-    mirror.check(table)
 
 
 def test_rollback_and_compaction_under_a_running_table(tmp_path, device):

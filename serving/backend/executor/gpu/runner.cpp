@@ -79,7 +79,7 @@ class GpuRunner final : public Runner {
     pack_into(host_inputs_.data() + kHeaderBytes, inputs);
   }
 
-  Tensors run(const Tensors& inputs, int64_t live_rows, TableVersions&) override {
+  Tensors run(const Tensors& inputs, int64_t live_rows, const SharedWeights&) override {
     const BackgroundScope scope(gpu_.device);
     *reinterpret_cast<int32_t*>(host_inputs_.data()) = live_rows;
     sizes_.clear();
@@ -178,13 +178,16 @@ class GpuRunner final : public Runner {
 
 class GpuModel final : public CompiledModel {
  public:
-  GpuModel(const Program& program, const Tables& tables, int device)
+  GpuModel(const Program& program, const Tables& tables, const Weights& weights, int device)
       : program_(program), gpu_(tables, device, program.compiled->interactions) {
-    const BackgroundScope scope(device);
-    const std::string& packed = program.compiled->packed_weights;
-    weights_ = std::make_unique<DeviceBuffer>(device, std::max(packed.size(), kAlignment),
-                                              "Lower the size of the caches");
-    weights_->upload(packed.data(), packed.size(), cudaStreamPerThread);
+    upload(weights, weights_);
+  }
+
+  void stage(const Weights& weights) override { upload(weights, staged_); }
+
+  void overwrite_with_staged() override {
+    const BackgroundScope scope(gpu_.device);
+    copy_and_wait(weights_->data(), staged_->data(), weights_->bytes(), cudaStreamPerThread);
   }
 
   std::unique_ptr<Runner> new_runner() const override {
@@ -195,16 +198,27 @@ class GpuModel final : public CompiledModel {
   }
 
  private:
+  // All of a program's weights have the same size, so a buffer is allocated once.
+  void upload(const Weights& weights, std::unique_ptr<DeviceBuffer>& buffer) const {
+    const BackgroundScope scope(gpu_.device);
+    if (!buffer) {
+      buffer =
+          std::make_unique<DeviceBuffer>(gpu_.device, std::max(weights.packed_bytes(), kAlignment),
+                                         "Lower the size of the caches");
+    }
+    buffer->upload(weights.packed(), weights.packed_bytes(), cudaStreamPerThread);
+  }
+
   const Program& program_;
   const GpuTables gpu_;
-  std::unique_ptr<DeviceBuffer> weights_;
+  std::unique_ptr<DeviceBuffer> weights_, staged_;
 };
 
 }  // namespace
 
 std::unique_ptr<CompiledModel> open_on_gpu(const Program& program, const Tables& tables,
-                                           int device) {
-  return std::make_unique<GpuModel>(program, tables, device);
+                                           const Weights& weights, int device) {
+  return std::make_unique<GpuModel>(program, tables, weights, device);
 }
 
 }  // namespace hotrow::executor
