@@ -50,7 +50,7 @@ target_link_options(hotrow_rtx_alias PRIVATE "LINKER:-soname,libtensorrt_rtx.so"
                     "LINKER:--filter=libtensorrt_rtx.so.1")
 
 file(GLOB gate_sources CONFIGURE_DEPENDS plugin/triton/gate/*.cpp)
-add_library(hotrow_gate SHARED ${gate_sources} plugin/core/base/log.cpp)
+add_library(hotrow_gate SHARED ${gate_sources} plugin/triton/publisher.cpp plugin/core/base/log.cpp)
 target_include_directories(hotrow_gate PRIVATE plugin)
 target_include_directories(hotrow_gate SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_link_libraries(hotrow_gate PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -58,7 +58,7 @@ target_link_options(hotrow_gate PRIVATE "LINKER:--no-undefined"
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/plugin/triton/gate/exports.map")
 
 pybind11_add_module(_native NO_EXTRAS plugin/bindings/module.cpp plugin/bindings/host.cpp
-                    plugin/bindings/dlpack.cpp plugin/bindings/updates.cpp)
+                    plugin/bindings/dlpack.cpp plugin/bindings/metrics.cpp plugin/bindings/updates.cpp)
 find_path(DLPACK_INCLUDE arrow/c/dlpack_abi.h PATH_SUFFIXES pyarrow/include
           HINTS ${CMAKE_PREFIX_PATH} "${Python_SITEARCH}" REQUIRED NO_CACHE)
 target_include_directories(_native SYSTEM PRIVATE "${DLPACK_INCLUDE}")

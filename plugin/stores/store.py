@@ -28,6 +28,7 @@ logger = logging.getLogger("hotrow.plugin.stores.store")
 _POLL_SECONDS = 0.1
 _HEALTH_SECONDS = 0.25
 _LEASE_RENEWAL_SECONDS = 2
+_LAG_SECONDS = 1
 _STOP_SECONDS = 3
 
 
@@ -79,8 +80,11 @@ class Store:
                 self._repeat(_HEALTH_SECONDS, self._check_redis),
                 self._repeat(_LEASE_RENEWAL_SECONDS, self._renew_leases),
             ]
+            lag = None
             if consumer := self._consumer:
+                lag = consumer.lag_report(socket_path)
                 threads.append(self._start(lambda: consumer.run(stopping)))
+                threads.append(self._repeat(_LAG_SECONDS, lag.write))
             try:
                 on_listening()
                 while not stopping.is_set():
@@ -90,6 +94,8 @@ class Store:
                 Path(socket_path).unlink(missing_ok=True)
                 server.shutdown()
                 self._finish(threads)
+                if lag:
+                    lag.remove()
         if self._failure:
             raise self._failure
 

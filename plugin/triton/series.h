@@ -3,31 +3,27 @@
 
 #include <map>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 #include "triton/api.h"
+#include "triton/measurements.h"
 
 namespace hotrow::triton {
 
 struct Family;
 struct Series;
-
-using Labels = std::vector<std::pair<std::string, std::string>>;
+struct SeriesArguments;
 
 inline bool has_metrics() { return dlsym(RTLD_DEFAULT, "TRITONSERVER_MetricFamilyNew") != nullptr; }
 
-enum class MetricKind : int { kCounter = 0, kGauge = 1 };
-
-inline Series* new_series(MetricKind kind, const std::string& name, const char* description,
-                          const Labels& labels) {
+inline Series* new_series(const Metric& metric, const Labels& labels) {
   constexpr int kTextParameter = 0;
   static std::mutex mutex;
   static auto& families = *new std::map<std::string, Family*>;
   const std::lock_guard lock(mutex);
-  Family*& family = families[name];
+  Family*& family = families[metric.name];
   if (!family) {
-    call_checked("TRITONSERVER_MetricFamilyNew", &family, kind, name.c_str(), description);
+    call_checked("TRITONSERVER_MetricFamilyNew", &family, metric.kind, metric.name,
+                 metric.description);
   }
   std::vector<Parameter*> made;
   for (const auto& [key, value] : labels) {
@@ -35,7 +31,18 @@ inline Series* new_series(MetricKind kind, const std::string& name, const char* 
         call<Parameter*>("TRITONSERVER_ParameterNew", key.c_str(), kTextParameter, value.c_str()));
   }
   Series* series = nullptr;
-  call_checked("TRITONSERVER_MetricNew", &series, family, made.data(), uint64_t{made.size()});
+  if (metric.bounds) {  // Triton has had histograms since 2.49.
+    const std::vector<double> bounds = metric.bounds();
+    SeriesArguments* arguments = nullptr;
+    call_checked("TRITONSERVER_MetricArgsNew", &arguments);
+    call_checked("TRITONSERVER_MetricArgsSetHistogram", arguments, bounds.data(),
+                 uint64_t{bounds.size()});
+    call_checked("TRITONSERVER_MetricNewWithArgs", &series, family, made.data(),
+                 uint64_t{made.size()}, arguments);
+    call_checked("TRITONSERVER_MetricArgsDelete", arguments);
+  } else {
+    call_checked("TRITONSERVER_MetricNew", &series, family, made.data(), uint64_t{made.size()});
+  }
   for (Parameter* parameter : made) call<void>("TRITONSERVER_ParameterDelete", parameter);
   return series;
 }
@@ -44,7 +51,7 @@ inline Series* new_series(MetricKind kind, const std::string& name, const char* 
 class Counter {
  public:
   Counter(const std::string& name, const char* description, const Labels& labels)
-      : series_(new_series(MetricKind::kCounter, name, description, labels)) {}
+      : series_(new_series({MetricKind::kCounter, name.c_str(), description}, labels)) {}
 
   // The function is found once, because dlsym takes the loader's lock.
   void add(double amount) const {
@@ -62,7 +69,7 @@ class Gauge {
  public:
   Gauge(const std::string& name, const char* description, const Labels& labels, double value) {
     try {
-      series_ = new_series(MetricKind::kGauge, name, description, labels);
+      series_ = new_series({MetricKind::kGauge, name.c_str(), description}, labels);
     } catch (const Error&) {
       return;
     }
@@ -97,11 +104,11 @@ inline const Counter* model_counter(const std::string& name, const char* descrip
   }
 }
 
-// Counts a request that an overloaded model has refused.
-inline void count_refusal(const std::string& model) {
+// Counts requests that an overloaded model has refused.
+inline void count_refusal(const std::string& model, double count = 1) {
   const char* description = "Requests refused for overload";
   if (const Counter* counter = model_counter("hotrow_requests_refused_total", description, model)) {
-    counter->add(1);
+    counter->add(count);
   }
 }
 

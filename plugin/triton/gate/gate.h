@@ -1,7 +1,7 @@
 // libhotrow_gate.so is preloaded into Triton, where it interposes a few calls of Triton's C API to
-// bound queues, supervise the Python backend's processes and restrict model control. It is a
-// library of its own because libhps_plugin.so, which other programs load too, exports only its own
-// names.
+// bound queues, measure traffic, supervise the Python backend's processes and restrict model
+// control. It is a library of its own because libhps_plugin.so, which other programs load too,
+// exports only its own names.
 #pragma once
 
 #include <cstdlib>
@@ -14,6 +14,10 @@
 #define ORIGINAL(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
 
 namespace hotrow::triton {
+
+struct BackendModel;
+struct Instance;
+struct Response;
 
 inline Failure* unavailable(const std::string& reason) {
   return call<Failure*>("TRITONSERVER_ErrorNew", kUnavailableCode, reason.c_str());

@@ -1,6 +1,7 @@
 // Bounds the queue of a model that another backend than ours runs, and refuses the rest at once.
 // The parameter `max_queue` limits the requests that it holds, and `max_wait_ms` how long the next
-// one may expect to wait. libtriton_hotrow.so has its own queue.
+// one may expect to wait. libtriton_hotrow.so has its own queue. The ticket that a request gets
+// here also holds the time of its arrival, from which its latency is measured under every backend.
 //
 // Triton has a max_queue_size of its own, but with it set, nothing wakes the batcher when a busy
 // instance becomes free: a waiting request then waits for the next arrival, or for half a second.
@@ -13,7 +14,7 @@
 #include <unordered_map>
 
 #include "core/base/log.h"
-#include "triton/gate/gate.h"
+#include "triton/gate/traffic.h"
 #include "triton/series.h"
 
 namespace hotrow::triton {
@@ -31,9 +32,15 @@ struct Limits {
   std::chrono::milliseconds wait;
 };
 
-struct Model {
+// What a model's configuration asks of the gate. Other people's models ask for nothing.
+struct Policy {
   std::optional<Limits> limits;
-  Clock::time_point limits_expire;
+  Traffic* traffic = nullptr;
+  bool is_ensemble = false;
+};
+
+struct Model : Policy {
+  Clock::time_point policy_expires;
   std::multiset<Clock::time_point> arrivals;  // Of the requests that it holds.
 };
 
@@ -42,6 +49,10 @@ struct Ticket {
   Model* admitted_to = nullptr;
   std::multiset<Clock::time_point>::iterator arrival{};
   Release release = nullptr;
+  // These are set while Triton holds the request.
+  Traffic* traffic = nullptr;
+  bool is_for_ensemble = false;
+  Clock::time_point arrived{};
 };
 
 struct Gate {
@@ -56,7 +67,7 @@ Gate& gate() {
   return only;
 }
 
-std::optional<Limits> read_limits(Server* server, const std::string& name) noexcept {
+Policy read_policy(Server* server, const std::string& name) noexcept {
   constexpr int64_t kLatestVersion = -1;
   constexpr uint32_t kConfigFormat = 1;
   try {
@@ -64,11 +75,17 @@ std::optional<Limits> read_limits(Server* server, const std::string& name) noexc
     call_checked("TRITONSERVER_ServerModelConfig", server, name.c_str(), kLatestVersion,
                  kConfigFormat, &message);
     const auto config = nlohmann::json::parse(text_of(message));
-    if (config.at("backend") == "hotrow") return {};
+    const nlohmann::json& parameters = config.at("parameters");
     const auto number = [&](const char* key) {
-      return std::stoull(config.at("parameters").at(key).at("string_value").get<std::string>());
+      return std::stoull(parameters.at(key).at("string_value").get<std::string>());
     };
-    return Limits{number("max_queue"), std::chrono::milliseconds(number("max_wait_ms"))};
+    const Limits limits{number("max_queue"), std::chrono::milliseconds(number("max_wait_ms"))};
+    // Our backend counts unknown items itself, even if the caller does not ask for that output.
+    const bool is_native = config.at("backend") == "hotrow";
+    Traffic& traffic = Traffic::start(
+        name, {parameters.contains("bundle_id"), !is_native && parameters.contains("item_key")});
+    return {is_native ? std::nullopt : std::optional(limits), &traffic,
+            config.at("platform") == "ensemble"};
   } catch (const std::exception&) {
     return {};
   }
@@ -91,14 +108,17 @@ std::string admit(Server* server, Request* request) {
   Ticket& ticket = gate().tickets[request];
   Model& model = gate().models[ticket.model_name];
   const Clock::time_point now = Clock::now();
-  if (now >= model.limits_expire) {
+  if (now >= model.policy_expires) {
     // Triton takes locks of its own to answer, and may hold them while it releases a request.
     lock.unlock();
-    const std::optional<Limits> limits = read_limits(server, ticket.model_name);
+    const Policy policy = read_policy(server, ticket.model_name);
     lock.lock();
-    model.limits = limits;
-    model.limits_expire = now + kLimitLifetime;
+    static_cast<Policy&>(model) = policy;
+    model.policy_expires = now + kLimitLifetime;
   }
+  ticket.traffic = model.traffic;
+  ticket.is_for_ensemble = model.is_ensemble;
+  ticket.arrived = now;
   if (!model.limits) return "";
   if (const std::string why = why_full(model, now); !why.empty()) {
     count_refusal(ticket.model_name);
@@ -118,7 +138,11 @@ void leave(Ticket& ticket) {
 void on_release(Request* request, uint32_t flags, void* context) {
   std::unique_lock lock(gate().mutex);
   Ticket& ticket = gate().tickets[request];
-  if (flags & kReleasedForGood) leave(ticket);
+  if (flags & kReleasedForGood) {
+    leave(ticket);
+    // No backend reports an ensemble's times.
+    if (ticket.is_for_ensemble) ticket.traffic->observe_total(Clock::now() - ticket.arrived);
+  }
   const Release release = ticket.release;
   lock.unlock();
   release(request, flags, context);
@@ -165,6 +189,23 @@ HOTROW_API Failure* TRITONSERVER_ServerInferAsync(Server* server, Request* reque
     leave(gate().tickets[request]);
   }
   return failure;
+}
+
+HOTROW_API Failure* TRITONBACKEND_ModelInstanceReportStatistics(
+    Instance* instance, Request* request, bool succeeded, uint64_t start, uint64_t compute_start,
+    uint64_t compute_end, uint64_t end) {
+  static const auto next = ORIGINAL(TRITONBACKEND_ModelInstanceReportStatistics);
+  std::unique_lock lock(gate().mutex);
+  // Triton's own requests, such as those for warming up, have no ticket.
+  const auto found = gate().tickets.find(request);
+  Traffic* traffic = found == gate().tickets.end() ? nullptr : found->second.traffic;
+  const Clock::time_point arrival = traffic ? found->second.arrived : Clock::time_point{};
+  lock.unlock();
+  if (traffic && succeeded) {
+    const auto at = [](uint64_t time) { return Clock::time_point(std::chrono::nanoseconds(time)); };
+    traffic->observe_stages(arrival, at(start), at(compute_end), at(end));
+  }
+  return next(instance, request, succeeded, start, compute_start, compute_end, end);
 }
 
 HOTROW_API Failure* TRITONSERVER_InferenceRequestDelete(Request* request) {

@@ -26,8 +26,6 @@
 
 namespace hotrow::triton {
 
-struct Instance;
-struct BackendModel;
 struct ResponseFactory;
 
 namespace {

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.serving.system.environment import TABLE_OWNER_VARIABLE, prepended
 from hotrow.serving.triton.stub.base import Backend
-from hotrow.serving.triton.stub.metrics import CacheMetrics
+from hotrow.serving.triton.stub.metrics import TableMetrics
 from hotrow.serving.triton.stub.models import BundleModel
 
 
@@ -33,7 +33,7 @@ class TritonPythonModel(Backend):
             # Not "instance", which Prometheus keeps for the address that it scraped.
             "model_instance": arguments["model_instance_name"],
         }
-        self._metrics = CacheMetrics(labels, self._model.tables, device)
+        self._metrics = TableMetrics(labels, self._model.tables, device)
 
     def finalize(self) -> None:
         self._metrics.close()

@@ -1,4 +1,7 @@
-"""Puts cache counters on Triton's metrics port. plugin/triton/metrics.cpp does so for engines."""
+"""Puts the meters of this process's tables on Triton's metrics port.
+
+plugin/triton/publisher.cpp does the same for tables inside Triton's own process.
+"""
 
 import contextlib
 import os
@@ -13,16 +16,10 @@ from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.plugin.lookup.table import Table
 
 _INTERVAL_SECONDS = 1.0
-_COUNTERS = {
-    "hits": "Keys answered from GPU memory",
-    "misses": "Stored keys answered from host memory",
-    "absent": "Keys answered with the default row",
-    "admissions": "Rows copied into the cache",
-    "evictions": "Rows dropped from the cache",
-}
+_Key = tuple[str, frozenset[tuple[str, str]]]
 
 
-class CacheMetrics:
+class TableMetrics:
     """`labels` must be this instance's alone.
 
     Triton frees a series when any one of its users lets go of it, and the others would then write
@@ -30,14 +27,22 @@ class CacheMetrics:
     """
 
     def __init__(self, labels: dict[str, str], tables: Sequence[Table], device: int | None) -> None:
+        self._labels = labels
         self._families: dict[str, Any] = {}
-        self._series: list[Any] = []
-        self._counters: list[tuple[Any, dict[str, Any], dict[str, int]]] = []
+        self._series: dict[_Key, Any] = {}
+        self._meters: list[_native.Meter] = []
+        self._levels: dict[_Key, float] = {}
         for table in tables:
-            own = labels | {"table": table.config.name}
-            self._add("hotrow_table_rows", "Rows loaded from files", own).set(table.host.row_count)
+            own = {"table": table.config.name}
+            rows = self._find(self._key("hotrow_table_rows", own), "Rows loaded from files")
+            rows.set(table.host.row_count)
+            self._meters.append(_native.Meter(table.config, table.host))
             if device is not None:
-                self._watch(table.cache(device), own | {"gpu": str(device)})
+                cache = table.cache(device)
+                key = self._key("hotrow_cache_bytes", own | {"gpu": str(device)})
+                self._find(key, "GPU memory of the cache").set(cache.plan.total_bytes)
+                self._meters.append(_native.Meter(table.config, cache))
+        self._publish()
         self._triton, self._stopping = os.getppid(), threading.Event()
         self._thread = threading.Thread(target=self._keep_publishing, args=[device], daemon=True)
         self._thread.start()
@@ -46,27 +51,22 @@ class CacheMetrics:
         self._stopping.set()
         self._thread.join()
         # Triton wants each series gone before its family.
-        self._counters.clear()
         self._series.clear()
         self._families.clear()
 
-    def _add(self, name: str, description: str, labels: dict[str, str]) -> Any:
+    def _key(self, name: str, labels: dict[str, str]) -> _Key:
+        return name, frozenset((labels | self._labels).items())
+
+    def _find(self, key: _Key, description: str, bounds: Sequence[float] = ()) -> Any:
+        name, labels = key
         if name not in self._families:
             kinds = triton.MetricFamily
             kind = kinds.COUNTER if name.endswith("_total") else kinds.GAUGE
-            self._families[name] = triton.MetricFamily(name, description, kind)
-        self._series.append(self._families[name].Metric(labels=labels))
-        return self._series[-1]
-
-    def _watch(self, cache: Any, labels: dict[str, str]) -> None:
-        self._add("hotrow_cache_bytes", "GPU memory of the cache", labels).set(
-            cache.plan.total_bytes
-        )
-        series = {
-            name: self._add(f"hotrow_cache_{name}_total", description, labels)
-            for name, description in _COUNTERS.items()
-        }
-        self._counters.append((cache, series, dict.fromkeys(series, 0)))
+            self._families[name] = kinds(name, description, kinds.HISTOGRAM if bounds else kind)
+        if key not in self._series:
+            buckets = {"buckets": bounds} if bounds else {}
+            self._series[key] = self._families[name].Metric(labels=dict(labels), **buckets)
+        return self._series[key]
 
     def _keep_publishing(self, device: int | None) -> None:
         stay_on_device(device)
@@ -79,11 +79,29 @@ class CacheMetrics:
                 os._exit(1)
             self._publish()
 
+    def _measurements(self) -> list[_native.Measurement]:
+        measurements = []
+        for meter in self._meters:
+            # The next round sees a failed GPU as a fault, and a table reports its own failures.
+            with contextlib.suppress(_native.NativeError):
+                measurements += meter.read()
+        return measurements
+
     def _publish(self) -> None:
-        with contextlib.suppress(_native.DeviceError):  # The next round sees it as a fault.
-            for cache, series, published in self._counters:
-                counters = cache.counters()
-                for name, metric in series.items():
-                    if (growth := getattr(counters, name) - published[name]) > 0:
-                        metric.increment(growth)
-                        published[name] += growth
+        """Each change is a round trip to Triton, so what has not changed is left alone."""
+        levels = {}
+        for measurement in self._measurements():
+            key, bounds = self._key(measurement.name, dict(measurement.labels)), measurement.bounds
+            series = self._find(key, measurement.description, bounds)
+            if bounds:
+                for _ in range(measurement.times):
+                    series.observe(measurement.value)
+            elif not measurement.name.endswith("_total"):
+                levels[key] = measurement.value
+                if self._levels.get(key) != measurement.value:
+                    series.set(measurement.value)
+            elif measurement.value:
+                series.increment(measurement.value)
+        for key in self._levels.keys() - levels.keys():
+            del self._series[key]
+        self._levels = levels

@@ -1,0 +1,69 @@
+"""Tells the servers of a store how far its tables' logs are behind their Kafka topics.
+
+The report is a text file beside the store's socket, which plugin/triton/metrics.cpp reads. It has
+the Unix time of writing, and then a line with each topic and its lag. The lag is -1 if the brokers
+did not answer. The ends of the topics are asked for here, and not taken from the consumer, so that
+a consumer that is stuck shows a lag that grows.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hotrow.common.errors import require
+from hotrow.hps_config.stores import UpdateSource
+from hotrow.plugin.stores.kafka import admin_client
+
+Partition = tuple[str, int]
+
+_TIMEOUT_SECONDS = 2
+_UNKNOWN = -1
+
+
+class LagReport:
+    """`progress` returns the offset of the first message that each partition has yet to log."""
+
+    def __init__(
+        self,
+        socket_path: str,
+        source: UpdateSource,
+        topics: Sequence[str],
+        progress: Callable[[], Mapping[Partition, int]],
+    ) -> None:
+        self._path = Path(f"{socket_path}.lag")
+        self._topics, self._progress = topics, progress
+        self._kafka, self._admin = require("confluent_kafka", "stores"), admin_client(source)
+        self._spec = require("confluent_kafka.admin", "stores").OffsetSpec
+
+    def write(self) -> None:
+        try:
+            lags = self._measure()
+        except self._kafka.KafkaException:
+            lags = dict.fromkeys(self._topics, _UNKNOWN)
+        lines = [f"{time.time()}\n", *(f"{topic} {lag}\n" for topic, lag in lags.items())]
+        # The report need not survive a crash, so it is not flushed. If it cannot be written, its
+        # readers see that it is old.
+        with suppress(OSError):
+            draft = self._path.with_suffix(".lag-draft")
+            draft.write_text("".join(lines), encoding="utf-8")
+            draft.replace(self._path)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def _measure(self) -> dict[str, int]:
+        lags, reached = dict.fromkeys(self._topics, 0), self._progress()
+        if not reached:  # Either the topics do not exist yet, or the brokers have never answered.
+            self._admin.list_topics(timeout=_TIMEOUT_SECONDS)
+            return lags
+        oldest = self._offsets(reached, self._spec.earliest())
+        for partition, end in self._offsets(reached, self._spec.latest()).items():
+            lags[partition[0]] += max(0, end - max(reached[partition], oldest[partition]))
+        return lags
+
+    def _offsets(self, partitions: Collection[Partition], spec: Any) -> dict[Partition, int]:
+        wanted = {self._kafka.TopicPartition(*each): spec for each in partitions}
+        futures = self._admin.list_offsets(wanted, request_timeout=_TIMEOUT_SECONDS)
+        return {(at.topic, at.partition): found.result().offset for at, found in futures.items()}
