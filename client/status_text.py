@@ -21,7 +21,7 @@ def _milliseconds(summary: Json) -> str:
 def _table_lines(name: str, table: Json) -> Iterator[str]:
     facts = [f"version {table['version']}"]
     if table["rows"] is not None:
-        facts.append(f"{table['rows']:,} rows")
+        facts.append(f"{table['rows']:,} rows loaded")
     if table["spare_rows"] is not None:
         facts.append(f"{table['spare_rows']:,} spare")
     if table["keys"]:

@@ -17,6 +17,8 @@ TRITON_TYPES = {dtype: name for name, dtype in NUMPY_TYPES.items()}
 
 MAX_ROWS_PARAMETER = "max_rows"
 """The model parameter with the row limit of a model for which Triton declares no batch axis."""
+METRICS_PORT_PARAMETER = "metrics_port"
+"""The model parameter with the port of the server's metrics, which no call of Triton's gives."""
 SHARED_PARAMETER = "shared"
 """The model parameter that lists, in JSON, the inputs that a request sends only once."""
 ITEM_KEY_PARAMETER = "item_key"

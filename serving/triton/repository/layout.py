@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Self
 
 from hotrow.bundle.file_names import CONFIG, PLAN
+from hotrow.common.triton_protocol import METRICS_PORT_PARAMETER
+from hotrow.serving.engine.record import plan_path
 from hotrow.serving.triton.repository.deployment import Deployment
 from hotrow.serving.triton.repository.model_config import model_config
 from hotrow.serving.triton.repository.programs import program_of
@@ -45,7 +47,8 @@ def write_view(deployment: Deployment, folder: Path) -> None:
 def write_version(deployment: Deployment, folder: Path) -> None:
     folder.mkdir(parents=True)
     if deployment.executor == "tensorrt_plan":
-        shutil.copyfile(deployment.source / PLAN, folder / PLAN)
+        assert deployment.bundle
+        shutil.copyfile(plan_path(deployment.bundle), folder / PLAN)
     elif deployment.is_native:
         program_of(deployment).write(folder)
     else:
@@ -71,6 +74,7 @@ def write_models(
 @dataclass(frozen=True)
 class Repository:
     root: Path
+    metrics_port: int | None = None
 
     @property
     def models(self) -> Path:
@@ -81,8 +85,8 @@ class Repository:
         return self.root / "bundles"
 
     @classmethod
-    def create(cls, root: Path) -> Self:
-        repository = cls(root)
+    def create(cls, root: Path, metrics_port: int | None = None) -> Self:
+        repository = cls(root, metrics_port)
         repository.models.mkdir(parents=True)
         repository.bundles.mkdir()
         return repository
@@ -101,7 +105,8 @@ class Repository:
     def point_at(self, deployment: Deployment, version: int) -> None:
         """Make this the version that Triton loads next."""
         model, view = self.models / deployment.name, self.view(deployment.name, version)
-        text = model_config(deployment, version, Path(os.path.relpath(view, model)))
+        port = {METRICS_PORT_PARAMETER: str(self.metrics_port)} if self.metrics_port else {}
+        text = model_config(deployment, version, Path(os.path.relpath(view, model)), port)
         (model / MODEL_CONFIG).write_text(text, encoding="utf-8")
         (self.bundles / deployment.name).unlink(missing_ok=True)
         (self.bundles / deployment.name).symlink_to(os.path.relpath(view, self.bundles))

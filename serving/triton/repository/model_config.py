@@ -134,12 +134,12 @@ def model_config(
     config = model_config_pb2.ModelConfig(name=deployment.name, max_batch_size=deployment.max_batch)
     config.version_policy.specific.versions.append(version)
     _add_tensors(config, deployment)
-    values = _parameters(deployment, view)
+    values = {**(parameters or {}), **_parameters(deployment, view)}
     if steps := deployment.steps(version):
         _add_steps(config, steps, version)
     else:
         _add_execution(config, deployment)
-        values |= {**(parameters or {}), **deployment.parameters}
+        values |= deployment.parameters
     for key, value in values.items():
         config.parameters[key].string_value = str(value)
     return str(text_format.MessageToString(config, as_utf8=True))

@@ -125,7 +125,7 @@ def serving(sources: Sequence[Source], options: ServeOptions) -> Iterator[Server
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hotrow-")))
         triton = Triton(options.address, None if options.verbose else scratch / "triton.log")
-        repository = Repository.create(scratch)
+        repository = Repository.create(scratch, options.address.metrics_port)
         models = stack.enter_context(contextlib.closing(Models(repository, triton)))
         for deployment in deployments:
             models.place(deployment)
@@ -150,7 +150,7 @@ def write_repository(sources: Sequence[Source], options: ServeOptions, folder: P
     deployments = _deploy(sources, options.overrides, capabilities)
     is_ours = (folder / "views").is_dir()
     with replacing_folder(folder, OWN_NAMES if is_ours else ()) as draft:
-        repository = Repository.create(draft)
+        repository = Repository.create(draft, options.address.metrics_port)
         for each in deployments:
             repository.add(each, each.settings.version)
         if installation:

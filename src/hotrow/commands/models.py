@@ -1,5 +1,6 @@
 """`hotrow models`."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -75,8 +76,17 @@ def unload(model: Model = None, url: Url = _LOCAL) -> None:
 
 
 @app.command()
-def status(url: Url = _LOCAL) -> None:
-    """Show each model's version, source and traffic. Works from any machine."""
-    from hotrow.client.status import describe_models
+def status(
+    url: Url = _LOCAL,
+    metrics_url: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The metrics' address, if their port is mapped."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show each model's version, latency, scores and tables. Works from any machine."""
+    from hotrow.client.status import read_status
+    from hotrow.client.status_text import describe_status
 
-    print(describe_models(url))
+    models = read_status(url, metrics_url)
+    print(json.dumps({"models": models}, indent=2) if as_json else describe_status(models))
