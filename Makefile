@@ -51,6 +51,7 @@ test-long: dev-setup
 		$(BIN)/pytest tests/faults tests/graph_surgery/analysis \
 		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py \
 		tests/text/test_compiled_text.py tests/serving/deploy/test_deploy_sagemaker.py \
+		tests/serving/deploy/test_monitoring.py tests/serving/deploy/test_replicas.py \
 		tests/serving/runtimes/test_fp8.py \
 		tests/graph_surgery/importers tests/serving/engine tests/serving/verify tests/test_zoo*.py \
 		tests/serving/runtimes/test_compiled.py \

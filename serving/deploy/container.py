@@ -10,13 +10,16 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from hotrow.bundle.bundle import Bundle
-from hotrow.bundle.file_names import TEXT
+from hotrow.bundle.file_names import CONFIG, TEXT
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import PASSWORD_VARIABLE
-from hotrow.serving.deploy.files import DASHBOARD, fill, writing_deployment
+from hotrow.plugin import _native
+from hotrow.serving.deploy.files import fill, writing_deployment
+from hotrow.serving.deploy.monitoring import ALERTS, DASHBOARD, add_monitoring
+from hotrow.serving.deploy.replica import check_can_own_a_copy
 from hotrow.serving.triton.repository.settings import ServingSettings
 
-_IMAGE_FILES = ["Dockerfile", "entrypoint.sh", DASHBOARD]
+_IMAGE_FILES = ["Dockerfile", "entrypoint.sh"]
 _TEXT_NEEDS = " tokenizers \\\n    && python3 -m hotrow.serving.triton.strings_environment"
 _SOURCE = "hotrow"
 _CACHE = "/var/cache/models"
@@ -89,8 +92,9 @@ def _write(container: Container, out: Path, names: list[str], values: dict[str, 
         "engine_flags": " ".join(engine_flags),
         "serve_flags": json.dumps([f"--gpus={inside}"]),
     }
-    with writing_deployment(out, [*_IMAGE_FILES, *names, _SOURCE]) as draft:
+    with writing_deployment(out, [*_IMAGE_FILES, *names, DASHBOARD, ALERTS, _SOURCE]) as draft:
         fill(draft, [*_IMAGE_FILES, *names], values)
+        add_monitoring(draft)
         _copy_source(container.source, draft / _SOURCE)
 
 
@@ -103,16 +107,42 @@ def write_docker(container: Container, out: Path) -> None:
     _write(container, out, ["compose.yaml"], values)
 
 
+def _host_bytes(bundle: Bundle) -> int:
+    """The host memory of the tables. For a tiered one, that is only its cache."""
+    path, tables = str(bundle.folder / CONFIG), bundle.manifest.tables
+    configs = (_native.find_table(path, bundle.manifest.model, i) for i in range(len(tables)))
+    return sum(_native.shape_table(c, t.rows).bytes for c, t in zip(configs, tables, strict=True))
+
+
+def _disk_bytes(bundle: Bundle) -> int:
+    """Room for the tables' files, for logs that are being compacted, and for RocksDB."""
+    rows = sum(table.rows * (8 + 4 * table.width) for table in bundle.manifest.tables)
+    return rows * (6 if "persistent_db" in bundle.stores else 4)
+
+
 def write_kubernetes(
-    container: Container, out: Path, image: str | None, max_replicas: int, queue_ms: float
+    container: Container,
+    out: Path,
+    image: str | None,
+    max_replicas: int,
+    queue_ms: float,
+    own_volumes: bool = False,
 ) -> None:
-    tables = container.bundle.manifest.tables
-    # Each value takes 4 bytes and spare rows add under a quarter. The index takes 32 bytes a key.
-    table_bytes = sum(table.rows * (table.width * 5 + 32) for table in tables)
+    bundle = container.bundle
+    if own_volumes:
+        check_can_own_a_copy(bundle.folder)
     values: dict[str, object] = {
         "image": json.dumps(image or f"{container.name}:latest"),
         "gpu_count": len(container.gpus),
-        "gibibytes": _SPARE_GIBIBYTES + math.ceil(table_bytes / 2**30),
+        "gibibytes": _SPARE_GIBIBYTES + math.ceil(_host_bytes(bundle) / 2**30),
+        "disk_gibibytes": _SPARE_GIBIBYTES + math.ceil(_disk_bytes(bundle) / 2**30),
+        "own": own_volumes,
+        "shared": not own_volumes,
+        "kind": "StatefulSet" if own_volumes else "Deployment",
+        # On a shared volume, the pods write Kafka's messages to the bundle's logs.
+        "bundle_is_read_only": json.dumps(own_volumes),
+        # A StatefulSet stops a pod before it starts the new one, so another must be serving.
+        "min_replicas": min(2 if own_volumes else 1, max_replicas),
         "max_replicas": max_replicas,
         "queue_microseconds": round(queue_ms * 1000),
     }

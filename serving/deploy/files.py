@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hotrow.common.atomic import replacing_folder
 
-DASHBOARD = "grafana-dashboard.json"
 _MARKER = ".hotrow-deploy"
+_CONDITION = re.compile(r"^@@if (\w+)@@\n(.*?)^@@end@@\n", re.M | re.S)
 
 
 def writing_deployment(folder: Path, names: list[str]) -> AbstractContextManager[Path]:
@@ -18,11 +18,15 @@ def writing_deployment(folder: Path, names: list[str]) -> AbstractContextManager
 
 
 def fill(folder: Path, names: list[str], values: Mapping[str, object]) -> None:
-    """Copy these templates, with a value in place of each @@name@@."""
+    """Copy these templates, with a value in place of each @@name@@.
+
+    The lines between `@@if name@@` and `@@end@@` are kept only if that value is true.
+    """
     (folder / _MARKER).touch()
     for name in names:
         template = (files(__package__) / "templates" / f"{name}.in").read_text(encoding="utf-8")
-        text = re.sub(r"@@(\w+)@@", lambda found: str(values[found[1]]), template)
+        text = _CONDITION.sub(lambda found: found[2] if values[found[1]] else "", template)
+        text = re.sub(r"@@(\w+)@@", lambda found: str(values[found[1]]), text)
         (folder / name).write_text(text, encoding="utf-8")
         if text.startswith("#!"):
             (folder / name).chmod(0o755)

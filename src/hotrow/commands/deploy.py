@@ -48,6 +48,10 @@ def kubernetes(
     queue_ms: Annotated[
         float, typer.Option(min=0.001, max=60_000, help="Add pods above this mean queue time.")
     ] = 2,
+    own_volumes: Annotated[
+        bool,
+        typer.Option("--own-volumes", help="Give each pod a copy of the bundle, fed by Kafka."),
+    ] = False,
     triton_image: TritonImage = _TRITON_IMAGE,
     source: Source = None,
     trust_stores: TrustStores = False,
@@ -57,8 +61,17 @@ def kubernetes(
     from hotrow.serving.deploy.container import write_kubernetes
 
     container = plan_container(bundle, parse_gpus(gpus), triton_image, source, trust_stores)
-    write_kubernetes(container, out, image, max_replicas, queue_ms)
+    write_kubernetes(container, out, image, max_replicas, queue_ms, own_volumes)
     print(f"wrote {out}; {out / 'kubernetes.yaml'} starts with the steps to take")
+
+
+@app.command()
+def monitoring(out: Out = Path("build/monitoring")) -> None:
+    """Write a Grafana dashboard, and alert rules for Prometheus."""
+    from hotrow.serving.deploy.monitoring import ALERTS, DASHBOARD, write_monitoring
+
+    write_monitoring(out)
+    print(f"wrote {out / DASHBOARD} and {out / ALERTS}")
 
 
 @app.command()

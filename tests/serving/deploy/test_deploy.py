@@ -154,27 +154,10 @@ def test_the_entrypoint_serves_a_bundle_that_tensorrt_refuses(docker, tmp_path, 
     assert not list(tmp_path.glob("*/engine.json"))
 
 
-def published(server):
-    """The names on a real server's port, and those that only a GPU or an overload adds."""
-    sources = ("serving/triton/stub/metrics.py", "plugin/triton/series.h")
-    text = "".join((ROOT / source).read_text() for source in sources)
-    counted = {f"hotrow_cache_{name}_total" for name in re.findall(r'"(\w+)": "', text)}
-    live = {sample.name.removesuffix("_total") for sample in scrape(server.address)}
-    return live | counted | set(re.findall(r'"(hotrow_\w+)"', text))
-
-
 def check_query(query, server):
     promql_parser.parse(query)
-    assert set(re.findall(r"\b(?:nv|hotrow)_\w+", query)) <= published(server)
-
-
-def test_the_dashboard_asks_valid_questions_of_metrics_that_exist(docker, server):
-    panels = json.loads((docker / "grafana-dashboard.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    for name in ("hotrow_cache_hits_total", "hotrow_requests_waiting"):
-        assert any(name in query for query in queries)
-    for query in queries:
-        check_query(query.replace("$__rate_interval", "1m"), server)
+    published = {sample.name.removesuffix("_total") for sample in scrape(server.address)}
+    assert set(re.findall(r"\bnv_\w+", query)) <= published
 
 
 def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tmp_path):
@@ -189,12 +172,12 @@ def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tm
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert list(mounts) == [volume["name"] for volume in pod["spec"]["volumes"]]
     assert f"XDG_CACHE_HOME={mounts['cache']}\n" in (tmp_path / "Dockerfile").read_text()
-    probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    probes = [container[f"{kind}Probe"] for kind in ("readiness", "liveness")]
     urls = [f"http://{server.address.url}{probe['httpGet']['path']}" for probe in probes]
-    assert list(map(answers, urls)) == [True, True, True]
+    assert list(map(answers, urls)) == [True, True]
     server.triton.mark_ready("m", False)
     try:
-        assert list(map(answers, urls)) == [False, False, True]
+        assert list(map(answers, urls)) == [False, True]
     finally:
         server.triton.mark_ready("m", True)
     assert service["spec"]["selector"] == pod["metadata"]["labels"] == {"app": "hotrow-my-model"}
@@ -207,6 +190,21 @@ def test_kubernetes_manifests_fit_the_schemas_and_each_other(mounted, server, tm
     )
     query = rule["metricsQuery"].replace("<<.GroupBy>>", "pod")
     check_query(query.replace("<<.LabelMatchers>>", 'pod="a"'), server)
+
+
+def test_pods_with_their_own_volumes_are_a_stateful_set(bundle, tmp_path):
+    merge_json(bundle / "hps.json", update_source={"type": "kafka", "brokers": "127.0.0.1:1"})
+    out = tmp_path / "out"
+    cli("deploy", "kubernetes", bundle, "--own-volumes", "--trust-stores", "--out", out)
+    objects = list(yaml.safe_load_all((out / "kubernetes.yaml").read_text()))
+    for each in objects:
+        kubernetes_validate.validate(each, "1.32", strict=True)
+    workload, _, autoscaler = objects
+    assert workload["kind"] == autoscaler["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
+    pod, claims = workload["spec"]["template"]["spec"], workload["spec"]["volumeClaimTemplates"]
+    volumes = [each["name"] for each in (*pod["volumes"], *(c["metadata"] for c in claims))]
+    assert [mount["name"] for mount in pod["containers"][0]["volumeMounts"]] == volumes
+    assert (out / "grafana-dashboard.json").exists() and (out / "prometheus-alerts.yaml").exists()
 
 
 @pytest.mark.parametrize("platform", ["docker", "kubernetes"])
