@@ -2,10 +2,10 @@
 
 #include <sys/stat.h>
 
+#include <ctime>
 #include <fstream>
 #include <list>
 
-#include "core/config/narrow_file.h"
 #include "core/lookup/release_follower.h"
 #include "triton/series.h"
 
@@ -52,7 +52,8 @@ constexpr double kLagLifetimeSeconds = 15;
 // Version 0 is as old as the table's files. Without files, it dates from the load.
 double time_of_files(const TableConfig& config) {
   struct stat status;
-  return stat(rows_path(config.folder).c_str(), &status) == 0 ? status.st_mtime : unix_time();
+  return stat((config.folder + "/key").c_str(), &status) == 0 ? status.st_mtime
+                                                              : std::time(nullptr);
 }
 
 const std::string& triton_name(const TableConfig& config) {
@@ -89,7 +90,7 @@ class TableMeter {
     if (!is_tiered_) out.push_back({&kSpareRows, labels_, static_cast<double>(own.spare_rows)});
     const ModelProgress model = model_progress(table);
     const Labels of_model{labels_.front()};
-    const double age = unix_time() - (model.time > 0 ? model.time : time_of_files_);
+    const double age = std::time(nullptr) - (model.time > 0 ? model.time : time_of_files_);
     out.push_back({&kServedVersion, of_model, static_cast<double>(model.version)});
     out.push_back({&kVersionAge, of_model, std::max(age, 0.0)});
     out.push_back({&kUpdateLag, of_model, std::max(model.lag_seconds, own.lag_seconds)});
@@ -111,7 +112,7 @@ class TableMeter {
     file >> written;
     for (std::string topic; file >> topic >> lag;) {
       if (topic != topic_) continue;
-      const bool is_known = lag >= 0 && unix_time() - written < kLagLifetimeSeconds;
+      const bool is_known = lag >= 0 && std::time(nullptr) - written < kLagLifetimeSeconds;
       out.push_back({&kKafkaUp, labels_, is_known ? 1.0 : 0.0});
       if (is_known) out.push_back({&kKafkaLag, labels_, lag});
     }

@@ -141,6 +141,8 @@ def write_kubernetes(
         "kind": "StatefulSet" if own_volumes else "Deployment",
         # On a shared volume, the pods write Kafka's messages to the bundle's logs.
         "bundle_is_read_only": json.dumps(own_volumes),
+        # Only Kafka can tell a pod with its own copy how far behind that is.
+        "awaited_metric": "hotrow_kafka_lag_messages" if own_volumes else "nv_inference_count",
         # A StatefulSet stops a pod before it starts the new one, so another must be serving.
         "min_replicas": min(2 if own_volumes else 1, max_replicas),
         "max_replicas": max_replicas,

@@ -78,7 +78,11 @@ def test_the_lag_is_summed_over_a_topics_partitions(tmp_path):
         {("a", 0): 1, ("a", 1): 0},
     )
     report = LagReport(str(tmp_path / "socket"), source, ["a", "unused"], lambda: reached)
-    report.write()
-    assert (tmp_path / "socket.lag").read_text().splitlines()[1:] == ["a 4", "unused 0"]
+
+    def written():
+        report.write()
+        return (tmp_path / "socket.lag").read_text().splitlines()[1:]
+
+    eventually(lambda: written() == ["a 4", "unused 0"])  # The first connection may take too long.
     report.remove()
     assert not list(tmp_path.iterdir())

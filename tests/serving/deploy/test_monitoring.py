@@ -70,7 +70,7 @@ def old_bundle(folder):
     bundle = lookup_bundle(folder, weights(50, 4))
     (model,) = json.loads((bundle / "hps.json").read_text())["models"]
     merge_json(bundle / "hps.json", models=[model | {"spare_rows_per_table": [20]}])
-    os.utime(bundle / "tables" / "t" / "emb_vector", (time.time() - THREE_DAYS,) * 2)
+    os.utime(bundle / "tables" / "t" / "key", (time.time() - THREE_DAYS,) * 2)
     return bundle
 
 
@@ -203,7 +203,7 @@ def test_status_takes_no_other_servers_metrics(site, server):
 def has_started(site):
     """Runs the startup probe of the Kubernetes files."""
     if not (out := site.folder / "kubernetes").exists():
-        cli("deploy", "kubernetes", site.ranker, "--trust-stores", "--out", out)
+        cli("deploy", "kubernetes", site.ranker, "--own-volumes", "--trust-stores", "--out", out)
     pod = next(yaml.safe_load_all((out / "kubernetes.yaml").read_text()))["spec"]["template"]
     *shell, script = pod["spec"]["containers"][0]["startupProbe"]["exec"]["command"]
     script = script.replace(":8000/", f":{site.address.http_port}/")
