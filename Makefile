@@ -55,6 +55,8 @@ test-long: dev-setup
 		tests/serving/runtimes/test_fp8.py \
 		tests/graph_surgery/importers tests/serving/engine tests/serving/verify tests/test_zoo*.py \
 		tests/serving/runtimes/test_compiled.py \
+		tests/pipelines/test_release.py tests/serving/triton/test_releases.py \
+		tests/training/test_training.py::test_a_day_with_dense_weights_is_released_by_the_command_that_it_prints \
 		tests/client/test_ranking.py tests/training/test_ranking.py tests/docs/test_ranking_guide.py
 
 lint: dev-setup

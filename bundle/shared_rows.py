@@ -68,7 +68,7 @@ def _order_by_shared(rows: Arrays, shared: Sequence[str]) -> NDArray[np.intp]:
 def predict_rows(
     signature: Signature,
     rows: Arrays,
-    predict_many: Callable[[list[Arrays]], list[Arrays]],
+    predict_many: Callable[[list[Arrays]], Sequence[Arrays]],
     *,
     are_independent: bool,
 ) -> Arrays:

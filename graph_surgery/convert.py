@@ -27,6 +27,7 @@ from hotrow.graph_surgery.ir.protos import export_graph
 from hotrow.graph_surgery.passes.catalogue import Catalogue
 from hotrow.graph_surgery.passes.found_table import FoundTable
 from hotrow.graph_surgery.passes.lookups import swap_lookups
+from hotrow.graph_surgery.passes.merged_weights import separate_merged_weights
 from hotrow.graph_surgery.passes.optimise import Choices, optimise
 from hotrow.graph_surgery.passes.reused_tables import ReusedTables
 from hotrow.graph_surgery.passes.tables import choose_storages, find_tables
@@ -205,6 +206,7 @@ def convert(
 
         choices = Choices(fuse, independent_rows, shared, layout)
         done = optimise(graph, interpreter, keys_of, choices, name, len(found))
+        separate_merged_weights(graph)
         signature = done.signature
         if catalogue and done.item_lookup:
             entries.append(_catalogue_entry(catalogue, done.item_lookup))

@@ -36,6 +36,7 @@ from hotrow.graph_surgery.ir.nodes import all_nodes, constants_of
 from hotrow.graph_surgery.ir.protos import hoist_constants, import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.found_table import FoundTable
 from hotrow.graph_surgery.passes.lookups import swap_lookups
+from hotrow.graph_surgery.passes.merged_weights import SEPARATED
 from hotrow.graph_surgery.passes.optimise import Choices, optimise
 from hotrow.graph_surgery.passes.plain_gathers import make_gathers_plain
 from hotrow.graph_surgery.passes.served_tables import find_served_tables
@@ -166,8 +167,8 @@ def _convert_like(
 
 def weights_of_model(bundle: Bundle, path: Path, hps_config: Path | None = None) -> NewWeights:
     """`path` is an ONNX file. Its tables may be stubs."""
-    served, errors = import_graph(read_bundle_graph(bundle)), []
-    source = SourceModel.read(path, hps_config)
+    served, source = import_graph(read_bundle_graph(bundle)), SourceModel.read(path, hps_config)
+    errors: list[DifferentGraphError] = []
     for attempt in _attempts(bundle, source.graph):
         if errors:  # The passes have changed the graph.
             source = SourceModel.read(path, hps_config)
@@ -223,9 +224,14 @@ def weights_by_name(bundle: Bundle, state: Mapping[str, NDArray[Any]]) -> NewWei
     """
     remedy = "pass the model itself, which is then exported. Nothing was changed"
     graph = import_graph(read_bundle_graph(bundle))
-    held = {each.name: each for each in constants_of(graph) if is_weight(each)}
+    constants = {each.name: each for each in constants_of(graph)}
+    held = {name: each for name, each in constants.items() if is_weight(each)}
     weights = {}
     for name, values in state.items():
+        if name not in held and values.dtype.kind != "f":  # It is an index or a counter.
+            if name in constants and not np.array_equal(values, constants[name].values):
+                raise _refusal("weights", bundle, f"its {name} has other values")
+            continue
         if name not in held:
             raise HotrowError(f"weights: the bundle's graph has no weight {name}; {remedy}")
         if values.shape != tuple(held[name].shape):
@@ -236,7 +242,7 @@ def weights_by_name(bundle: Bundle, state: Mapping[str, NDArray[Any]]) -> NewWei
         with np.errstate(over="ignore"):
             weights[name] = name, values.astype(held[name].dtype)
     for name, constant in held.items():
-        if name not in state and np.size(constant.values) > 1:
+        if name not in state and (np.size(constant.values) > 1 or SEPARATED in name):
             raise HotrowError(f"weights: found no {name}, which the bundle's graph has; {remedy}")
     return _with_values(bundle, weights, "weights", {})
 

@@ -110,7 +110,7 @@ class _Walk:
         elif not same_bits((other := self.weights.setdefault(old.name, new)).values, new.values):
             raise self._different(
                 f"its weights {other.name} and {new.name} differ",
-                f"{old.name} for both. Exporters merge equal weights, as of an untrained model",
+                f"{old.name} for both; exporters merge weights that are equal",
             )
 
     def _compare_nodes(self, old: gs.Tensor, new: gs.Tensor) -> None:

@@ -102,14 +102,14 @@ def _resolve_reused(
 ) -> dict[str, str]:
     """Name the reused table of each stub. --table may give the folder of one that was renamed."""
     by_folder = {reused.bundle.table_folder(at).resolve(): name for name, at in reused.ids.items()}
-    linked, hps = {}, source.hps
+    linked: dict[str, str] = {}
     for name in candidates:
         table: str | None = folder_name(name, [])
         if name in chosen:
             table = by_folder.get(chosen[name].resolve())
-        elif hps and name in hps.table_ids:
+        elif (hps := source.hps) and name in hps.table_ids:
             table = hps.entry.table_name(hps.table_ids[name])
-        if table in reused.ids and table != ITEM_TABLE:
+        if table and table in reused.ids and table != ITEM_TABLE:
             if table in linked.values():
                 raise HotrowError(f"--tables-from: two of the model's tables would both be {table}")
             linked[name] = table

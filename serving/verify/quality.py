@@ -68,7 +68,7 @@ class UserRows:
         self._requests = requests_of(bundle.manifest, sample.inputs)
         self._expected = baseline.predict_many(self._requests)
 
-    def _aucs(self, results: list[Arrays]) -> dict[str, float]:
+    def _aucs(self, results: Sequence[Arrays]) -> dict[str, float]:
         if self._labels is None:
             return {}
         floats = [name for name, array in results[0].items() if array.dtype.kind == "f"]

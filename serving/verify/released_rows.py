@@ -84,7 +84,7 @@ class ReleasedRows:
         if table_id not in self._opened:
             table = _ReleasedTable(self._bundle, table_id)
             delta = self._deltas.get(self._names[table_id])
-            self._opened[table_id] = table, delta and table.changes_of(delta)
+            self._opened[table_id] = table, table.changes_of(delta) if delta else None
         return self._opened[table_id]
 
     def before(self, lookup: Lookup, keys: Keys, bags: Bags | None) -> Rows:

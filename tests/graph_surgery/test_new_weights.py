@@ -140,24 +140,30 @@ def test_indices_are_part_of_the_graph_and_a_masks_infinity_may_stay(tmp_path):
 
     bundle = Bundle.open(to_bundle(source("old", [0, 1], 1))[0])
     assert weights_of_model(bundle, source("new", [0, 1], 2)).changed == 1
+    with pytest.raises(hotrow.HotrowError, match="its columns has other values"):
+        weights_by_name(bundle, {"mask": weights(4), "columns": np.array([1, 0])})
     with pytest.raises(
         hotrow.HotrowError, match=r"columns is \[1 0\], where the bundle has \[0 1\]"
     ):
         weights_of_model(bundle, source("other", [1, 0], 1))
 
 
-def test_one_weight_cannot_take_two_values(tmp_path):
+def test_one_weight_takes_two_values_only_if_it_was_untrained(tmp_path):
     text = "(int64[N] k) => (float[N, 4] y) { e = Gather(t, k) h = Add(e, a) y = Mul(h, %s) }"
     constants = {"t": TABLES["t"], "a": weights(4), "b": weights(4, seed=1)}
     bundle = Bundle.open(to_bundle(model(tmp_path / "old", text % "a", **constants))[0])
     with pytest.raises(hotrow.HotrowError, match="where the bundle has a for both"):
         weights_of_model(bundle, model(tmp_path, text % "b", **constants))
+    untrained = model(tmp_path / "untrained", text % "a", **constants | {"a": np.ones(4, "f4")})
+    new = weights_of_model(Bundle.open(to_bundle(untrained)[0]), tmp_path / "source.onnx")
+    found = map(onnx.numpy_helper.to_array, onnx.load_from_string(new.graph).graph.initializer)
+    assert [*map(list, filter(np.ndim, found))] == [list(constants["a"]), list(constants["b"])]
 
 
 def test_another_bundle_or_a_state_dict_gives_the_same_graph(served, tmp_path, fixtures):
     wanted, _ = to_bundle(model(tmp_path, **TABLES, **dense(1)), min_rows=10)
     assert_same_graph(weights_of_bundle(served, Bundle.open(wanted)), wanted)
-    assert_same_graph(weights_by_name(served, dense(1)), wanted)
+    assert_same_graph(weights_by_name(served, dense(1) | {"steps": np.array(7)}), wanted)
     with pytest.raises(hotrow.HotrowError, match="its tables are"):
         weights_of_bundle(served, Bundle.open(fixtures / "bundle_v1"))
     with pytest.raises(hotrow.HotrowError, match="found no w, which"):

@@ -84,6 +84,7 @@ def test_a_refused_release_changes_nothing(live, tmp_path):
         ("into NaN or infinity", {"data": REQUEST, "weights": huge}),
         ("--max-change needs --data", {"max_change": 1}),
         ("expected a number of at least 0", {"data": REQUEST, "max_change": np.nan}),
+        ("absent is not a delta", {"delta": tmp_path / "absent"}),
         ("has a subfolder for each table", {"table": "users"}),
         (
             "two deltas for the table users",
@@ -101,19 +102,21 @@ def test_a_refused_release_changes_nothing(live, tmp_path):
     assert hotrow.update(live, delta=deltas, data=REQUEST, max_change=100).version == 2
 
 
-def test_tensors_are_taken_as_they_are(live):
+def test_tensors_are_taken_as_they_are(live, device):
     rows = tables(1)
-    users = torch.tensor(rows["users"]).bfloat16().requires_grad_()
+    users = torch.tensor(rows["users"], device=device).bfloat16().requires_grad_()
     items = torch.nn.Parameter(torch.tensor(rows["items"].T.copy())).T
     keys = torch.arange(0, 50, 2, dtype=torch.int32)
-    state = {f"module.{name}": torch.tensor(values) for name, values in dense(1).items()}
+    state = {
+        f"module.{name}": torch.tensor(values, device=device) for name, values in dense(1).items()
+    }
     delta = {"users": users, "items": (keys, items[keys], torch.tensor([7]))}
     versions = TableVersions([Bundle.open(live)])
     assert hotrow.update(live, weights=state).version == 1
     with pytest.raises(hotrow.HotrowError, match="weights were updated during the run"):
         versions.check_unchanged()
     assert hotrow.update(live, delta=delta).version == 2
-    rows["users"], rows["items"][1::2] = users.detach().float().numpy(), tables(0)["items"][1::2]
+    rows["users"], rows["items"][1::2] = users.float().numpy(force=True), tables(0)["items"][1::2]
     rows["items"][7] = 0
     assert_scores(live, scores(rows, dense(1)))
     assert hotrow.update(live, rollback=1).version == 3
@@ -129,6 +132,7 @@ def test_rows_that_the_model_holds_but_the_release_lacks_are_pointed_out(live, t
     ]
 
 
+@slow
 def test_a_ranker_takes_weights_and_items_together(tmp_path):
     source, catalogue = catalogues.save_ranker(tmp_path), catalogues.ranker_catalogue()
     file = catalogues.write_parquet(tmp_path / "items.parquet", catalogue)
@@ -180,6 +184,9 @@ def test_new_weights_are_calibrated_for_fp8_in_the_same_layers(tmp_path):
     assert len(second.ranges) == 2 and not second.ranges.keys() & first.ranges.keys()
     hotrow.update(folder, rollback=0)
     assert Calibration.of(Bundle.open(folder)) == first
+    next(folder.glob("releases/*/fp8.json")).unlink()
+    with pytest.raises(hotrow.HotrowError, match="version 1 have no calibration"):
+        hotrow.update(folder, rollback=1)
 
 
 _CHANGES = st.lists(st.lists(st.integers(-3, 12), max_size=5, unique=True), min_size=4, max_size=4)

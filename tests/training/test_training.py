@@ -28,6 +28,7 @@ from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.training.plan import Plan
 from hotrow.training.settings import PRESETS
 from hotrow.training.trained_bundle import TrainedBundle
+from support.catalogues import slow
 from support.cli import COMMAND, hotrow_error
 from support.cli import hotrow as cli
 from support.graphs import operators
@@ -180,6 +181,7 @@ def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, fixtures, tm
     assert "--discard-updates" in refusal and (old / "tables" / "linear" / "updates.log").exists()
 
 
+@slow
 def test_a_day_with_dense_weights_is_released_by_the_command_that_it_prints(shop, tmp_path):
     live = shutil.copytree(shop / "shop", tmp_path / "live shop")
     new, day = tmp_path / "tuesday", shop_log(2000, seed=1, first_user=30)

@@ -49,6 +49,9 @@ class _Version:
     preparer: ProgramPreparer | None
     """In hotrow's backend, this gets newly released weights ready for the running model."""
 
+    def updates_dropped_by(self, successor: Deployment) -> list[DroppedUpdates]:
+        return dropped_updates(self.deployment, self.table_sources, successor)
+
     def check_unchanged(self) -> None:
         if _fingerprint(self.deployment) != self.fingerprint:
             raise HotrowError(
@@ -130,11 +133,11 @@ class Models:
         if deployment.model.freeze_sparse if freezes is None else freezes:
             deployment = deployment.with_tables_of(old.deployment)
         if not discard_updates:
-            check_no_regression(dropped_updates(old.table_sources, deployment), deployment)
+            check_no_regression(old.updates_dropped_by(deployment), deployment)
         number = self._switch(deployment)
         self._replaced.setdefault(deployment.name, []).append(old)
         # They are looked for again, because an update may have arrived during the load.
-        return Loaded(number, dropped_updates(old.table_sources, deployment))
+        return Loaded(number, old.updates_dropped_by(deployment))
 
     def reload(self, name: str) -> int:
         """Serve the same model with new processes, and with the spare rows or engine that it needs.
@@ -161,7 +164,7 @@ class Models:
             wanted.bundle.verify_checksums()
         number = self._switch(wanted)
         earlier.pop()
-        return Loaded(number, dropped_updates(current.table_sources, wanted))
+        return Loaded(number, current.updates_dropped_by(wanted))
 
     def unload(self, name: str) -> None:
         """Returns once the requests that the model had accepted are answered."""

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CONFIG
 from hotrow.bundle.integrity import table_identity
+from hotrow.bundle.releases import read_releases, releases_folder
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
 from hotrow.plugin.updates.log import TableLog
@@ -14,13 +16,14 @@ from hotrow.serving.triton.repository.deployment import Deployment
 
 @dataclass(frozen=True)
 class DroppedUpdates:
-    table: str
+    part: str
+    """The name of a table, or "weights"."""
     folder: Path
     is_regression: bool = False
-    """Whether the new version has the same files, and so would go back to older rows."""
+    """Whether the new version has the same files, and so would go back to older values."""
 
     def __str__(self) -> str:
-        return f"{self.table}: its live updates are no longer served, and stay in {self.folder}"
+        return f"{self.part}: its live updates are no longer served, and stay in {self.folder}"
 
 
 def table_configs(deployment: Deployment) -> list[_native.TableConfig]:
@@ -37,7 +40,7 @@ def _includes(new: TableLog, old: TableLog) -> bool:
     same = next((record for record in new.records if record.version == last.version), None)
     if same is None or "compaction" in (new.note(same)["source"], old.note(last)["source"]):
         return True
-    return new.raw(same.start, same.keys_offset) == old.raw(last.start, last.keys_offset)
+    return same.header == last.header
 
 
 def _dropped(
@@ -61,10 +64,26 @@ def _dropped(
     return DroppedUpdates(table.name, folder, bool(same) and not catches_up)
 
 
-def dropped_updates(served: Sequence[_native.TableConfig], new: Deployment) -> list[DroppedUpdates]:
-    if new.frozen_tables:
+def _dropped_weights(old: Bundle | None, new: Bundle | None) -> list[DroppedUpdates]:
+    """Any other bundle is loaded for the sake of its own weights, but a stale copy is not."""
+    if not old or not new or old.manifest.id != new.manifest.id:
         return []
-    tables, dropped = table_configs(new), []
+    try:
+        served, offered = (read_releases(each.folder) for each in (old, new))
+    except HotrowError:  # As with a log, another bundle is the way out.
+        return []
+    if served.latest.weights in ("", *(release.weights for release in offered.releases)):
+        return []
+    return [DroppedUpdates("weights", releases_folder(old.folder), is_regression=True)]
+
+
+def dropped_updates(
+    old: Deployment, served: Sequence[_native.TableConfig], new: Deployment
+) -> list[DroppedUpdates]:
+    """`served` are the tables that `old` reads, which are another version's if they are frozen."""
+    tables, dropped = table_configs(new), _dropped_weights(old.bundle, new.bundle)
+    if new.frozen_tables:
+        return dropped
     follows_kafka = new.config.update_source.type == "kafka_message_queue"
     for table in served:
         successors = [Path(each.folder).resolve() for each in tables if each.width == table.width]
@@ -76,9 +95,9 @@ def dropped_updates(served: Sequence[_native.TableConfig], new: Deployment) -> l
 def check_no_regression(dropped: Sequence[DroppedUpdates], new: Deployment) -> None:
     if behind := [each for each in dropped if each.is_regression]:
         raise HotrowError(
-            f"{new.source} has the served rows of {', '.join(each.table for each in behind)} "
-            f"without their live updates, which are in {behind[0].folder}. Nothing was changed. "
-            "Release new weights with `hotrow update --weights`, convert a new graph with "
+            f"{new.source} repeats files that are being served, but lacks the live updates of "
+            f"{', '.join(each.part for each in behind)} (see {behind[0].folder}). Nothing was "
+            "changed. Release new weights with `hotrow update --weights`, convert a new graph with "
             "--tables-from, or pass --freeze-sparse to keep the served tables; --discard-updates "
             "loads it as it is"
         )

@@ -1,5 +1,6 @@
 """`hotrow update`."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,7 +44,7 @@ def _print_until_served(name: str, table: "LiveTable") -> None:
     show_until_served(lambda: table.wait_until_served(record.version), _show)
 
 
-def _check_goes_with(options: dict[str, object], other: str, is_given: bool) -> None:
+def _check_goes_with(options: Mapping[str, object], other: str, is_given: bool) -> None:
     for option, value in options.items():
         if value and not is_given:
             raise HotrowError(f"{option} goes with {other}")
@@ -101,9 +102,7 @@ def update(
     ] = None,
     engine: Annotated[
         bool,
-        typer.Option(
-            help="If the bundle has an engine, build the new weights one here."
-        ),
+        typer.Option(help="If the bundle has an engine, build the new weights one here."),
     ] = True,
     join: Join = None,
     separator: Separator = None,

@@ -3,13 +3,13 @@
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import Delta, DeltaBase, is_delta, read_delta, read_delta_base
-from hotrow.bundle.file_names import GRAPH, MANIFEST, TRAINING
+from hotrow.bundle.file_names import CALIBRATION, GRAPH, MANIFEST, TRAINING
 from hotrow.bundle.items import ITEM_TABLE
 from hotrow.common.errors import HotrowError, warn
 from hotrow.plugin.updates.live import LiveTable, as_logged, check_base
@@ -108,7 +108,9 @@ def table_named(bundle: Bundle, name: str | None) -> str:
 
 def _delta_folders(bundle: Bundle, folder: Path, table: str | None) -> dict[str, Path]:
     names = [each.name for each in bundle.manifest.tables]
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    if not folder.is_dir():
+        raise HotrowError(f"{folder} is not a delta, which is a folder")
+    entries = sorted(folder.iterdir())
     inner = {each.name: each for each in entries if each.is_dir() and each.name[0] != "."}
     if is_delta(folder) and (both := inner.keys() & names):
         raise HotrowError(f"{folder} is a delta, but holds another in {min(both)}; move one away")
@@ -164,11 +166,15 @@ def _warn_of_unreleased_rows(weights: "NewWeights", rows: "ReleasedRows") -> Non
             )
 
 
+def _is_calibrated(bundle: Bundle) -> bool:
+    return (bundle.weights_folder / CALIBRATION).exists()
+
+
 def _examine(
     old: Bundle, new: Bundle, changes: Changes, options: ReleaseOptions, show: Show
 ) -> None:
     """Measure the scores, and write the files that the new weights need beside them."""
-    from hotrow.pipelines.release_weights import needs_calibration, rebuild_engine, recalibrate
+    from hotrow.pipelines.release_weights import rebuild_engine, recalibrate
     from hotrow.serving.verify.released_rows import ReleasedRows
     from hotrow.serving.verify.score_change import measure_change
 
@@ -182,11 +188,11 @@ def _examine(
         change.check(options.max_change, options.max_mean_change)
     if not new.draft:
         return
-    if needs_calibration(old):
+    if _is_calibrated(old):
         if sample is None:
             raise HotrowError(
                 f"{old.folder} is calibrated for fp8, so new weights need --data, on which to "
-                "calibrate them. Nothing was changed"
+                f"calibrate them. Nothing was changed. If fp8 is not in use, delete {CALIBRATION}"
             )
         show(str(recalibrate(old, new, sample.inputs, rows.after)))
     if options.engine and not options.dry_run and (record := rebuild_engine(old, new)):
@@ -264,6 +270,12 @@ def roll_back(folder: Path, number: int, options: ReleaseOptions, show: Show) ->
         latest = model.latest().tables
         changing = [name for name, at in wanted.tables.items() if at not in (0, latest[name])]
         check_graph_has_no_copy(bundle, changing)
+        earlier = replace(bundle, weights=wanted.weights)
+        if _is_calibrated(bundle) and not _is_calibrated(earlier) and not options.force:
+            raise HotrowError(
+                f"the weights of version {number} have no calibration, so a server in fp8 could "
+                "not take them. Nothing was changed; --force rolls back anyway"
+            )
     return _announce(model, model.roll_back(number, options.force), None, show)
 
 

@@ -68,10 +68,6 @@ def weights_from_live_model(bundle: Bundle, export: Callable[[Path], Exported]) 
             return weights_from_path(bundle, live.path)
 
 
-def needs_calibration(bundle: Bundle) -> bool:
-    return (bundle.weights_folder / CALIBRATION).exists()
-
-
 def recalibrate(old: Bundle, new: Bundle, inputs: Arrays, rows: LookupFunction) -> Calibration:
     """The same layers stay in FP8, so that running servers need no other compiled code."""
     earlier = Calibration.of(old)

@@ -117,8 +117,7 @@ def test_live_updates_are_never_dropped_in_silence(running, url, bundles, tmp_pa
         return run("models", "load", bundle, "--name=live", url, *flags)
 
     def update(bundle, rows):
-        hotrow.write_delta(tmp_path / "delta", np.arange(50), rows)
-        cli("update", bundle, "--delta", tmp_path / "delta")
+        hotrow.update(bundle, delta=rows)
 
     def assert_serves(rows):
         with hotrow.Client(running[1].url, "live", retries=0) as client:
@@ -128,7 +127,7 @@ def test_live_updates_are_never_dropped_in_silence(running, url, bundles, tmp_pa
     doubling = lookup_bundle(tmp_path / "doubling", TABLES[0], scale=2)
     load(live)
     update(live, fresh)
-    assert "without their live updates" in load(doubling, run=hotrow_error)
+    assert "lacks the live updates of t" in load(doubling, run=hotrow_error)
     assert_serves(fresh)
 
     copy = shutil.copytree(live, tmp_path / "copy")
@@ -136,14 +135,18 @@ def test_live_updates_are_never_dropped_in_silence(running, url, bundles, tmp_pa
     # The two logs now have one lineage and one version, but different rows.
     update(live, -fresh)
     update(copy, fresh + 1)
-    assert "without their live updates" in load(live, run=hotrow_error)
+    assert "lacks the live updates of t" in load(live, run=hotrow_error)
 
     assert "warning" not in load(doubling, "--freeze-sparse")
     assert_serves(2 * (fresh + 1))
-    assert "without their live updates" in load(doubling, run=hotrow_error)
+    assert "lacks the live updates of t" in load(doubling, run=hotrow_error)
     dropped = f"t: its live updates are no longer served, and stay in {copy}"
     assert dropped in load(doubling, "--discard-updates")
     assert_serves(2 * TABLES[0])
+    stale = shutil.copytree(doubling, tmp_path / "stale")
+    hotrow.update(doubling, weights={"scale": 3.0})
+    assert "lacks the live updates of weights" in load(stale, run=hotrow_error)
+    assert_serves(3 * TABLES[0])
     load(copy)
     assert dropped in cli("models", "rollback", "live", url)
     load(copy)
