@@ -270,6 +270,7 @@ def plain_gather_async(
     stream: int,
     /,
 ) -> None: ...
+def exit_with_parent() -> None: ...
 
 class Measurement:
     name: str

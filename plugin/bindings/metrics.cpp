@@ -1,6 +1,8 @@
 // The meters of plugin/triton/metrics.h, for the processes of Triton's Python backend.
 #include "triton/metrics.h"
 
+#include <thread>
+
 #include "bindings/bindings.h"
 #include "core/lookup/host_table.h"
 
@@ -22,9 +24,18 @@ struct BoundMeter {
   triton::Meter meter;
 };
 
+// A Python thread could not do this, because a call that is stuck in Triton holds the GIL.
+void exit_with_parent() {
+  std::thread([parent = getppid()] {
+    while (getppid() == parent) sleep(1);
+    _exit(1);
+  }).detach();
+}
+
 }  // namespace
 
 void bind_metrics(py::module_& module) {
+  module.def("exit_with_parent", &exit_with_parent);
   using triton::Measurement;
   py::class_<Measurement>(module, "Measurement")
       .def_property_readonly("name", [](const Measurement& self) { return self.metric->name; })

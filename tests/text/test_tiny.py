@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import hotrow
 from hotrow import HotrowError
 from hotrow.bundle.bundle import Bundle
+from hotrow.client.status import read_status
 from hotrow.pipelines.engine import build_bundle_engine
 from hotrow.pipelines.serving import serve_overrides
 from hotrow.pipelines.text import ExportOptions, export_model
@@ -33,6 +34,7 @@ from support.cli import hotrow_error
 from support.graphs import assert_close, operators
 from support.tables import merge_json
 from support.text import assert_batched, export, tiny_model
+from support.waiting import eventually
 
 CLASSIFIER = "BertForSequenceClassification"
 
@@ -221,6 +223,9 @@ def test_a_version_is_replaced_under_traffic_and_its_steps_go(classifier, fixtur
             stop.set()
         asking.result()
         assert_close({"score": client.predict(texts)["score"]}, {"score": expected[1]}, 1e-4)
+        eventually(lambda: read_status(server.address.url)[0]["metrics"]["batch_size"])
+        (status,) = read_status(server.address.url)
+        assert status["metrics"]["request_seconds"]["total"] and status["metrics"]["tables"]
         ready = {model["name"] for model in server.triton.index() if model.get("state") == "READY"}
     assert ready == {"tiny", "tiny.2.tokenise", "tiny.2.model", "tiny.2.answer"}
     assert np.allclose(answers[0], expected[0], atol=1e-4)

@@ -5,7 +5,9 @@ plugin/triton/publisher.cpp does the same for tables inside Triton's own process
 
 import contextlib
 import os
+import random
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from hotrow.plugin.lookup.staging import stay_on_device
 from hotrow.plugin.lookup.table import Table
 
 _INTERVAL_SECONDS = 1.0
+_MOST_OBSERVATIONS = 100
 _Key = tuple[str, frozenset[tuple[str, str]]]
 
 
@@ -42,8 +45,10 @@ class TableMetrics:
                 key = self._key("hotrow_cache_bytes", own | {"gpu": str(device)})
                 self._find(key, "GPU memory of the cache").set(cache.plan.total_bytes)
                 self._meters.append(_native.Meter(table.config, cache))
+        # Publishing to a Triton that has gone blocks for good, and would keep the GPU's memory.
+        _native.exit_with_parent()
         self._publish()
-        self._triton, self._stopping = os.getppid(), threading.Event()
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_publishing, args=[device], daemon=True)
         self._thread.start()
 
@@ -71,9 +76,6 @@ class TableMetrics:
     def _keep_publishing(self, device: int | None) -> None:
         stay_on_device(device)
         while not self._stopping.wait(_INTERVAL_SECONDS):
-            # Publishing to a Triton that has gone would block for good, and keep the GPU's memory.
-            if os.getppid() != self._triton:
-                os._exit(1)
             # A failed CUDA context cannot be repaired, so this process makes way for a new one.
             if _native.gpu_fault():
                 os._exit(1)
@@ -88,14 +90,20 @@ class TableMetrics:
         return measurements
 
     def _publish(self) -> None:
-        """Each change is a round trip to Triton, so what has not changed is left alone."""
-        levels = {}
-        for measurement in self._measurements():
+        """Each change is a round trip to Triton, for which this holds the GIL.
+
+        So what has not changed is left alone, and a busy histogram is sampled.
+        """
+        levels, measurements = {}, self._measurements()
+        observations = sum(each.times for each in measurements if each.bounds)
+        share = _MOST_OBSERVATIONS / max(observations, _MOST_OBSERVATIONS)
+        for measurement in measurements:
             key, bounds = self._key(measurement.name, dict(measurement.labels)), measurement.bounds
             series = self._find(key, measurement.description, bounds)
             if bounds:
-                for _ in range(measurement.times):
+                for _ in range(int(measurement.times * share + random.random())):
                     series.observe(measurement.value)
+                    time.sleep(0)  # A request that waits for the GIL gets it now.
             elif not measurement.name.endswith("_total"):
                 levels[key] = measurement.value
                 if self._levels.get(key) != measurement.value:

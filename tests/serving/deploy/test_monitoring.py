@@ -37,10 +37,10 @@ from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import save_model, to_bundle, weights
 from support.prometheus import scraping
-from support.serving import IN_ROCKSDB, compile_preload, lookup_bundle, traffic
+from support.serving import IN_ROCKSDB, compile_preload, group_of, lookup_bundle, traffic
 from support.stores import store_processes
 from support.tables import merge_json
-from support.waiting import eventually
+from support.waiting import eventually, freeze
 
 kafka = pytest.importorskip("confluent_kafka")
 pytest.importorskip("rocksdict")
@@ -303,6 +303,19 @@ def test_status_and_prometheus_agree_on_quantiles(site):
     site.clients["steady"].predict({"k": np.arange(32).reshape(16, 2)})
     eventually(agree)
     assert metrics_of(site, "steady")["batch_size"]["mean"] == 16
+
+
+@pytest.mark.skipif("HOTROW_TEST_FAULTS" not in os.environ, reason="is slow; run `make test-long`")
+def test_a_process_that_is_stuck_publishing_ends_with_triton(bundle):
+    with serving([], ServeOptions(Address.unused(), drain_seconds=0)) as server:
+        elsewhere = dataclasses.replace(server.capabilities, is_this_machine=False)
+        overrides = ServeOverrides("onnxruntime")
+        server.models.load(deploy_bundle(Bundle.open(bundle), overrides, elsewhere))
+        triton = server.triton.process
+        freeze(triton.pid)
+        time.sleep(1.5)  # The version's age is published every second.
+        triton.kill()
+        eventually(lambda: not group_of(triton.pid), 20)
 
 
 @pytest.mark.gpu
