@@ -82,8 +82,8 @@ def _write(container: Container, out: Path, names: list[str], values: dict[str, 
     # A container numbers the GPUs that it is given from 0.
     inside = ",".join(map(str, range(len(container.gpus))))
     values = values | {
-        # The links and the engine can be trusted, because the entry point makes them itself.
-        "trust": "links,engine,stores" if container.bundle.stores else "links,engine",
+        # The links can be trusted, because the entry point makes them itself.
+        "trust": "links,stores" if container.bundle.stores else "links",
         "password_variable": PASSWORD_VARIABLE,
         "name": container.name,
         "cache": _CACHE,
