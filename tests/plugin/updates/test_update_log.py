@@ -291,7 +291,9 @@ def test_the_command(bundle, tmp_path):
     hotrow(*update, "--rollback", 0)
     np.testing.assert_array_equal(hps.lookup([key, 5], "fixture", 0), before)
     assert "version 2: 1 upserted, 1 deleted" in hotrow(*update, "--compact")
-    assert "--table with one of linear, embedding" in hotrow_error("update", bundle, "--history")
+    assert "version 2: linear: 1 upserted" in hotrow("update", bundle, "--history")
+    unnamed = hotrow_error("update", bundle, "--delta", tmp_path / "delta")
+    assert "--table with one of linear, embedding" in unnamed
     assert "exactly one of" in hotrow_error(*update)
     with pytest.raises(HotrowError, match=r"holds updates\.log"):
         write_table(bundle / "tables" / "linear", [1], [[1]])
