@@ -80,11 +80,11 @@ class ServedModel:
         steps = [
             step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", [])
         ]
-        self._scoring_model = next(
+        self.scoring_model = next(
             (s for s in steps if is_ensemble_step(s) and s.endswith(".model")), name
         )
-        if self._scoring_model != name:
-            config = connection.config(self._scoring_model, self.version)
+        if self.scoring_model != name:
+            config = connection.config(self.scoring_model, self.version)
         self.instances: int = sum(
             int(self.parameters.get("workers", group["count"])) * max(1, len(group.get("gpus", [])))
             for group in config.get("instance_group", [])
@@ -108,7 +108,7 @@ class ServedModel:
         return Encoding.parse(self.features, "the served model's features")
 
     def statistics(self, connection: Connection) -> "Statistics":
-        return Statistics.of(connection.statistics(self._scoring_model))
+        return Statistics.of(connection.statistics(self.scoring_model))
 
     def conform(self, inputs: Mapping[str, Any]) -> tuple[Arrays, int | None]:
         """Check the inputs. Return them with their row count, which is None if not batched."""

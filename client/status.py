@@ -76,28 +76,28 @@ def _metrics(series: Series) -> Json:
     }
 
 
-def _add_metrics(connection: Connection, endpoint: Endpoint, models: list[Json]) -> None:
+def _add_metrics(
+    connection: Connection, endpoint: Endpoint, ready: list[tuple[Json, ServedModel]]
+) -> None:
     """Where ports are mapped, another server may have the one that this server named.
 
     So each model's count of requests on that port must lie between two that this server gives.
     """
 
-    def answered(model: Json) -> int:
-        versions = connection.statistics(model["name"])
-        return Statistics.of(v for v in versions if int(v["version"]) == model["version"]).requests
+    def answered(served: ServedModel) -> int:
+        versions = connection.statistics(served.scoring_model)
+        return Statistics.of(v for v in versions if v["version"] == served.version).requests
 
-    earlier, series = list(map(answered, models)), Series.scrape(endpoint)
-    for model, before in zip(models, earlier, strict=True):
-        name, version = model["name"], str(model["version"])
-        count = series.where(model=name, version=version).total("nv_inference_request_success")
-        if count is None or not before <= count <= answered(model):
+    earlier, series = [answered(served) for _, served in ready], Series.scrape(endpoint)
+    for (_, served), before in zip(ready, earlier, strict=True):
+        own = series.where(model=served.scoring_model, version=served.version)
+        count = own.total("nv_inference_request_success")
+        if count is None or not before <= count <= answered(served):
             raise HotrowError(f"the metrics on port {endpoint.port} are not those of this server")
-    for model in models:
-        # A text model's tables are in its step.
-        step = series.where(model=f"{model['name']}.{model['version']}.model")
-        model["metrics"] = _metrics(
-            Series(series.where(model=model["name"]).samples + step.samples)
-        )
+    for model, served in ready:
+        names = (model["name"], served.scoring_model)  # A text model's tables are in its step.
+        own = Series([sample for sample in series.samples if sample.labels.get("model") in names])
+        model["metrics"] = _metrics(own)
 
 
 def _facts(connection: Connection, served: ServedModel) -> Json:
@@ -109,7 +109,8 @@ def _facts(connection: Connection, served: ServedModel) -> Json:
 
 def read_status(url: str, metrics_url: str | None = None) -> list[Json]:
     """Return an entry for each version that is ready, loading or unloading."""
-    endpoint, models, port = Endpoint.parse(url), [], None
+    endpoint, port = Endpoint.parse(url), None
+    models, ready = [], []
     with contextlib.closing(connect(endpoint, _TIMEOUT_SECONDS)) as connection:
         for entry in connection.index():
             name, state = entry["name"], entry.get("state", "UNAVAILABLE")
@@ -120,8 +121,8 @@ def read_status(url: str, metrics_url: str | None = None) -> list[Json]:
             if state == "READY":
                 served = ServedModel(connection, name)
                 models[-1] |= _facts(connection, served)
+                ready.append((models[-1], served))
                 port = served.parameters.get(METRICS_PORT_PARAMETER, port)
-        ready = [model for model in models if model["state"] == "ready"]
         if metrics_url:
             _add_metrics(connection, Endpoint.parse(metrics_url), ready)
         elif port:
