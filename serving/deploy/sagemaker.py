@@ -68,7 +68,7 @@ def _bundle_files(bundle: Path) -> Iterator[Path]:
         if entry.is_file():
             yield entry
         for folder, _, names in os.walk(entry, followlinks=True):
-            yield from (Path(folder, name) for name in names)
+            yield from (Path(folder, name) for name in names if name != TRAINING)
 
 
 def _contents(deployment: Deployment, scratch: Path) -> Iterator[tuple[Path, Path]]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -164,12 +165,16 @@ def test_two_replicas_reach_the_same_rows_and_weights(source, tmp_path, flags):
         pods.append(running.enter_context(pod(files, source, tmp_path / "b")))
         await_scores(pods, rows)
         assert (source / "tables" / "t" / "updates.log").exists() == (not flags)
-        cli("update", source, "--weights", doubling)
+        printed = cli("update", source, "--weights", doubling)
         if flags:  # This is `kubectl rollout restart`.
             running.close()
             pods = [running.enter_context(pod(files, source, tmp_path / name)) for name in "ab"]
         await_scores(pods, 2 * rows)
         if not flags:
-            eventually(lambda: len(versions(pods)) == 1)
+            number = int(re.search(r"version (\d+)", printed)[1])
+            eventually(lambda: versions(pods) == {number})
+            cli("update", source, "--rollback", number - 1)
+            await_scores(pods, rows)
+            eventually(lambda: versions(pods) == {number + 1})
     databases = {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("rocksdb/CURRENT")}
     assert databases == {"a", "b"}
