@@ -27,7 +27,9 @@ from hotrow.serving.runtimes.choice import why_torch_has_no_gpu
 logger = logging.getLogger(__name__)
 
 _USUAL = ("lookup", "dlrm", "host", "convert", "memory", "updates")
-_WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak", "client")
+_WITHOUT_A_GPU = ("host", "convert", "stores", "training", "soak", "client", "releases")
+# The usual soak of ten minutes then makes 1,000.
+_RELEASES_FOR_EACH_SECOND = 1000 / 600
 
 
 def describe_hardware() -> str:
@@ -95,10 +97,17 @@ def run_suite(suite: str, rows: int, soak_seconds: float) -> Iterator[Result]:
             yield from training(scratch)
         if "soak" in suites:
             from hotrow.benchmarks.soak.recovery import recovery
+            from hotrow.benchmarks.soak.releases import killed_releases
             from hotrow.benchmarks.soak.steady import steady
 
             yield from steady(scratch, soak_seconds / 2)
             yield from recovery(scratch, soak_seconds / 2)
+            count = max(round(soak_seconds * _RELEASES_FOR_EACH_SECOND), 10)
+            yield from killed_releases(scratch, count, "onnxruntime" if why else "torch")
+        if "releases" in suites:
+            from hotrow.benchmarks.serving.releases import releases
+
+            yield from releases(scratch, on_gpu=not why)
         if "client" in suites:
             from hotrow.benchmarks.serving.client import client_transports
 

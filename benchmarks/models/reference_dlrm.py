@@ -43,8 +43,11 @@ class ReferenceDlrm(nn.Module):
         self.logit = nn.Linear(settings.top_layers[-1], 1)
 
     def forward(self, rows: Tensor, numbers: Tensor, table: Tensor) -> Tensor:
+        return self.score(nn.functional.embedding(rows, table), numbers)
+
+    def score(self, vectors: Tensor, numbers: Tensor) -> Tensor:
         bottom = self.bottom(numbers)
-        stack = torch.cat([bottom.unsqueeze(1), nn.functional.embedding(rows, table)], 1)
+        stack = torch.cat([bottom.unsqueeze(1), vectors], 1)
         products = torch.bmm(stack, stack.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return torch.sigmoid(self.logit(self.top(torch.cat([bottom, products], 1))))
 

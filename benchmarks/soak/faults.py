@@ -37,11 +37,11 @@ def _command_line(process: int) -> str:
 class ServeProcess:
     """`hotrow serve`, which is started again when it ends, as a container would be."""
 
-    def __init__(self, bundles: Sequence[Path], log: Path) -> None:
+    def __init__(self, bundles: Sequence[Path], log: Path, runtime: str = "torch") -> None:
         self.address, self._log = Address.unused(), log
         self._command = [
             *(*_HOTROW, "serve", *map(str, bundles)),
-            *("--runtime=torch", "--instances=2", "--trust-stores", "--drain-seconds=1"),
+            *(f"--runtime={runtime}", "--instances=2", "--trust-stores", "--drain-seconds=1"),
             f"--http-port={self.address.http_port}",
             f"--grpc-port={self.address.grpc_port}",
             f"--metrics-port={self.address.metrics_port}",

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.client.coalescing import Coalescer
 from hotrow.client.session import Reply
 from support.waiting import eventually
@@ -30,7 +31,7 @@ class EchoSession:
             number = len(self.rows)
             self.rows.append(len(inputs["k"]))
             self._changed.wait_for(lambda: number < self._allowed)
-        return Reply(inputs, self.served)
+        return Reply(Outputs(inputs), self.served)
 
 
 def echo(coalescer, number):

@@ -20,11 +20,11 @@ ROWS, WIDTH = 200, 4
 KEYS = np.arange(ROWS)
 PARTS = ("a", "b", "w")
 # Table a is read twice, and the second read depends on the first, so that they are two lookups.
-_GRAPH = """(int64[N] k, float[N, 4] x) => (float[N, 16] y) {
+_GRAPH = """(int64[N, 1] k, float[N, 1, 4] x) => (float[N, 1, 16] y) {
     ra = Gather(a, k) rb = Gather(b, k) rw = MatMul(x, w)
-    nothing = Sub(ra, ra) total = ReduceMax<axes = [1], keepdims = 0>(nothing)
+    nothing = Sub(ra, ra) total = ReduceMax<axes = [2], keepdims = 0>(nothing)
     zero = Cast<to = 7>(total) same = Add(k, zero) again = Gather(a, same)
-    y = Concat<axis = 1>(ra, rb, rw, again) }"""
+    y = Concat<axis = 2>(ra, rb, rw, again) }"""
 
 
 def rows_of(table, stamp, keys=KEYS):
@@ -34,12 +34,12 @@ def rows_of(table, stamp, keys=KEYS):
 
 
 def request(keys=KEYS[::7]):
-    return {"k": keys, "x": np.ones((len(keys), WIDTH), np.float32)}
+    return {"k": keys[:, None], "x": np.ones((len(keys), 1, WIDTH), np.float32)}
 
 
 def stamps_in(outputs, keys=KEYS[::7]):
     """Fails unless each of the three parts is wholly of one stamp."""
-    ra, rb, rw, again = np.split(outputs["y"], 4, axis=1)
+    ra, rb, rw, again = np.split(outputs["y"][:, 0], 4, axis=1)
     a, b, w = int(ra[0, 0]), int(rb[0, 0]), int(rw[0, 0])
     np.testing.assert_array_equal(ra, rows_of("a", a, keys))
     np.testing.assert_array_equal(again, ra)

@@ -18,6 +18,7 @@ Suite = Literal[
     "convert",
     "memory",
     "updates",
+    "releases",
     "stores",
     "soak",
     "training",

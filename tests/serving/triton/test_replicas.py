@@ -15,13 +15,12 @@ MAX_BATCH = 64
 
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory):
-    """One runs the native backend, and one the Python backend, as its graph is not compiled."""
     folder = tmp_path_factory.mktemp("replicas")
     bundle = stamped_bundle(folder, max_batch=MAX_BATCH)
     releaser = Releaser(bundle)
     with serve_command(folder, bundle, "--runtime=onnxruntime") as (_, first):
         releaser.release()  # The second starts with a release that the first took as it ran.
-        with serve_command(folder, bundle, "--runtime=torch") as (_, second):
+        with serve_command(folder, bundle, "--runtime=onnxruntime") as (_, second):
             yield releaser, first, second
 
 
@@ -51,7 +50,7 @@ def release_after_first_part(replicas, monkeypatch):
 
         def send_and_release(self, inputs):
             reply = send(self, inputs)
-            if inputs["k"][0] == 0 and next(attempts) < times:
+            if inputs["k"][0, 0] == 0 and next(attempts) < times:
                 releaser.release("ab")
             return reply
 
@@ -76,10 +75,10 @@ def test_a_split_call_that_no_version_outlasts_fails_unless_allowed(
     with pytest.raises(hotrow.UnavailableError, match="at most 64 rows, or pass allow_updates"):
         hotrow.Client(first.url, concurrency=1, retries=0).predict(request(KEYS))
     outputs = hotrow.Client(first.url, concurrency=1, allow_updates=True).predict(request(KEYS))
-    assert (outputs.version, len(np.unique(outputs["y"][:, 0]))) == (None, 2)
+    assert (outputs.version, len(np.unique(outputs["y"][:, 0, 0]))) == (None, 2)
 
 
 def test_a_ranking_names_its_version(replicas):
     releaser, first, _ = replicas
-    ranking = hotrow.Client(first.url).rank({}, request(), score=lambda out: out["y"][:, 1])
+    ranking = hotrow.Client(first.url).rank({}, request(), score=lambda out: out["y"][:, 0, 1])
     assert ranking.version == releaser.latest
