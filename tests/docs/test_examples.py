@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import hotrow
-from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.bundle import Bundle, write_manifest
 from hotrow.features.synthetic import write_synthetic_log
 from support.graphs import save_model, weights
 from support.manual import DOCS, README, Reader, blocks, examples
@@ -32,6 +32,11 @@ def write_inputs(folder):
     bundle = Bundle.open(folder / "build" / "dlrm")
     for copy in ("build/dlrm_tuesday", "bundles/dlrm"):
         shutil.copytree(bundle.folder, folder / copy)
+    # A retrained model has rows of its own. A mere copy would be refused for lacking the updates.
+    tuesday, manifest = folder / "build/dlrm_tuesday", bundle.manifest
+    for rows in tuesday.glob("tables/*/emb_vector"):
+        (np.fromfile(rows, np.float32) / 2).tofile(rows)
+    write_manifest(tuesday, manifest.model, manifest, manifest.tables)
     (folder / "clicks.tsv.gz").write_bytes(gzip.compress((folder / "clicks.tsv").read_bytes()))
     names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
     frame = pd.read_csv(folder / "clicks.tsv", sep="\t", names=names, dtype=str, nrows=26)
