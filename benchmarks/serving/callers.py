@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.client import Client
 from hotrow.common.errors import HotrowError
@@ -37,7 +38,7 @@ def _rows_in_window(calls: Calls, threads: int, start: float) -> int:
     if time.monotonic() > first:
         raise HotrowError("a client process started too late, as the machine is busy")
 
-    def keep_calling(number: int) -> list[tuple[int, Arrays, float]]:
+    def keep_calling(number: int) -> list[tuple[int, Outputs, float]]:
         answers = []
         time.sleep(max(0, start - time.monotonic()))
         while time.monotonic() < end:

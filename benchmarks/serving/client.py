@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from hotrow.benchmarks.measure.report import Result
 from hotrow.bundle.bundle import Bundle, writing_bundle
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.client.transports.base import Connection, Endpoint, SharedInputs, deserialize
 from hotrow.client.transports.grpc import GrpcConnection
@@ -66,7 +67,7 @@ class _HttpClientConnection(HttpConnection):
 class _ProtobufConnection(GrpcConnection):
     """Leaves the whole request to protobuf, as tritonclient does."""
 
-    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Arrays, str]:
+    def infer(self, model: str, inputs: Arrays, shared: SharedInputs | None) -> tuple[Outputs, str]:
         request = service_pb2.ModelInferRequest(model_name=model)
         for name, array in inputs.items():
             request.inputs.add(name=name, datatype=TRITON_TYPES[array.dtype], shape=array.shape)
@@ -74,7 +75,7 @@ class _ProtobufConnection(GrpcConnection):
         reply = self._call(self._stub.ModelInfer, request)
         (output,), (raw,) = reply.outputs, reply.raw_output_contents
         array, _ = deserialize(output.datatype, tuple(output.shape), raw, 0)
-        return {output.name: array}, reply.model_version
+        return Outputs({output.name: array}), reply.model_version
 
 
 def _write_bundle(scratch: Path) -> Bundle:

@@ -166,8 +166,8 @@ class LiveModel:
                 f"{self._folder.path}: these releases belong to another bundle; delete the folder"
             )
         for name, table in releases.latest.tables.items():
-            log = self._logs.get(name)
-            if log is None or log.version < table.version or log.lineage != int(table.lineage, 16):
+            own = self._logs.get(name)
+            if own is None or own.version < table.version or own.lineage != int(table.lineage, 16):
                 raise HotrowError(
                     f"{self._root / TABLES / name}: its update log lacks the rows of version "
                     f"{releases.latest.version} of the bundle. Restore the log, or delete "

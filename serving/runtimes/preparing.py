@@ -63,12 +63,18 @@ def _watch(bundle: Bundle, owner: weakref.ref[Preparer], stopping: threading.Eve
             seen = stamp
 
 
+def check_released_graph(bundle: Bundle) -> None:
+    if bundle.weights and sha256_of(bundle.graph_path) != bundle.weights:
+        raise HotrowError(
+            f"{bundle.graph_path}: the file does not match its checksum; restore it, or roll back"
+        )
+
+
 def _hand_over(bundle: Bundle, preparer: Preparer | None) -> None:
     if preparer is None:
         return
     try:
-        if sha256_of(bundle.graph_path) != bundle.graph_checksum:
-            raise HotrowError(f"{bundle.graph_path}: the file does not match its checksum")
+        check_released_graph(bundle)
         preparer.prepare(bundle)
     except Exception as error:  # Whatever the cause, the model must learn that it waits in vain.
         preparer.give_up(bundle.weights, str(error) or repr(error))

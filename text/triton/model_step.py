@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hotrow.bundle.file_names import TEXT
+from hotrow.bundle.outputs import Outputs
 from hotrow.bundle.signature import Arrays
 from hotrow.serving.runtimes.trial import check_not_all_nan
 from hotrow.serving.triton.stub import backend
@@ -21,8 +22,8 @@ class _TokenStep(BundleModel):
         self._text = Description.read(view / TEXT)
         self._model = TokenModel(self.bundle, self._text, self.runtime)
 
-    def predict(self, inputs: Arrays) -> Arrays:
-        return self._model.predict(inputs)
+    def predict(self, inputs: Arrays) -> Outputs:
+        return Outputs(self._model.predict(inputs))
 
     def warm_up(self, limit: int) -> None:
         """Run each short length twice, because a shape's CUDA graph is captured when it recurs."""

@@ -146,14 +146,14 @@ std::unique_ptr<Epochs> HostTable::new_registration() const {
   return std::make_unique<Epochs>(memory().header().epochs, source_);
 }
 
-// A cache holds a Snapshot of this handle until it has moved to the next generation.
+// While a cache is in the previous generation, the writer cannot reuse that one's parity.
 uint64_t HostTable::oldest_version_in_use() const {
   const TableHeader& header = memory().header();
   while (true) {
     const uint32_t generation = epochs_->generation();
     const uint64_t current = header.versions[generation % 2];
     const uint64_t previous = header.versions[(generation + 1) % 2];
-    const bool lags = epochs_->has_readers_before(generation);
+    const bool lags = caches_by_parity_[(generation + 1) % 2] > 0;
     if (generation == epochs_->generation()) return lags ? std::min(previous, current) : current;
   }
 }

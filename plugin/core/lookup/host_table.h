@@ -35,6 +35,22 @@ struct TableProgress {
 
 class HOTROW_API HostTable {
  public:
+  // Exists while a GPU cache that takes lookups is in a generation. The cache's Snapshot outlives
+  // it.
+  class CacheMark {
+   public:
+    CacheMark(const HostTable& table, const Snapshot& held)
+        : count_(table.caches_by_parity_[held.generation() % 2]) {
+      ++count_;
+    }
+    ~CacheMark() { --count_; }
+    CacheMark(const CacheMark&) = delete;
+    CacheMark& operator=(const CacheMark&) = delete;
+
+   private:
+    std::atomic<uint32_t>& count_;
+  };
+
   // Reuses a copy that this process or a related one holds, if it was loaded from the same files
   // or, in a server, from equal ones. Otherwise it loads the table and checks it against its
   // bundle's manifest. A copy that has stopped following its log is never reused.
@@ -104,6 +120,7 @@ class HOTROW_API HostTable {
   std::unique_ptr<StoreClient> store_;
   // The latest version that a lookup has got from the store. Later lookups must not go back.
   mutable std::atomic<uint64_t> newest_fetched_{0};
+  mutable std::atomic<uint32_t> caches_by_parity_[2]{};
   mutable LookupCounters counters_;
   std::unique_ptr<Follower> follower_;
 };

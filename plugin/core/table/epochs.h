@@ -87,10 +87,6 @@ class HOTROW_API Epochs {
   // Whether the table is shared with a handle that was opened for other files.
   bool has_other_sources() const;
 
-  // Whether this handle still has a reader in the generation before `generation`.
-  bool has_readers_before(uint32_t generation) const {
-    return slot_.load()->readers[(generation + 1) % 2] > 0;
-  }
   void allow_release(uint64_t release, bool needs_reload);
 
   // Only the writer calls these.

@@ -93,6 +93,7 @@ Admission::~Admission() {
 
 void Admission::start(std::string hot_keys_folder) {
   if (!hot_keys_folder.empty()) hot_keys_saver_.emplace(std::move(hot_keys_folder));
+  mark_ = std::make_unique<HostTable::CacheMark>(table_, *snapshot_);
   [[maybe_unused]] static const int registered = std::atexit(stop_all);
   const std::lock_guard lock(registry().mutex);
   registry().all.insert(this);
@@ -113,7 +114,9 @@ void Admission::give_up(const std::string& cause) {
   // so it also stops updates. If the context has failed, no kernel can run again, and it can go.
   const BackgroundScope scope(device_);
   const std::lock_guard lock(mutex_);
-  if (cudaStreamSynchronize(stream_) != cudaSuccess) snapshot_.reset();
+  if (cudaStreamSynchronize(stream_) == cudaSuccess) return;
+  mark_.reset();
+  snapshot_.reset();
 }
 
 void Admission::stop_all() {
@@ -149,6 +152,7 @@ void Admission::follow_table() {
   run_update_async(view_, table_.memory().header().change_counts[view_.epoch.parity], stream_);
   stream_.wait();
   version_ = table_.memory().version_at(view_.epoch);
+  mark_ = std::make_unique<HostTable::CacheMark>(table_, *next);
   snapshot_ = std::move(next);
 }
 

@@ -49,7 +49,8 @@ class Admission {
   const HostTable& table_;
   // The generation that the cache serves. The host keeps its rows until we release it.
   std::unique_ptr<const Snapshot> snapshot_;
-  std::atomic<uint64_t> version_{0};  // The log version of that generation.
+  std::unique_ptr<const HostTable::CacheMark> mark_;  // It is set from `start` on.
+  std::atomic<uint64_t> version_{0};                  // The log version of that generation.
   const SideStream stream_;
   std::unique_ptr<AdmissionState, cudaError_t (*)(void*)> state_{nullptr, cudaFreeHost};
   // For each slice of the index, the half-lives that had passed at its last round.

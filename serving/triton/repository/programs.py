@@ -13,7 +13,7 @@ from hotrow.graph_surgery.ir.protos import import_graph, read_bundle_graph
 from hotrow.graph_surgery.passes.batching.plan import BatchPlan, plan_batches
 from hotrow.serving.runtimes.base import Precision
 from hotrow.serving.runtimes.encoding import program_with_encoder, without_encoder
-from hotrow.serving.runtimes.preparing import ProgramPreparer
+from hotrow.serving.runtimes.preparing import ProgramPreparer, check_released_graph
 from hotrow.serving.runtimes.program import Program, onnx_program
 from hotrow.serving.triton.repository.deployment import Deployment
 
@@ -57,7 +57,8 @@ def _tables_program(deployment: Deployment) -> Program:
 def program_of(deployment: Deployment) -> Program:
     if deployment.bundle is None:
         return _tables_program(deployment)
-    return _bundle_program(deployment, deployment.bundle.with_latest_weights())
+    check_released_graph(bundle := deployment.bundle.with_latest_weights())
+    return _bundle_program(deployment, bundle)
 
 
 @contextmanager
