@@ -81,7 +81,7 @@ class StandIn:
 
     def execute_async_v3(self, _stream):
         keys = np.frombuffer(ctypes.string_at(self._addresses["k"], 8 * self._rows), np.int64)
-        y = self._table.lookup(keys, 0, _native.Pooling(), None).reshape(-1, 4)
+        y = self._table.lookup(keys, 0, _native.Pooling()).reshape(-1, 4)
         for name, out in {"y": y, "at": np.array(np.nonzero(y > 0))}.items():
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output(name, 0, out.nbytes, 256)

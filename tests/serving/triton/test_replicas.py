@@ -1,5 +1,6 @@
 """Releases under real Tritons that share a volume, and what their clients see of them."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import hotrow
 from hotrow.client.session import _PooledConnection
-from support.releases import KEYS, Releaser, checked_traffic, request, stamped_bundle
+from hotrow.client.transports.base import Endpoint
+from hotrow.serving.scoring.servers import Servers
+from support.releases import KEYS, Releaser, checked_traffic, request, stamped_bundle, stamps_in
 from support.serving import serve_command
 
 MAX_BATCH = 64
@@ -82,3 +85,18 @@ def test_a_ranking_names_its_version(replicas):
     releaser, first, _ = replicas
     ranking = hotrow.Client(first.url).rank({}, request(), score=lambda out: out["y"][:, 0, 1])
     assert ranking.version == releaser.latest
+
+
+def test_scoring_a_file_stops_when_a_reply_names_another_version(replicas):
+    releaser, first, _ = replicas
+    endpoints = [Endpoint.parse(first.url)]
+    with (
+        contextlib.closing(Servers(endpoints, None, 1, 60)) as strict,
+        contextlib.closing(Servers(endpoints, None, 1, 60, allow_updates=True)) as lenient,
+    ):
+        for servers in strict, lenient:
+            servers.predict(request())
+        releaser.release("w")
+        assert stamps_in(lenient.predict(request()))["w"] == releaser.latest
+        with pytest.raises(hotrow.HotrowError, match="updated during the run"):
+            strict.predict(request())
