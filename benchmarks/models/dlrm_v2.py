@@ -30,15 +30,14 @@ from hotrow.graph_surgery.importers.export import OPSET, save_with_stubs
 from hotrow.serving.runtimes.base import Precision
 from hotrow.serving.runtimes.calibrating import calibrate
 from hotrow.serving.runtimes.compiling.program import lower_bundle
-from hotrow.serving.runtimes.native import WORKERS_PER_GPU
 from hotrow.serving.runtimes.torch import CompiledRuntime
 
 LARGE_BATCH, SMALL_BATCH = 32_768, 512
-TOLERANCES: dict[Precision, float] = {"fp16": 5e-3, "fp8": 0.15}
+TOLERANCES: dict[Precision, float] = {"fp16": 5e-3, "fp8": 0.03}
 _KEYS = [f"keys_{number:02}" for number in range(len(BAGS))]
 _TABLES = [f"table_{number:02}" for number in range(len(BAGS))]
 _JOINED, _RANK, _CROSS_LAYERS = (len(BAGS) + 1) * WIDTH, 512, 3
-_DISTINCT_CALLS, _SECONDS, _CALIBRATION_ROWS = 12, 2.0, 256
+_DISTINCT_CALLS, _THREADS, _SECONDS, _CALIBRATION_ROWS = 24, 6, 2.0, 256
 
 Predict = Callable[[Arrays], NDArray[np.float32]]
 
@@ -152,11 +151,11 @@ def pairs_per_second(
                 return done + 1
         raise AssertionError("the count never ends")
 
-    with ThreadPoolExecutor(WORKERS_PER_GPU) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         for seconds in (_SECONDS / 4, _SECONDS):  # The first round captures the graphs.
             start = time.monotonic()
             end = start + seconds
-            done = sum(pool.map(keep_calling, range(0, len(calls), len(calls) // WORKERS_PER_GPU)))
+            done = sum(pool.map(keep_calling, range(0, len(calls), len(calls) // _THREADS)))
     return done * len(expected[0]) / (time.monotonic() - start)
 
 
@@ -180,17 +179,12 @@ def in_process(scene: Scene, bundle: Bundle) -> Iterator[Result]:
             return runtime.predict(inputs)["score"]
 
         work, bound = f"DLRM-v2, {runtime.precision}", TOLERANCES[runtime.precision]
-        rate, details = (
-            pairs_per_second(predict, *large, bound),
-            {"kernels, us": gpu_microseconds(predict, large[0])},
-        )
         yield Result(
             f"{work}, batch {LARGE_BATCH:,}",
-            rate,
+            pairs_per_second(predict, *large, bound),
             "pairs/s",
             LARGE_BATCH / their_time * 1e6,
             "Inductor",
-            details=details,
         )
         latency = time_checked(predict, *small, bound)
         yield Result(

@@ -22,8 +22,9 @@ from hotrow.serving.runtimes.preparing import ProgramPreparer
 from hotrow.serving.runtimes.program import Program
 
 _CPU = -1
-# With this many streams, one batch's copies and small kernels fill the gaps in another's.
-WORKERS_PER_GPU = 4
+# Each calling thread copies its own inputs, which for a large batch takes longer than the GPU's
+# work. A worker is made only when all the others are busy.
+_MOST_GPU_WORKERS = 8
 
 
 class NativeRuntime(Runtime):
@@ -56,7 +57,7 @@ class NativeRuntime(Runtime):
             str(folder),
             [(table.config, host) for table, host in zip(self._tables, hosts, strict=True)],
             _CPU if self.device is None else self.device,
-            len(os.sched_getaffinity(0)) if self.device is None else WORKERS_PER_GPU,
+            len(os.sched_getaffinity(0)) if self.device is None else _MOST_GPU_WORKERS,
             Outputs,
         )
         self._preparer = ProgramPreparer(

@@ -12,12 +12,13 @@ from hotrow.bundle.signature import Arrays, Signature
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig, ModelConfig
 from hotrow.serving.engine.record import EngineRecord
-from hotrow.serving.runtimes.native import WORKERS_PER_GPU
 from hotrow.serving.triton.repository.settings import ServingSettings
 
 Executor = Literal["tensorrt_plan", "tensorrt", "torch", "onnxruntime", "tables", "python"]
 """Triton's own TensorRT backend, one of our runtimes, the bare tables, or an ensemble's step that
 is plain Python."""
+# With this many streams, one batch's copies and small kernels fill the gaps in another's.
+_WORKERS = 4
 
 
 class Ensemble(Protocol):
@@ -86,7 +87,7 @@ class Deployment:
         """How many batches run at once on each GPU, or on the CPU."""
         if self.settings.instances or not self.is_native:
             return self.settings.instances or 1
-        return WORKERS_PER_GPU if self.gpus else min(WORKERS_PER_GPU, len(os.sched_getaffinity(0)))
+        return _WORKERS if self.gpus else min(_WORKERS, len(os.sched_getaffinity(0)))
 
     @property
     def uses_python_backend(self) -> bool:
