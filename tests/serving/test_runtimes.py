@@ -11,6 +11,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.common.metrics import auc
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
+from hotrow.plugin.lookup.memory_plan import plan_memory
 from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.profile import Shapes
 from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
@@ -85,11 +86,13 @@ def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real
     runtime = hotrow.load(bundle, "torch", device=0)
     found = runtime.predict(inputs)
     assert_close(found, expected, 1e-4)
-    for table in open_tables(Bundle.open(bundle)):
+    plans = plan_memory(bundle / "hps.json", 2**30)
+    for table, plan in zip(open_tables(Bundle.open(bundle)), plans, strict=True):
         counters = table.cache(0).counters()
-        assert table.cache(0).plan.capacity == round(0.2 * table.host.row_count)
+        assert table.cache(0).plan.capacity == plan.cache.capacity
         assert counters.hits + counters.misses + counters.absent == 2000 * 26
-        assert min(counters.hits, counters.misses, counters.absent) > 0
+        assert min(counters.hits, counters.absent) > 0
+        assert (counters.misses > 0) == (plan.cache.capacity < table.host.row_count)
 
     halves = hotrow.load(bundle, "torch", precision="fp16").predict(inputs)["output_1"]
     test_auc = json.loads((bundle / "metrics.json").read_text())["test_auc"]

@@ -9,6 +9,7 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.integrity import sha256_of
+from hotrow.plugin.lookup.table import why_no_gpu
 from hotrow.serving.engine.build import build_engine
 from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.triton.repository.layout import Repository
@@ -32,7 +33,9 @@ from support.tables import segments
 from support.waiting import eventually
 
 
-def test_rows_of_two_tables_and_weights_change_together_under_traffic(tmp_path):
+def test_rows_of_two_tables_and_weights_change_together_under_traffic(tmp_path, monkeypatch):
+    if not why_no_gpu():  # There, only a compiled model is in the backend that names versions.
+        monkeypatch.setenv("HOTROW_COMPILE", "1")
     live, deeper = first_bundle(tmp_path / "first"), tmp_path / "deeper"
     # The days of each version's rows and weights. Version 6 is a rollback to 1.
     days = [(0, 0), (1, 1), (2, 2), (3, 3), (4, 3), (4, 5), (1, 1)]

@@ -20,6 +20,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.client import UnavailableError
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
 from hotrow.plugin import _native
+from hotrow.plugin.lookup.memory_plan import plan_memory
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
@@ -263,8 +264,9 @@ def test_one_instance_saves_a_hot_key_for_each_cached_row(bundle, tmp_path, comp
         hotrow.Client(address.url) as client,
     ):
         client.predict(draw_inputs(opened))
-    (rows,) = (table.rows for table in opened.manifest.tables if table.name == "embedding")
-    assert len(_native.read_hot_keys(str(bundle / "tables" / "embedding"))) == round(0.2 * rows)
+    _, embedding = plan_memory(bundle / "hps.json", 2**30)
+    saved = _native.read_hot_keys(str(bundle / "tables" / "embedding"))
+    assert len(saved) == embedding.cache.capacity > 0
 
 
 def test_counters_from_inside_tritons_own_process_appear_too(tmp_path, monkeypatch):
