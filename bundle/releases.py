@@ -27,6 +27,16 @@ class ReleasedTable(Document):
     """If the release changes the table: the header of its record in the log, in hexadecimal."""
 
 
+class KafkaPosition(Document):
+    """The last release that came through Kafka. plugin/stores/release_topic.py explains it."""
+
+    number: _Version = 0
+    """How many have come that way."""
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] = "0" * 64
+    offset: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """That of the message after its last."""
+
+
 class Release(Document):
     version: _Version
     time: str = ""
@@ -35,6 +45,7 @@ class Release(Document):
     """The SHA-256 of the released graph, or "" for the graph that the bundle was written with."""
     tables: dict[str, ReleasedTable] = Field(default_factory=dict)
     """By the names of their folders. A table that is left out is at version 0."""
+    kafka: KafkaPosition = KafkaPosition()
 
     def version_of(self, table: str) -> int:
         return self.tables[table].version if table in self.tables else 0

@@ -247,6 +247,25 @@ def weights_by_name(bundle: Bundle, state: Mapping[str, NDArray[Any]]) -> NewWei
     return _with_values(bundle, weights, "weights", {})
 
 
+def dense_weights(bundle: Bundle) -> dict[str, NDArray[Any]]:
+    """The values of all the weights, by their names in the bundle's graph."""
+    graph = import_graph(read_bundle_graph(bundle))
+    return {each.name: np.asarray(each.values) for each in constants_of(graph) if is_weight(each)}
+
+
+def weights_of_bytes(bundle: Bundle, given: Mapping[str, NDArray[np.uint8]]) -> NewWeights:
+    """Take the bytes of what `dense_weights` gave for another copy of the bundle."""
+    subject, held = "the release", dense_weights(bundle)
+    if odd := given.keys() ^ held.keys():
+        raise _refusal(subject, bundle, f"only one of them has the weight {min(odd)}")
+    for name, old in held.items():
+        if given[name].nbytes != old.nbytes:
+            cause = f"its {name} has {given[name].nbytes} bytes, expected {old.nbytes}"
+            raise _refusal(subject, bundle, cause)
+    weights = {n: (n, given[n].view(old.dtype).reshape(old.shape)) for n, old in held.items()}
+    return _with_values(bundle, weights, subject, {})
+
+
 def table_of_parameter(bundle: Bundle, name: str) -> str | None:
     """The bundle's table that holds the rows of a framework's parameter, if one does."""
     table = folder_name(name, [])

@@ -113,7 +113,7 @@ def all_faults(
     server: ServeProcess, bundles: Sequence[Path], redis: RedisServer | None
 ) -> dict[str, Callable[[], None]]:
     """Each fault by its name. One may return before the server has noticed it."""
-    triton, stub, store = "bin/tritonserver", "backend_stub", "stores.store"
+    triton, stub, store = "bin/tritonserver", "backend_stub", "pipelines.store"
     faults: dict[str, Callable[[], None]] = {
         "stalls of Triton": lambda: _stall(server.find(triton)),
         "hangs of Triton": lambda: _stall(server.find(triton), _LONG_STALL_SECONDS),

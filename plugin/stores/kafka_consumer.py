@@ -19,7 +19,7 @@ from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin import _native
 from hotrow.plugin.stores.kafka import admin_client, connection_settings
 from hotrow.plugin.stores.kafka_groups import TIMEOUT_SECONDS
-from hotrow.plugin.stores.kafka_lag import LagReport
+from hotrow.plugin.stores.kafka_lag import LagReport, SharedTopic
 from hotrow.plugin.stores.kafka_topic import FilesReplacedError, Topic, Update
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _MISSING_TOPIC_SECONDS = 0.5
 _REPEAT_WARNING_SECONDS = 60
 
 
-class _ThrottledWarnings(logging.Handler):
+class ThrottledWarnings(logging.Handler):
     """Logs each kind of problem once a minute. During an outage, librdkafka has 20 a second."""
 
     def __init__(self, brokers: str) -> None:
@@ -55,25 +55,29 @@ class _ThrottledWarnings(logging.Handler):
         self.warn(problem, "" if kind == "OFFSET" else kind)
 
 
+def new_consumer(source: UpdateSource, warnings: ThrottledWarnings) -> Any:
+    library_logger = logging.Logger("kafka")
+    library_logger.addHandler(warnings)
+    settings = {
+        "logger": library_logger,
+        # The group is never joined, so this only limits how long a commit delays the close.
+        "session.timeout.ms": _COMMIT_WAIT_MS,
+        "group.id": f"hotrow.{socket.gethostname()}",
+        "enable.auto.commit": False,
+        "auto.offset.reset": "earliest",
+        "socket.receive.buffer.bytes": source.receive_buffer_size,
+        "fetch.wait.max.ms": min(source.poll_timeout_ms, 100),
+        "fetch.error.backoff.ms": min(source.failure_backoff_ms, 300_000),
+    }
+    return require("confluent_kafka", "stores").Consumer(connection_settings(source) | settings)
+
+
 class Consumer:
     def __init__(self, source: UpdateSource, tables: Sequence[_native.TableConfig]) -> None:
         self._source, self._kafka = source, require("confluent_kafka", "stores")
         self._errors = (self._kafka.KafkaException, HotrowError, OSError)
-        self._warnings = _ThrottledWarnings(source.brokers)
-        library_logger = logging.Logger("kafka")
-        library_logger.addHandler(self._warnings)
-        settings = {
-            "logger": library_logger,
-            # The group is never joined, so this only limits how long a commit delays the close.
-            "session.timeout.ms": _COMMIT_WAIT_MS,
-            "group.id": f"hotrow.{socket.gethostname()}",
-            "enable.auto.commit": False,
-            "auto.offset.reset": "earliest",
-            "socket.receive.buffer.bytes": source.receive_buffer_size,
-            "fetch.wait.max.ms": min(source.poll_timeout_ms, 100),
-            "fetch.error.backoff.ms": min(source.failure_backoff_ms, 300_000),
-        }
-        self._consumer = self._kafka.Consumer(connection_settings(source) | settings)
+        self._warnings = ThrottledWarnings(source.brokers)
+        self._consumer = new_consumer(source, self._warnings)
         admin = admin_client(source)
         topics = [Topic(config, admin) for config in tables]
         self._topics = {topic.name: topic for topic in topics}
@@ -90,8 +94,9 @@ class Consumer:
         except self._errors as error:
             self._warnings.warn(str(error))
 
-    def lag_report(self, socket_path: str) -> LagReport:
-        return LagReport(socket_path, self._source, list(self._topics), self._handled_offsets.copy)
+    def lag_report(self, socket_path: str, releases: Sequence[SharedTopic]) -> LagReport:
+        progress = self._handled_offsets.copy
+        return LagReport(socket_path, self._source, list(self._topics), progress, releases)
 
     def run(self, stopping: threading.Event) -> None:
         source = self._source

@@ -2,15 +2,15 @@
 
 The report is a text file beside the store's socket, which plugin/triton/metrics.cpp reads. It has
 the Unix time of writing, and then a line with each topic and its lag. The lag is -1 if the brokers
-did not answer. The ends of the topics are asked for here, and not taken from the consumer, so that
-a consumer that is stuck shows a lag that grows.
+did not answer, or have lost a release that the bundle lacks. The ends of the topics are asked for
+here, and not taken from the consumer, so that a consumer that is stuck shows a lag that grows.
 """
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from hotrow.common.errors import require
 from hotrow.hps_config.stores import UpdateSource
@@ -22,6 +22,14 @@ _TIMEOUT_SECONDS = 2
 _UNKNOWN = -1
 
 
+class SharedTopic(Protocol):
+    """A topic of releases, whose lag counts for each of the model's tables."""
+
+    table_topics: list[str]
+
+    def lag(self) -> int | None: ...
+
+
 class LagReport:
     """`progress` returns the offset of the first message that each partition has yet to log."""
 
@@ -31,15 +39,20 @@ class LagReport:
         source: UpdateSource,
         topics: Sequence[str],
         progress: Callable[[], Mapping[Partition, int]],
+        releases: Sequence[SharedTopic] = (),
     ) -> None:
         self._path = Path(f"{socket_path}.lag")
-        self._topics, self._progress = topics, progress
+        self._topics, self._progress, self._releases = topics, progress, releases
         self._kafka, self._admin = require("confluent_kafka", "stores"), admin_client(source)
         self._spec = require("confluent_kafka.admin", "stores").OffsetSpec
 
     def write(self) -> None:
         try:
             lags = self._measure()
+            for releases in self._releases:
+                lag = releases.lag()
+                for topic in lags.keys() & releases.table_topics:
+                    lags[topic] = _UNKNOWN if lag is None else lags[topic] + lag
         except self._kafka.KafkaException:
             lags = dict.fromkeys(self._topics, _UNKNOWN)
         lines = [f"{time.time()}\n", *(f"{topic} {lag}\n" for topic, lag in lags.items())]

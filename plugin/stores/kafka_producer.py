@@ -26,7 +26,7 @@ _NEW_TOPIC_SECONDS = 0.1
 _MAX_QUEUED_MESSAGES = 256
 
 
-class _Producer:
+class Producer:
     def __init__(self, source: UpdateSource, topic: str, timeout: float) -> None:
         self._kafka = require("confluent_kafka", "stores")
         self._brokers, self._topic, self._timeout = source.brokers, topic, timeout
@@ -51,7 +51,7 @@ class _Producer:
         except self._kafka.KafkaException as error:
             problem = f"Kafka at {self._brokers}, topic {self._topic}: {error.args[0].str()}"
             if self.messages_sent:
-                problem += ". Some of the delta may have been sent; sending it again is harmless"
+                problem += ". Some of the update may have been sent; sending it again is harmless"
             raise HotrowError(problem) from None
 
     def count_partitions(self) -> int:
@@ -98,7 +98,7 @@ def publish(
         raise HotrowError("the delta deletes keys, but HPS's Kafka messages can carry only upserts")
     layout, files = Layout.of(config), TableFiles.find(config)
     messages = encode_messages(layout, as_logged(config, delta))
-    producer = _Producer(source, layout.tag, timeout)
+    producer = Producer(source, layout.tag, timeout)
     groups = GroupOffsets(admin_client(source), layout.tag)
     snapshot_group = f"hotrow.snapshot.{files.identity}" if files else "hotrow.snapshot"
     with producer.translating_errors():

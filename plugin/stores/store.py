@@ -1,14 +1,15 @@
 """The store process: the one that talks to a configuration's Redis, RocksDB and Kafka."""
 
 import logging
-import os
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+from hotrow.bundle.bundle import Bundle, Manifest
+from hotrow.bundle.file_names import MANIFEST, TABLES
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.hps_config.stores import Database
@@ -19,11 +20,12 @@ from hotrow.plugin.stores.log_index import LogReplacedError
 from hotrow.plugin.stores.opening import open_tiered_table
 from hotrow.plugin.stores.redis import RedisTier
 from hotrow.plugin.stores.redis_client import RedisClient
+from hotrow.plugin.stores.release_topic import ReleaseTopic, WriteWeights
 from hotrow.plugin.stores.rocksdb_copies import open_main_database
 from hotrow.plugin.stores.server import RowServer
 from hotrow.plugin.stores.tiered_table import TieredTable
 
-logger = logging.getLogger("hotrow.plugin.stores.store")
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _HEALTH_SECONDS = 0.25
@@ -33,9 +35,12 @@ _STOP_SECONDS = 3
 
 
 class Store:
-    """Creating one fills the databases, which may take long."""
+    """Creating one fills the databases, which may take long.
 
-    def __init__(self, path: Path) -> None:
+    With `write_weights`, the bundles that hold its tables also take their releases from Kafka.
+    """
+
+    def __init__(self, path: Path, write_weights: WriteWeights | None = None) -> None:
         self._config = config = HpsConfig.read(path).located(path)
         tables = _native.read_config(str(path))
         tiered = [table for table in tables if table.is_tiered]
@@ -50,13 +55,34 @@ class Store:
         }
         self._tiers = [tier for table in self.tables.values() for tier in table.tiers]
         self._consumer = None
+        self._releases: list[ReleaseTopic] = []
         if config.update_source.type == "kafka_message_queue":
             subscribed = [table for table in tables if self._takes_updates(table)]
             self._consumer = Consumer(config.update_source, subscribed)
+            self._releases = [
+                ReleaseTopic(config.update_source, bundle, own, write_weights)
+                for bundle, own in self._bundles(path, tables)
+                if write_weights and any(map(self._takes_updates, own))
+            ]
         self._stopping = threading.Event()
         self._failure: BaseException | None = None
         self._redis_problem = ""
         self._last_warnings: dict[tuple[str, object], str] = {}
+
+    def _bundles(
+        self, path: Path, tables: Sequence[_native.TableConfig]
+    ) -> Iterator[tuple[Bundle, list[_native.TableConfig]]]:
+        """Each bundle whose tables are those of a model here, by its real folder.
+
+        The links that lead to it may be gone long before this process is.
+        """
+        for model in dict.fromkeys(table.model for table in tables):
+            own = [table for table in tables if table.model == model]
+            folders = [Path(table.folder).resolve() for table in own]
+            if ((root := folders[0].parent.parent) / MANIFEST).is_file():
+                manifest = Manifest.read(root / MANIFEST)
+                if folders == [root / TABLES / table.name for table in manifest.tables]:
+                    yield Bundle(root, manifest, self._config.model_named(model, path)), own
 
     def _takes_updates(self, table: _native.TableConfig) -> bool:
         """A table's tiers change together, so it is enough that one database's filters match."""
@@ -82,8 +108,9 @@ class Store:
             ]
             lag = None
             if consumer := self._consumer:
-                lag = consumer.lag_report(socket_path)
+                lag = consumer.lag_report(socket_path, self._releases)
                 threads.append(self._start(lambda: consumer.run(stopping)))
+                threads += [self._start(partial(each.follow, stopping)) for each in self._releases]
                 threads.append(self._repeat(_LAG_SECONDS, lag.write))
             try:
                 on_listening()
@@ -174,24 +201,3 @@ class Store:
     def _problem(self) -> str:
         problems = [self._redis_problem, *(tier.problem() for tier in self._tiers)]
         return next((problem for problem in problems if problem), "")
-
-
-def _run_as_child(path: str, socket_path: str) -> None:
-    """The entry point for watch.py. It prints why it cannot go on, for its parent to report."""
-
-    def stop_with_parent() -> None:
-        os.read(0, 1)  # The parent holds the other end, so this returns when the parent ends.
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=stop_with_parent, daemon=True).start()
-    try:
-        # The socket is named after the files. Its clients must never get rows of other ones.
-        if _native.store_socket(_native.read_config(path)[0]) != socket_path:
-            raise HotrowError(f"{path} or its tables' files have changed; reload the model")
-        Store(Path(path)).run(socket_path)
-    except (HotrowError, OSError) as error:
-        print(error)
-
-
-if __name__ == "__main__":
-    _run_as_child(*sys.argv[1:])

@@ -167,7 +167,7 @@ class _Watcher:
             return output.strip() or f"the store ended with status {child.returncode}"
         if not self._child and not self._stopping.is_set() and self._lock.try_acquire():
             assert self._lock.descriptor is not None
-            module = "hotrow.plugin.stores.store"
+            module = "hotrow.pipelines.store"
             self._child_has_answered = False
             self._child = subprocess.Popen(
                 [sys.executable, "-m", module, self._config_path, self._socket_path],

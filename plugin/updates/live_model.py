@@ -5,7 +5,7 @@ plugin/core/updates/release_list.h explains why a release is whole or absent aft
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +14,13 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import Delta, DeltaBase
 from hotrow.bundle.file_names import CONFIG, GRAPH, TABLES
 from hotrow.bundle.integrity import sha256_of
-from hotrow.bundle.releases import Release, ReleasedTable, read_releases, releases_folder
+from hotrow.bundle.releases import (
+    KafkaPosition,
+    Release,
+    ReleasedTable,
+    read_releases,
+    releases_folder,
+)
 from hotrow.bundle.table_files import LOG_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
@@ -40,12 +46,17 @@ _Records = dict[str, tuple[Delta, Note]]
 
 
 class LiveModel:
-    """`timeout` is how many seconds to wait for running servers."""
+    """`timeout` is how many seconds to wait for running servers.
 
-    def __init__(self, bundle: Bundle, timeout: float = 30) -> None:
+    `tables` stand in for those of the bundle's hps.json, which a replica's copy does not have.
+    """
+
+    def __init__(
+        self, bundle: Bundle, timeout: float = 30, tables: Sequence[_native.TableConfig] = ()
+    ) -> None:
         self._bundle, self._folder = bundle, ReleaseFolder(bundle)
         self._root = releases_folder(bundle.folder).parent
-        configs = _native.read_config(str(bundle.folder / CONFIG))
+        configs = tables or _native.read_config(str(bundle.folder / CONFIG))
         own = [config for config in configs if config.model == bundle.manifest.model]
         self.tables = {
             table.name: LiveTable(config, timeout)
@@ -77,13 +88,7 @@ class LiveModel:
         `weights` is a folder with a graph that differs from the bundle's only in its weights, and
         with any files that go with it. If the weights are no longer those of `expected`, it fails.
         """
-        if unknown := deltas.keys() - self.tables.keys():
-            raise HotrowError(
-                f"{self._root} has no table {min(unknown)}, only {', '.join(self.tables)}"
-            )
-        if not deltas and weights is None:
-            raise HotrowError("found nothing to release, expected rows or weights")
-        logged = {name: self._as_logged(name, delta) for name, delta in deltas.items()}
+        logged = self.as_logged(deltas, weights is not None)
         checksum = None if weights is None else sha256_of(weights / GRAPH)
         with self._writing() as writers:
             current = self.latest()
@@ -101,24 +106,72 @@ class LiveModel:
             }
             return self._commit(writers, current, records, checksum, source, weights)
 
+    def receive(
+        self,
+        position: KafkaPosition,
+        logged: Mapping[str, Delta],
+        snapshots: Mapping[str, str],
+        weights: Path | None,
+        source: str,
+    ) -> Version | None:
+        """Make one version of a release from Kafka, unless another process already has.
+
+        Other replicas take it too, so it is not refused for a lack of spare rows here.
+        """
+        checksum = None if weights is None else sha256_of(weights / GRAPH)
+        with self._writing() as writers:
+            if self._refresh()[-1].kafka.number >= position.number:
+                return None
+            records = {}
+            for name, delta in logged.items():
+                note = self.tables[name].check(delta, source, force=True)
+                snapshot = {"snapshot": snapshots[name]} if name in snapshots else {}
+                records[name] = delta, note | snapshot
+            current = self.latest()
+            changed = None if checksum == current.weights else checksum
+            return self._commit(writers, current, records, changed, source, weights, position)
+
+    def as_logged(self, deltas: Mapping[str, Delta], has_weights: bool) -> dict[str, Delta]:
+        """Check the deltas of a release, and return them as the logs store them."""
+        if unknown := deltas.keys() - self.tables.keys():
+            raise HotrowError(
+                f"{self._root} has no table {min(unknown)}, only {', '.join(self.tables)}"
+            )
+        if not deltas and not has_weights:
+            raise HotrowError("found nothing to release, expected rows or weights")
+        return {name: self._as_logged(name, delta) for name, delta in deltas.items()}
+
+    def check_servers_take(self, tables: int, has_weights: bool) -> None:
+        """Fail if a running server cannot take a release with that many tables."""
+        for log in self._logs.values():
+            check_not_refused(log.folder)
+        if has_weights:
+            check_not_refused(self._root, _KEEPS_ITS_WEIGHTS)
+        if tables + has_weights > 1:
+            check_not_refused(self._root / TABLES, _CANNOT_CHECK_REQUESTS)
+
+    def way_back(self, number: int) -> tuple[Version, list[str]]:
+        """An earlier version, and the tables that a rollback to it changes."""
+        versions = {version.number: version for version in self.history()}
+        if (wanted := versions.get(number)) is None:
+            kept = ", ".join(map(str, [0, *list(versions)[1:][-12:]]))
+            raise HotrowError(f"{self._root} has no version {number}; choose one of {kept}")
+        current = self.latest()
+        changed = [name for name in self.tables if wanted.tables[name] != current.tables[name]]
+        if not changed and wanted.weights == current.weights:
+            changed = list(self.tables)[:1]  # An empty delta still makes a version.
+        return wanted, changed
+
     def roll_back(self, number: int, force: bool = False) -> Version:
         """Make a new version that is equal to an earlier one."""
         source = f"rollback to {number}"
         with self._writing() as writers:
-            versions = {version.number: version for version in self.history()}
-            if (wanted := versions.get(number)) is None:
-                kept = ", ".join(map(str, [0, *list(versions)[1:][-12:]]))
-                raise HotrowError(f"{self._root} has no version {number}; choose one of {kept}")
-            current = self.latest()
-            changed = [name for name in self.tables if wanted.tables[name] != current.tables[name]]
-            has_other_weights = wanted.weights != current.weights
-            if not changed and not has_other_weights:
-                changed = list(self.tables)[:1]  # An empty delta still makes a version.
+            (wanted, changed), current = self.way_back(number), self.latest()
             records = {
                 name: self.tables[name].check_rollback(wanted.tables[name], source, force)
                 for name in changed
             }
-            checksum = wanted.weights if has_other_weights else None
+            checksum = wanted.weights if wanted.weights != current.weights else None
             return self._commit(writers, current, records, checksum, source)
 
     def compact(self, keep: int) -> None:
@@ -185,8 +238,7 @@ class LiveModel:
     @contextmanager
     def _writing(self) -> Iterator[_Writers]:
         with self._locking() as writers:
-            for log in self._logs.values():
-                check_not_refused(log.folder)
+            self.check_servers_take(tables=1, has_weights=False)
             yield writers
 
     def _commit(
@@ -197,24 +249,21 @@ class LiveModel:
         checksum: str | None,
         source: str,
         weights: Path | None = None,
+        position: KafkaPosition | None = None,
     ) -> Version:
         """`checksum` is None if the weights stay, and `weights` is given if they are not stored."""
         releases = self._refresh()
-        if checksum is not None:
-            check_not_refused(self._root, _KEEPS_ITS_WEIGHTS)
-        is_joint = len(records) + (checksum is not None) > 1
-        if is_joint:
-            check_not_refused(self._root / TABLES, _CANNOT_CHECK_REQUESTS)
+        self.check_servers_take(len(records), checksum is not None)
         updated = {
             n for n, version in current.tables.items() if version != releases[-1].version_of(n)
         }
-        has_order = len(updated | records.keys()) == 1 or not self._has_own_tables()
-        if checksum is None and not is_joint and has_order:
+        has_order = len(updated | records.keys()) == 1 or not self.has_own_tables()
+        if checksum is None and len(records) == 1 and has_order and position is None:
             for name, (delta, note) in records.items():
                 writers[name].append(delta, note)
             return self.latest()
 
-        if not self._has_own_tables():
+        if not self.has_own_tables():
             raise HotrowError(
                 f"{self._root}: a release needs its tables in {TABLES}/ itself, and found a link "
                 "to another place. Nothing was changed; update one table at a time, or the bundle "
@@ -234,6 +283,7 @@ class LiveModel:
                 source=source,
                 weights=current.weights if checksum is None else checksum,
                 tables=self._released_tables(headers),
+                kafka=position or releases[-1].kafka,
             )
             self._folder.commit([*releases, release])
         except BaseException:
@@ -246,7 +296,7 @@ class LiveModel:
             self._logs[name].refresh(after_own_write=True)
         return self.latest()
 
-    def _has_own_tables(self) -> bool:
+    def has_own_tables(self) -> bool:
         """Readers of a table look for the releases beside its real folder."""
         folders = {name: log.folder.resolve() for name, log in self._logs.items()}
         return all(folder == self._root / TABLES / name for name, folder in folders.items())

@@ -10,36 +10,75 @@ import shutil
 import sys
 from pathlib import Path
 
-from hotrow.bundle.bundle import Manifest
+from hotrow.bundle.bundle import Bundle, Manifest
 from hotrow.bundle.file_names import CONFIG, ENGINE, MANIFEST, PLAN, SERVING, TABLES
-from hotrow.bundle.releases import RELEASES, RELEASES_FILE
+from hotrow.bundle.releases import RELEASES, RELEASES_FILE, read_releases
+from hotrow.bundle.table_files import LOG_DRAFT_FILE, LOG_FILE
 from hotrow.common.atomic import replacing_folder
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
+from hotrow.plugin.updates.live_model import LiveModel
 
 _SETTINGS = (CONFIG, SERVING)
-_COPY_ATTEMPTS = 3
+_COPY_ATTEMPTS, _UPDATE_ATTEMPTS = 3, 10
+
+
+class _ChangedError(Exception):
+    """The bundle has changed while it was copied."""
 
 
 def _version_name(bundle: Path) -> str:
-    """A name that changes with the bundle's rows or weights, and not with its settings."""
-    changing = [*sorted(bundle.glob(f"{TABLES}/*/updates.log")), bundle / RELEASES / RELEASES_FILE]
-    found = [(path.stat().st_size, path.stat().st_mtime_ns) for path in changing if path.exists()]
-    identity = repr([Manifest.read(bundle / MANIFEST).id, found])
+    """A name that changes with the bundle's rows or weights, unless Kafka brings a copy those too.
+
+    It does not change with the bundle's settings.
+    """
+    opened = Bundle.open(bundle, ["links"])
+    model, from_kafka = LiveModel(opened), -1
+    while from_kafka != (from_kafka := read_releases(bundle).latest.kafka.number):
+        other_versions = model.latest().number - from_kafka
+    identity = repr([opened.manifest.id, (bundle / MANIFEST).stat().st_mtime_ns, other_versions])
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
+def _copy_updates(bundle: Path, draft: Path) -> bool:
+    """Copy the logs and releases, and return whether they stayed as they were meanwhile."""
+
+    def stamps() -> dict[Path, tuple[int, int]]:
+        paths = [
+            *bundle.glob(f"{TABLES}/*/{LOG_FILE}"),
+            *bundle.glob(f"{RELEASES}/{RELEASES_FILE}"),
+        ]
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+
+    before = stamps()
+    try:
+        shutil.rmtree(draft / RELEASES, ignore_errors=True)
+        if (bundle / RELEASES).exists():
+            shutil.copytree(bundle / RELEASES, draft / RELEASES)
+        for log in bundle.glob(f"{TABLES}/*/{LOG_FILE}"):
+            shutil.copy2(log, draft / log.relative_to(bundle))
+    except OSError:
+        if stamps() == before:
+            raise
+    return stamps() == before
+
+
 def _copy(bundle: Path, target: Path) -> bool:
-    """Return whether the bundle stayed at one version meanwhile. If not, nothing is kept."""
+    """Return whether the copy is of one version, with that name. If not, nothing is kept."""
     try:
         with replacing_folder(target, ()) as draft:
             for entry in bundle.iterdir():
-                if entry.name in (TABLES, RELEASES):
-                    shutil.copytree(entry, draft / entry.name)
+                if entry.name == TABLES:
+                    logs = shutil.ignore_patterns(LOG_FILE, LOG_DRAFT_FILE)
+                    shutil.copytree(entry, draft / TABLES, ignore=logs)
                 elif entry.is_file() and entry.name not in (*_SETTINGS, PLAN, ENGINE):
                     shutil.copy2(entry, draft)
-            if _version_name(bundle) != target.name:
-                raise OSError
+            # Releases may come more often than the tables' files can be copied, so these go last.
+            is_whole = any(_copy_updates(bundle, draft) for _ in range(_UPDATE_ATTEMPTS))
+            if not is_whole or _version_name(bundle) != target.name:
+                raise _ChangedError
+    except _ChangedError:
+        return False
     except OSError:
         if _version_name(bundle) == target.name:
             raise
@@ -48,7 +87,7 @@ def _copy(bundle: Path, target: Path) -> bool:
 
 
 def _own_copy(bundle: Path, copies: Path) -> Path:
-    """A copy outlasts restarts, with what Kafka has added to it, until the bundle changes."""
+    """A copy outlasts restarts, with what Kafka has added to it, until `_version_name` changes."""
     for _ in range(_COPY_ATTEMPTS):
         target = copies / _version_name(bundle)
         if target.exists():
@@ -61,8 +100,8 @@ def _own_copy(bundle: Path, copies: Path) -> Path:
         if _copy(bundle, target):
             return target
     raise HotrowError(
-        f"{bundle} keeps changing while it is copied; send frequent updates through Kafka, or "
-        "serve it from a shared volume"
+        f"{bundle} keeps changing while it is copied; update it less often and only with --kafka, "
+        "or serve it from a shared volume"
     )
 
 

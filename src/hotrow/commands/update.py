@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hotrow.commands.log_options import Decimal, Join, Separator, TextEncoding, open_log
-from hotrow.common.errors import HotrowError
+from hotrow.common.errors import HotrowError, warn
 
 if TYPE_CHECKING:
     from hotrow.bundle.bundle import Bundle
@@ -117,7 +117,8 @@ def update(
         int, typer.Option(min=0, help="How many of the latest versions --compact leaves unmerged.")
     ] = 0,
     kafka: Annotated[
-        bool, typer.Option("--kafka", help="Send the delta to update_source's brokers instead.")
+        bool,
+        typer.Option("--kafka", help="Send it to every replica, through update_source's brokers."),
     ] = False,
     force: Annotated[
         bool,
@@ -132,9 +133,10 @@ def update(
     ] = 30,
 ) -> None:
     """Release rows, dense weights and items as one version, on disk and in running servers."""
+    from hotrow.bundle.delta import is_delta
     from hotrow.bundle.file_names import MANIFEST
     from hotrow.bundle.items import ITEM_TABLE
-    from hotrow.pipelines import release
+    from hotrow.pipelines import release, release_kafka
     from hotrow.pipelines.update import UpdateTarget
 
     has_changes = any(part is not None for part in (delta, weights, items))
@@ -149,10 +151,17 @@ def update(
     _check_goes_with(converting, "--weights", weights is not None)
     _check_goes_with({"--keep": keep}, "--compact", compact)
     _check_goes_with({"--data-join": data_join}, "--data", data is not None)
-    _check_goes_with({"--kafka": kafka}, "--delta alone", not (weights or items) and has_changes)
     is_bundle = (bundle / MANIFEST).exists()
     _check_goes_with({"--weights": weights, "--items": items}, "a bundle's folder", is_bundle)
-    is_release = is_bundle and has_changes and not kafka
+    is_model_rollback = is_bundle and table is None and rollback is not None
+    sendable = "--delta, --weights, --items or the --rollback of a whole bundle"
+    _check_goes_with({"--kafka": kafka}, sendable, has_changes or is_model_rollback)
+    is_release = is_bundle and has_changes
+    is_plain_delta = delta is not None and is_delta(delta) and not (weights or items or data)
+    if kafka and is_release and is_plain_delta and not dry_run:
+        if obstacle := release_kafka.why_it_cannot_send(bundle):
+            warn(f"{obstacle}, so the delta goes as HPS's messages, and is not one version")
+        is_release = not obstacle
     measuring = {"--data": data, "--dry-run": dry_run}
     _check_goes_with(measuring, "--delta, --weights or --items for a bundle's folder", is_release)
     if is_release and not delta and table not in (None, ITEM_TABLE if items else None):
@@ -178,10 +187,11 @@ def update(
     options = release.ReleaseOptions(
         sample if data else None, max_change, max_mean_change, engine, dry_run, force, timeout
     )
+    route = release_kafka if kafka else release
     if is_release:
-        release.release(bundle, gather, options, _show)
-    elif is_bundle and table is None and rollback is not None:
-        release.roll_back(bundle, rollback, options, _show)
+        route.release(bundle, gather, options, _show)
+    elif is_model_rollback:
+        route.roll_back(bundle, rollback, options, _show)
     elif is_bundle and table is None and not kafka:
         print("\n".join(release.history(bundle, keep if compact else None)))
     else:

@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import Delta, DeltaBase, is_delta, read_delta, read_delta_base
 from hotrow.bundle.file_names import CALIBRATION, GRAPH, MANIFEST, TRAINING
 from hotrow.bundle.items import ITEM_TABLE
+from hotrow.bundle.releases import read_releases
 from hotrow.common.errors import HotrowError, warn
 from hotrow.plugin.updates.live import LiveTable, as_logged, check_base
 from hotrow.plugin.updates.live_model import LiveModel, Version
@@ -143,7 +145,7 @@ def check_graph_has_no_copy(bundle: Bundle, tables: list[str]) -> None:
             )
 
 
-def _check_deltas(model: LiveModel, changes: Changes, force: bool) -> None:
+def check_deltas(model: LiveModel, changes: Changes, force: bool) -> None:
     """The commit checks these too. Here it spares the user a long build, and serves a dry run."""
     for name, delta in changes.deltas.items():
         table = model.tables[name]
@@ -219,19 +221,21 @@ def show_until_served(wait: Callable[[], bool], show: Show) -> None:
         show("no server on this machine has it loaded; the next to load it will serve this")
 
 
-def _announce(model: LiveModel, version: Version, changes: Changes | None, show: Show) -> int:
+def announce(model: LiveModel, version: Version, changes: Changes | None, show: Show) -> int:
     show("\n".join(_describe(version, changes)))
     show_until_served(lambda: model.wait_until_served(version), show)
     return version.number
 
 
-def release(
-    folder: Path, gather: Callable[[Bundle], Changes], options: ReleaseOptions, show: Show
-) -> int | None:
-    """Make one version of what `gather` returns. Returns its number, or None for a dry run."""
-    model = LiveModel(Bundle.open(folder), options.timeout)
-    # This is read before the bundle's weights are, so that a release in between is noticed.
-    expected = model.latest()
+@contextmanager
+def prepared(
+    model: LiveModel,
+    folder: Path,
+    gather: Callable[[Bundle], Changes],
+    options: ReleaseOptions,
+    show: Show,
+) -> Iterator[tuple[Changes, Bundle]]:
+    """Yield the examined changes, and the bundle with a draft of its weights if they change."""
     old = new = Bundle.open(folder)
     changes = gather(old)
     tables = [table.name for table in old.manifest.tables]
@@ -242,8 +246,27 @@ def release(
                 Path(scratch, name).write_bytes(data)
             new = old.with_draft(Path(scratch))
         if changes.weights or options.data or options.dry_run:
-            _check_deltas(model, changes, options.force)
+            check_deltas(model, changes, options.force)
             _examine(old, new, changes, options, show)
+        yield changes, new
+
+
+def _warn_if_replicas_miss_it(folder: Path) -> None:
+    if read_releases(folder).latest.kafka.number:
+        warn(
+            f"{folder} has had releases through Kafka, and replicas with volumes of their own do "
+            "not get this one; restart them, and pass --kafka next time"
+        )
+
+
+def release(
+    folder: Path, gather: Callable[[Bundle], Changes], options: ReleaseOptions, show: Show
+) -> int | None:
+    """Make one version of what `gather` returns. Returns its number, or None for a dry run."""
+    model = LiveModel(Bundle.open(folder), options.timeout)
+    # This is read before the bundle's weights are, so that a release in between is noticed.
+    expected = model.latest()
+    with prepared(model, folder, gather, options, show) as (changes, new):
         if options.dry_run:
             show("released nothing (--dry-run)")
             return None
@@ -259,24 +282,31 @@ def release(
             bases=changes.bases,
             expected=expected if changes.weights or options.data else None,
         )
-    return _announce(model, version, changes, show)
+    _warn_if_replicas_miss_it(folder)
+    return announce(model, version, changes, show)
 
 
-def roll_back(folder: Path, number: int, options: ReleaseOptions, show: Show) -> int:
+def check_rollback(bundle: Bundle, model: LiveModel, number: int, force: bool) -> None:
     """Going back to the files is always allowed, as they agree with any copy in the graph."""
-    bundle = Bundle.open(folder)
-    model = LiveModel(bundle, options.timeout)
     for wanted in (each for each in model.history() if each.number == number):
         latest = model.latest().tables
         changing = [name for name, at in wanted.tables.items() if at not in (0, latest[name])]
         check_graph_has_no_copy(bundle, changing)
         earlier = replace(bundle, weights=wanted.weights)
-        if _is_calibrated(bundle) and not _is_calibrated(earlier) and not options.force:
+        if _is_calibrated(bundle) and not _is_calibrated(earlier) and not force:
             raise HotrowError(
                 f"the weights of version {number} have no calibration, so a server in fp8 could "
                 "not take them. Nothing was changed; --force rolls back anyway"
             )
-    return _announce(model, model.roll_back(number, options.force), None, show)
+
+
+def roll_back(folder: Path, number: int, options: ReleaseOptions, show: Show) -> int:
+    bundle = Bundle.open(folder)
+    model = LiveModel(bundle, options.timeout)
+    check_rollback(bundle, model, number, options.force)
+    version = model.roll_back(number, options.force)
+    _warn_if_replicas_miss_it(folder)
+    return announce(model, version, None, show)
 
 
 def describe_servers(table: LiveTable, which: str = "") -> list[str]:

@@ -1,4 +1,4 @@
-"""`hotrow update` for one table on its own: a bare one, its own history, or through Kafka."""
+"""`hotrow update` for one table on its own: a bare one, its own history, or as HPS's messages."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from hotrow.bundle.integrity import find_bundle_of
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.pipelines.release import check_graph_has_no_copy
+from hotrow.pipelines.release_kafka import kafka_source
 from hotrow.plugin import _native
 from hotrow.plugin.stores.kafka_producer import publish
 from hotrow.plugin.updates.live import LiveTable, check_not_refused
@@ -70,9 +71,7 @@ class UpdateTarget:
 
     def send_to_kafka(self, folder: Path, force: bool) -> tuple[int, str]:
         """Publish a delta folder, and return the number of messages and the brokers."""
-        source = HpsConfig.read(self.config_path).update_source
-        if source.type != "kafka_message_queue":
-            raise HotrowError(f"--kafka needs a Kafka update_source in {self.config_path}")
+        source = kafka_source(self.config_path)
         check_not_refused(Path(self.table.folder))
         _check_graph_has_no_copy(Path(self.table.folder))
         delta, base = read_delta(folder, self.table.width), read_delta_base(folder)

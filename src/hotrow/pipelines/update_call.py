@@ -24,9 +24,10 @@ from hotrow.graph_surgery.new_weights import (
     table_of_parameter,
     weights_by_name,
 )
+from hotrow.pipelines import release, release_kafka
 from hotrow.pipelines.convert import ConvertOptions
 from hotrow.pipelines.convert_call import FilePath, exporter, is_instance, optional_path
-from hotrow.pipelines.release import Changes, ReleaseOptions, release, roll_back, table_named
+from hotrow.pipelines.release import Changes, ReleaseOptions, table_named
 from hotrow.pipelines.release_items import delta_of_arrays
 from hotrow.pipelines.release_weights import check_takes_weights, weights_from_live_model
 from hotrow.pipelines.samples import read_sample, sample_of_arrays
@@ -181,6 +182,7 @@ def update(
     max_change: float | None = None,
     max_mean_change: float | None = None,
     rollback: int | None = None,
+    kafka: bool = False,
     engine: bool = True,
     dry_run: bool = False,
     force: bool = False,
@@ -238,6 +240,7 @@ def update(
         force,
         timeout,
     )
+    route = release_kafka if kafka else release
     if rollback is not None:
-        return UpdateReport(roll_back(Path(bundle), rollback, options, lines.append), lines)
-    return UpdateReport(release(Path(bundle), gather, options, lines.append), lines)
+        return UpdateReport(route.roll_back(Path(bundle), rollback, options, lines.append), lines)
+    return UpdateReport(route.release(Path(bundle), gather, options, lines.append), lines)

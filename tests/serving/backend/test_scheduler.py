@@ -71,7 +71,7 @@ class Served:
         listings = Path("/proc/self/task").glob("*/children")
         children = [pid for listing in listings for pid in listing.read_text().split()]
         (store,) = (
-            p for p in children if b"stores.store" in Path(f"/proc/{p}/cmdline").read_bytes()
+            p for p in children if b"pipelines.store" in Path(f"/proc/{p}/cmdline").read_bytes()
         )
         with frozen(int(store)):
             # They cannot be joined, so one runs and the other waits.

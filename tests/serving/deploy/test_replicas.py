@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,18 +15,26 @@ import pytest
 import yaml
 
 import hotrow
+from hotrow.bundle.bundle import Bundle
+from hotrow.bundle.delta import Delta
+from hotrow.bundle.releases import KafkaPosition, read_releases
 from hotrow.client.status import read_status
+from hotrow.plugin.stores.release_messages import SentRelease
+from hotrow.plugin.updates.live_model import LiveModel
 from hotrow.serving.deploy import replica
 from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import weights
+from support.releases import KEYS as STAMPED_KEYS
+from support.releases import request, rows_of, stamped_bundle, stamps_in
 from support.serving import IN_ROCKSDB, lookup_bundle, port_flags
 from support.tables import merge_json
 from support.waiting import eventually
 
 TABLE, KEYS = weights(200, 4), np.arange(200).reshape(100, 2)
+ONE_ROW = {"t": Delta.of([0], np.ones((1, 4)))}
 KAFKA = {"type": "kafka", "brokers": "127.0.0.1:1"}
 
 
@@ -41,6 +50,14 @@ def prepared(source, state, copies):
     linked.mkdir()
     replica.prepare(source, linked, state, copies)
     return linked
+
+
+def from_kafka(bundle, number):
+    LiveModel(Bundle.open(bundle)).receive(KafkaPosition(number=number), ONE_ROW, {}, None, "test")
+
+
+def version_of(linked):
+    return LiveModel(Bundle.open(linked, ["links"])).latest().number
 
 
 def rocksdb_of(linked):
@@ -69,9 +86,13 @@ def test_a_copy_and_its_rocksdb_last_until_the_bundle_changes(source, tmp_path):
     assert (linked / "tables" / "t" / "updates.log").read_text() == "from Kafka"
     assert rocksdb_of(linked).exists() and "777" in (linked / "hps.json").read_text()
 
-    (source / "tables" / "t" / "updates.log").write_text("released")
+    from_kafka(source, 1)
     prepared(source, tmp_path / "a", copies=True)
-    assert (linked / "tables" / "t" / "updates.log").read_text() == "released"
+    assert (linked / "tables" / "t" / "updates.log").read_text() == "from Kafka"
+
+    LiveModel(Bundle.open(source)).release(ONE_ROW, source="test")
+    prepared(source, tmp_path / "a", copies=True)
+    assert version_of(linked) == 2
     assert not rocksdb_of(linked).exists()
     assert len(list((tmp_path / "a").rglob("emb_vector"))) == 1
 
@@ -80,22 +101,36 @@ def test_a_copy_and_its_rocksdb_last_until_the_bundle_changes(source, tmp_path):
 def test_a_bundle_that_changes_during_the_copy_is_copied_again(
     source, tmp_path, monkeypatch, changes
 ):
-    log, copy, texts = source / "tables" / "t" / "updates.log", shutil.copy2, ["1", "22", "333"]
-    del texts[changes:]
+    copy, model = shutil.copy2, LiveModel(Bundle.open(source))
 
     def copy_and_change(entry, target):
-        if entry.name == "manifest.json" and texts:
-            log.write_text(texts.pop())
+        if entry.name == "manifest.json" and model.latest().number < changes:
+            model.release(ONE_ROW, source="test")
         return copy(entry, target)
 
     monkeypatch.setattr(replica.shutil, "copy2", copy_and_change)
     if changes == 1:
         linked = prepared(source, tmp_path / "a", copies=True)
-        assert (linked / log.relative_to(source)).read_text() == "1"
+        assert version_of(linked) == 1
         return
     with pytest.raises(hotrow.HotrowError, match="keeps changing"):
         prepared(source, tmp_path / "a", copies=True)
     assert not list((tmp_path / "a").rglob("emb_vector"))
+
+
+def test_releases_from_kafka_during_the_copy_do_not_start_it_again(source, tmp_path, monkeypatch):
+    copy, copied = shutil.copy2, []
+    from_kafka(source, 1)
+
+    def copy_and_release(entry, target):
+        copied.append(entry.name)
+        if entry.name == "updates.log" and (number := copied.count(entry.name)) < 5:
+            from_kafka(source, number + 1)
+        return copy(entry, target)
+
+    monkeypatch.setattr(replica.shutil, "copy2", copy_and_release)
+    assert version_of(prepared(source, tmp_path / "a", copies=True)) == 5
+    assert copied.count("manifest.json") == 1
 
 
 @pytest.mark.parametrize(
@@ -132,7 +167,7 @@ def pod(files, source, volume):
         try:
             assert any(line.startswith(b"ready: ") for line in process.stdout)
             with hotrow.Client(address.url) as client:
-                yield client, address
+                yield client, address, process
         finally:
             process.terminate()
 
@@ -151,16 +186,16 @@ def test_two_replicas_reach_the_same_rows_and_weights(source, tmp_path, flags):
     doubling = lookup_bundle(tmp_path / "retrained", TABLE, scale=2).with_name("source.onnx")
 
     def await_scores(pods, expected):
-        for client, _ in pods:
+        for client, *_ in pods:
             eventually(lambda c=client: np.array_equal(c.predict({"k": KEYS})["y"], expected[KEYS]))
 
     def versions(pods):
-        return {read_status(address.url)[0]["metrics"]["served_version"] for _, address in pods}
+        return {read_status(address.url)[0]["metrics"]["served_version"] for _, address, _ in pods}
 
     with contextlib.ExitStack() as running:
         pods = [running.enter_context(pod(files, source, tmp_path / "a"))]
         await_scores(pods, TABLE)
-        cli("update", source, "--delta", tmp_path / "delta", "--kafka")
+        cli("update", source / "hps.json", "--delta", tmp_path / "delta", "--kafka")
         await_scores(pods, rows)
         pods.append(running.enter_context(pod(files, source, tmp_path / "b")))
         await_scores(pods, rows)
@@ -178,3 +213,83 @@ def test_two_replicas_reach_the_same_rows_and_weights(source, tmp_path, flags):
             eventually(lambda: versions(pods) == {number + 1})
     databases = {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("rocksdb/CURRENT")}
     assert databases == {"a", "b"}
+
+
+def family(pid):
+    """A process and all that descend from it."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for each in lists for child in each.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
+@pytest.mark.skipif("HOTROW_TEST_FAULTS" not in os.environ, reason="is slow; run `make test-long`")
+def test_replicas_fed_by_kafka_serve_each_release_whole_and_under_one_number(tmp_path):
+    kafka = pytest.importorskip("confluent_kafka")
+    ensure_triton()
+    brokers, topic = (
+        kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0}),
+        "hotrow.releases.m",
+    )
+    (broker,) = brokers.list_topics(timeout=30).brokers.values()
+    source, files = stamped_bundle(tmp_path / "shared"), tmp_path / "files"
+    kafka_source = KAFKA | {"brokers": f"127.0.0.1:{broker.port}"}
+    merge_json(source / "hps.json", **IN_ROCKSDB, update_source=kafka_source)
+    cli("deploy", "kubernetes", source, "--trust-stores", "--own-volumes", "--out", files)
+    first = shutil.copytree(source, tmp_path / "first")
+    keys, stamps = np.arange(100 * len(STAMPED_KEYS)), [0]
+
+    def release():
+        """It takes four messages."""
+        stamps.append(stamp := len(stamps))
+        delta = {name: (keys, rows_of(name, stamp, keys)) for name in "ab"}
+        matrix = {"w": np.eye(4) * (stamp + 6) - 1.5}
+        assert hotrow.update(source, delta=delta, weights=matrix, kafka=True).version == stamp
+
+    def served_by(client):
+        reply = client.predict(request())
+        assert stamps_in(reply) == dict.fromkeys("abw", stamps[reply.version])
+        return reply.version
+
+    def await_latest(*pods):
+        eventually(lambda: {served_by(client) for client, *_ in pods} == {len(stamps) - 1})
+
+    def kill(pids):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def store_of(process):
+        commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in family(process.pid)}
+        (store,) = [pid for pid, command in commands.items() if b"pipelines.store" in command]
+        return store
+
+    with contextlib.ExitStack() as running:
+        a, b = (running.enter_context(pod(files, source, tmp_path / name)) for name in "ab")
+        release()
+        await_latest(a, b)
+
+        # A sender dies before its last message, and so does a store that has read the others.
+        lost = SentRelease(2, "dead", {"a": Delta.of(keys, rows_of("a", 99, keys))})
+        after = read_releases(source).latest.kafka
+        for message in list(lost.encode(Bundle.open(source).manifest.id, after)[1])[:-1]:
+            brokers.produce(topic, message, partition=0)
+        assert brokers.flush(30) == 0
+        kill([store_of(a[2])])
+        release()
+        kill(family(b[2].pid))
+        release()
+        b = running.enter_context(pod(files, source, tmp_path / "b"))
+        await_latest(a, b)
+
+        cli("update", source, "--rollback", 1, "--kafka")
+        stamps.append(1)
+        await_latest(a, b)
+        kill(family(b[2].pid))
+        # Empty volumes start from the sender's bundle, or replay the topic from an old copy.
+        for name, bundle in (("c", source), ("d", first)):
+            with pod(files, bundle, tmp_path / name) as new:
+                await_latest(a, new)
+        tables = read_status(a[1].url)[0]["metrics"]["tables"]
+        assert [table["kafka_lag_messages"] for table in tables.values()] == [0, 0]
+    copies = [path.parent for path in tmp_path.glob("?/copy/*/releases")]
+    assert [read_releases(copy).latest.kafka.number for copy in copies] == [4] * 4

@@ -104,7 +104,9 @@ def test_serve_starts_the_store_and_brings_it_back(tmp_path):
         children = Path(f"/proc/{process.pid}/task").glob("*/children")
         pids = [pid for listed in children for pid in listed.read_text().split()]
         return [
-            int(pid) for pid in pids if b"stores.store" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            int(pid)
+            for pid in pids
+            if b"pipelines.store" in Path(f"/proc/{pid}/cmdline").read_bytes()
         ]
 
     with serve_command(tmp_path, "--hps-config", case.config) as (process, address):
