@@ -37,8 +37,8 @@ _KEEPS_ITS_WEIGHTS = (
     "`hotrow serve` does not run, or uses these tables with another graph; stop it first"
 )
 _CANNOT_CHECK_REQUESTS = (
-    "an engine serves these tables under tensorrt_plan, with tiers or without `hotrow serve`, so a "
-    "request could see a part of a release. Release one table at a time, or use --runtime torch"
+    "an engine serves these tables under tensorrt_plan, with tiers or without the gate library, so "
+    "a request could see a part of a release. Release one table at a time, or use --runtime torch"
 )
 
 _Writers = dict[str, LogWriter]

@@ -16,6 +16,7 @@ import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.delta import Delta, DeltaBase
 from hotrow.bundle.releases import KafkaPosition, read_releases
+from hotrow.common.errors import HotrowWarning
 from hotrow.graph_surgery.new_weights import dense_weights
 from hotrow.pipelines.release_kafka import kafka_source
 from hotrow.pipelines.store import write_sent_weights
@@ -161,7 +162,7 @@ def test_a_training_loop_sends_one_version_of_rows_and_weights(site):
     report = hotrow.update(site.copy("a"), delta=delta, weights={"w": matrix(1)}, kafka=True)
     assert report.version == 1 and "sent version 1 in 5 messages" in str(report)
     assert site.catch_up("b") == site.state("a") == (1, 1, 1, 1)
-    with pytest.warns(hotrow.HotrowWarning, match="do not get this one"):
+    with pytest.warns(HotrowWarning, match="do not get this one"):
         hotrow.update(site.copy("a"), rollback=0)
 
 
