@@ -98,7 +98,6 @@ class ReleaseFollower:
         takes_offers: bool,
         is_reloaded: bool,
         is_draft: bool,
-        checks_requests: bool,
         /,
     ) -> None: ...
     def offer(self, weights: str, failure: str, /) -> list[str]: ...

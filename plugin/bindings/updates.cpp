@@ -28,9 +28,8 @@ struct WeightsToken {
 class PythonFollower {
  public:
   PythonFollower(const std::string& config_path, std::vector<std::shared_ptr<HostTable>> tables,
-                 const std::string& weights, bool takes_offers, bool is_reloaded, bool is_draft,
-                 bool checks_requests) {
-    WeightsSource source{{weights, nullptr}, {}, {}, is_reloaded, is_draft, checks_requests};
+                 const std::string& weights, bool takes_offers, bool is_reloaded, bool is_draft) {
+    WeightsSource source{{weights, nullptr}, {}, {}, is_reloaded, is_draft};
     source.first.loaded = tokens_[weights].offered;
     if (takes_offers) source.load = [this](const std::string& id) { return load(id); };
     follower_.emplace(config_path, std::move(tables), std::move(source));
@@ -75,7 +74,7 @@ class PythonFollower {
 void bind_releases(py::module_& module) {
   py::class_<PythonFollower>(module, "ReleaseFollower")
       .def(py::init<const std::string&, std::vector<std::shared_ptr<HostTable>>, const std::string&,
-                    bool, bool, bool, bool>())
+                    bool, bool, bool>())
       .def("offer", &PythonFollower::offer);
   py::class_<ReadTransaction>(module, "ReadTransaction")
       .def(py::init([](PythonFollower& model, bool uses_gpu) {

@@ -1,12 +1,8 @@
 #include "tensorrt/execution.h"
 
-#include <cstdlib>
-#include <filesystem>
 #include <functional>
 #include <numeric>
 
-#include "core/base/shared_pool.h"
-#include "core/lookup/read_transaction.h"
 #include "triton/series.h"
 
 #ifdef HOTROW_WITH_CUDA
@@ -16,34 +12,12 @@
 #endif
 
 namespace hotrow {
-namespace {
-
-// Triton launches an engine and sends its replies without us, so no batch can be checked or
-// repeated. The engine therefore holds back releases of several tables or of weights, and
-// `hotrow serve` replaces it. It is built for the weights that are the latest when it loads.
-std::shared_ptr<ReleaseFollower> follow_in_triton(const TableConfig& any_table) {
-  static auto& pool = *new SharedPool<ReleaseFollower>;
-  const std::filesystem::path config = std::filesystem::weakly_canonical(any_table.path);
-  return pool.get(config, [&] {
-    std::vector<std::shared_ptr<HostTable>> tables;
-    for (const TableConfig& table : read_config(any_table.path)) {
-      if (table.model == any_table.model) tables.push_back(HostTable::open(table));
-    }
-    const auto list = ReleaseFile(TablePlace(tables.front()->folder()).bundle).read();
-    WeightsSource weights;
-    if (list) weights.first.id = list->releases.back().weights;
-    weights.is_reloaded = std::getenv("HOTROW_TABLE_OWNER") != nullptr;
-    weights.checks_requests = false;
-    auto follower = std::make_shared<ReleaseFollower>(config, tables, weights);
-    ReadTransaction(*follower, true).run([](const DenseWeights&) {});  // Wait for a whole version.
-    return follower;
-  });
+void Execution::open_tables(const PluginData& data) {
+  if (tables_.empty()) find_tables(data);
+  if (releases_) releases_->fence_this_instance();
 }
 
-}  // namespace
-
-void Execution::open_tables(const PluginData& data) {
-  if (!tables_.empty()) return;
+void Execution::find_tables(const PluginData& data) {
   const std::string path = locate_config(data.bundle_id, data.ps_config_file);
   std::vector<Table> tables;
   for (size_t i = 0; i < data.lookups(); ++i) {
@@ -55,7 +29,7 @@ void Execution::open_tables(const PluginData& data) {
     tables.push_back({config, HostTable::open(config)});
   }
   if (!data.bundle_id.empty() && triton::has_metrics()) {
-    releases_ = follow_in_triton(tables.front().config);
+    releases_ = EngineReleases::follow(tables.front().config);
   }
   tables_ = std::move(tables);
 }
@@ -153,7 +127,8 @@ void Execution::run(const PluginData& data, const trt::PluginTensorDesc* in,
 
 #else
 
-void Execution::open_caches(const PluginData&) {
+void Execution::open_caches(const PluginData& data) {
+  open_tables(data);
   fail("this libhps_plugin.so was built without CUDA; reinstall hotrow with nvcc on the PATH");
 }
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/lookup/release_follower.h"
+#include "tensorrt/engine_releases.h"
 #include "tensorrt/plugin_data.h"
 
 namespace hotrow {
@@ -30,8 +30,10 @@ class Execution {
   };
   struct OnGpu;
 
-  std::vector<Table> tables_;                  // One for each lookup.
-  std::shared_ptr<ReleaseFollower> releases_;  // Only in Triton.
+  void find_tables(const PluginData& data);
+
+  std::vector<Table> tables_;                 // One for each lookup.
+  std::shared_ptr<EngineReleases> releases_;  // Only in Triton.
   std::shared_ptr<OnGpu> gpu_;
 };
 

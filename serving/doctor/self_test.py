@@ -59,7 +59,13 @@ def _in_triton(
             # Otherwise the Python backend could pass in the name of tensorrt_plan.
             if runtime == "tensorrt" and deployment.executor != "tensorrt_plan":
                 raise HotrowError(deployment.explain())
-        yield [stack.enter_context(Client(server.address.url, s.name)).predict for s in samples]
+        clients = [stack.enter_context(Client(server.address.url, s.name)) for s in samples]
+        for sample, client in zip(samples, clients, strict=True):
+            # An engine's replies lack it if the gate has missed their batch, and so did not pin it.
+            names_versions = not server.models.deployments[sample.name].uses_python_backend
+            if names_versions and client.predict(sample.requests[0]).version is None:
+                raise HotrowError(f"{sample.name}: found a reply that names no version")
+        yield [client.predict for client in clients]
 
 
 def _differences(samples: list[Sample], predictors: _Predictors, when: str) -> Iterator[float]:

@@ -43,7 +43,6 @@ class _Following(Generic[Weights]):
             load is not None,
             is_reloaded,
             bundle.draft is not None,
-            True,
         )
         if load is not None:
             WeightsWatcher(bundle, self)

@@ -1,6 +1,6 @@
 # A sanitised copy of plugin/core is preloaded into pytest, where its symbols take the place of the
-# installed library's. test_sanitizers.py checks that they do. Copies of plugin/triton and of the
-# backend run in a real Triton.
+# installed library's. test_sanitizers.py checks that they do. Copies of plugin/triton, of
+# plugin/tensorrt and of the backend run in a real Triton.
 
 SANITIZERS := address thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -25,7 +25,7 @@ TESTS_address := $(THREADED_TESTS) tests/faults/test_fuzzing.py tests/faults/tes
 
 CORE := $(wildcard plugin/core/*/*.cpp)
 ADAPTER := $(filter-out %/registration.cpp,$(wildcard plugin/tensorrt/*.cpp))
-IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp) \
+IN_TRITON := $(wildcard plugin/triton/*.cpp plugin/triton/gate/*.cpp plugin/tensorrt/*.cpp) \
 	tests/serving/native/counting_cache.cpp tests/faults/native/in_triton.cpp
 BACKEND := $(wildcard serving/backend/executor/*.cpp serving/backend/executor/encoder/*.cpp \
 	serving/backend/triton/*.cpp)

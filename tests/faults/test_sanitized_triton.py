@@ -12,6 +12,8 @@ from hotrow.serving.triton.repository.planning import ServeOverrides, deploy_bun
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.graphs import weights
+from support.plan_backend import build_backends, check_rows_under_traffic, serving_plan
+from support.releases import Releaser, stamped_bundle
 from support.serving import lookup_bundle, scrape, traffic
 from support.waiting import eventually
 
@@ -64,4 +66,11 @@ def test_requests_refusals_reloads_and_counters_at_once(library, tmp_path, runti
             eventually(lambda: set(first) == set(second) == {"answered", "refused"})
             eventually(lambda: counted("hotrow_cache_hits_total") == 100)
         assert counted("hotrow_requests_refused_total") > 0
+    assert server.triton.process.returncode == 0
+
+
+def test_an_engines_batches_under_a_stream_of_releases(library, tmp_path):
+    releaser = Releaser(stamped_bundle(tmp_path))
+    with serving_plan(releaser, build_backends(tmp_path), verbose=True) as (server, client):
+        check_rows_under_traffic(releaser, client, rounds=2)
     assert server.triton.process.returncode == 0

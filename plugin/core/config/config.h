@@ -92,6 +92,7 @@ HOTROW_API TableConfig find_table(const std::string& path, const std::string& mo
 
 // Returns the path of the configuration of the bundle with this id. It searches the folders that
 // HOTROW_BUNDLES lists and their immediate subfolders, and then falls back to `ps_config_file`.
-std::string locate_config(const std::string& bundle_id, const std::string& ps_config_file);
+HOTROW_API std::string locate_config(const std::string& bundle_id,
+                                     const std::string& ps_config_file);
 
 }  // namespace hotrow

@@ -16,7 +16,7 @@ namespace hotrow {
 namespace {
 
 // Part of a segment's name, so that builds with different layouts never share one.
-constexpr int kLayoutVersion = 5;
+constexpr int kLayoutVersion = 6;
 // Long enough to reload a table of several hundred gigabytes.
 constexpr double kDefaultStaleSeconds = 300;
 

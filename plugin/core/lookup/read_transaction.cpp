@@ -15,16 +15,19 @@ thread_local ReadTransaction* current_transaction = nullptr;
 
 }  // namespace
 
-ReadTransaction::ReadTransaction(ReleaseFollower& model, bool uses_gpu)
+ReadTransaction::ReadTransaction(ReleaseFollower& model, bool uses_gpu, bool pins_tables)
     : model_(model),
       uses_gpu_(uses_gpu),
+      pins_tables_(pins_tables),
       snapshots_(model.tables_.size()),
       versions_(model.tables_.size()),
       is_noted_(model.tables_.size()) {}
 
 const DenseWeights& ReadTransaction::begin() try {
+  current_transaction = nullptr;
   if (delayed_since_) note_setback();
   while (!try_to_begin()) {
+    unpin_tables();  // The version that we wait for may need any of them to advance.
     let_go_of_weights();
     note_setback();
     const Clock::duration delay = Clock::now() - *delayed_since_;
@@ -43,6 +46,7 @@ bool ReadTransaction::try_to_begin() {
   // A snapshot lets its table advance once, and no more. So a batch that a GPU has to repeat is not
   // overtaken again and again by a stream of updates.
   if (!uses_gpu_ || delayed_since_) hold_tables();
+  if (pins_tables_ && !try_to_pin_tables()) return false;
   std::string problem;
   {
     const std::lock_guard lock(model_.mutex_);
@@ -54,6 +58,8 @@ bool ReadTransaction::try_to_begin() {
     const HostTable& table = *model_.tables_[i].host;
     if (table.is_tiered()) {
       versions_[i] = table.newest_version();
+      // A lookup in a cache that lags could fail the check.
+      if (pins_tables_) caches_are_current &= table.oldest_version_in_use() == table.version();
     } else if (uses_gpu_) {
       versions_[i] = table.oldest_version_in_use();
       caches_are_current &= versions_[i] == table.version();
@@ -76,7 +82,8 @@ std::optional<uint64_t> ReadTransaction::finish() try {
   }
   const auto version = is_mixed_ ? std::nullopt : model_.version_of(*served_, versions_);
   let_go_of_weights();
-  if (version || !uses_gpu_) let_go_of_tables();
+  unpin_tables();
+  if (version || !uses_gpu_ || pins_tables_) let_go_of_tables();
   if (version) {
     delayed_since_.reset();
   } else if (!delayed_since_) {
@@ -107,6 +114,17 @@ void ReadTransaction::let_go_of_tables() {
   for (auto& snapshot : snapshots_) snapshot.reset();
 }
 
+bool ReadTransaction::try_to_pin_tables() {
+  for (; pinned_ < model_.tables_.size(); ++pinned_) {
+    if (!model_.tables_[pinned_].epochs->try_to_pin()) return false;
+  }
+  return true;
+}
+
+void ReadTransaction::unpin_tables() {
+  while (pinned_ > 0) model_.tables_[--pinned_].epochs->unpin();
+}
+
 void ReadTransaction::let_go_of_weights() {
   if (served_) --model_.running_requests_;
   served_.reset();
@@ -115,6 +133,7 @@ void ReadTransaction::let_go_of_weights() {
 void ReadTransaction::abandon() {
   if (current_transaction == this) current_transaction = nullptr;
   let_go_of_weights();
+  unpin_tables();
   let_go_of_tables();
   delayed_since_.reset();
 }

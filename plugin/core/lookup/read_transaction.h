@@ -9,16 +9,20 @@
 // the table is still at the same version afterwards, every kernel saw it. A tiered table's store
 // cannot be held either, and each lookup reports the version that it got. If a check fails, the
 // caller runs the batch again.
+//
+// A batch that cannot be run again is pessimistic: it pins the tables, so their writers wait for
+// it, and it begins once the caches have caught up. Only a tiered table can then fail its check.
 #pragma once
 
 #include "core/lookup/release_follower.h"
 
 namespace hotrow {
 
-// One thread uses it at a time, and makes the lookups itself.
+// One thread uses it at a time, and the one that calls `begin` makes the lookups. If another calls
+// `finish`, the transaction must last until the first has begun its next one, or has ended.
 class HOTROW_API ReadTransaction {
  public:
-  ReadTransaction(ReleaseFollower& model, bool uses_gpu);
+  ReadTransaction(ReleaseFollower& model, bool uses_gpu, bool pins_tables = false);
   ~ReadTransaction() { abandon(); }
 
   // Throws a StoreError if the model does not arrive at a whole version.
@@ -52,12 +56,15 @@ class HOTROW_API ReadTransaction {
   bool try_to_begin();
   void hold_tables();
   void let_go_of_tables();
+  bool try_to_pin_tables();
+  void unpin_tables();
   void let_go_of_weights();
   void abandon();
   void note_setback();
 
   ReleaseFollower& model_;
-  const bool uses_gpu_;
+  const bool uses_gpu_, pins_tables_;
+  size_t pinned_ = 0;  // This many of the model's first tables are pinned.
   std::shared_ptr<const ReleaseFollower::Served> served_;
   // These have an element for each table.
   std::vector<std::unique_ptr<Snapshot>> snapshots_;

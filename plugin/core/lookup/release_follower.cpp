@@ -60,11 +60,6 @@ std::optional<size_t> position_in(const ReleaseList& list, const Release& releas
   return std::nullopt;
 }
 
-size_t count_changed_tables(const Release& release) {
-  return std::count_if(release.tables.begin(), release.tables.end(),
-                       [](const auto& table) { return !table.second.header.empty(); });
-}
-
 uint64_t last_version_under(const ReleaseList& list, size_t position, const std::string& table) {
   if (position + 1 == list.releases.size()) return UINT64_MAX;
   return list.releases[position + 1].table(table).previous_version();
@@ -82,19 +77,13 @@ ReleaseFollower::ReleaseFollower(const std::string& config_path,
       file_(bundle_),
       list_(std::make_shared<ReleaseList>(ReleaseList{id_of_bundle(bundle_), {Release{}}})),
       current_(std::move(source_.first)),
-      own_(new OwnedByProcess{StatusLock(bundle_), StatusLock(bundle_),
-                              StatusLock(bundle_.empty() ? "" : bundle_ + "/tables")}) {
+      own_(new OwnedByProcess{StatusLock(bundle_), StatusLock(bundle_)}) {
   for (auto& host : tables) {
     tables_.push_back({host, TablePlace(host->folder()).name, host->new_registration()});
   }
   own_->status.post({0, kMaxChanges, Obstacle::kNone});
   const bool takes_weights = follows_weights_ && (source_.load || source_.is_reloaded);
   if (!takes_weights && !source_.is_draft) own_->weights_refusal.post_refusal();
-  // Until the reload, the tables must be held back, which a tiered one cannot be.
-  const bool has_tiers =
-      std::any_of(tables.begin(), tables.end(), std::mem_fn(&HostTable::is_tiered));
-  if (!source_.checks_requests && (!source_.is_reloaded || has_tiers))
-    own_->joint_refusal.post_refusal();
   const auto list = read_list();
   if (bundle_is_replaced_) fail(bundle_, "/releases: they belong to another bundle; delete them");
   check_logs_hold(list->releases.back());
@@ -194,10 +183,6 @@ bool ReleaseFollower::step() try {
   // The earliest release that can be served is taken, as each table can stage only one version.
   for (size_t i = served ? *served + 1 : 0; i < releases.size(); ++i) {
     if (releases[i].version < allowed_) continue;
-    if (served_ && !source_.checks_requests && count_changed_tables(releases[i]) > 1) {
-      fail("version ", releases[i].version,
-           " changes several tables, so its engine needs a reload");
-    }
     if (!can_stop_at(*list, i)) continue;
     if (!load_weights_of(releases[i])) continue;
     if (!served_ || tables_are_ready_for(releases[i])) switch_to(releases[i]);

@@ -38,8 +38,6 @@ struct WeightsSource {
   bool is_reloaded = false;
   // Whether the first weights are on trial, and stay whatever is released.
   bool is_draft = false;
-  // Whether requests run in a ReadTransaction. If not, a release of several tables needs a reload.
-  bool checks_requests = true;
 };
 
 struct ModelProgress {
@@ -79,7 +77,7 @@ class HOTROW_API ReleaseFollower {
 
   // A forked child must leave these alone: the locks are its parent's, and the thread is not there.
   struct OwnedByProcess {
-    StatusLock status, weights_refusal, joint_refusal;
+    StatusLock status, weights_refusal;
     std::condition_variable wake{};
     std::thread thread{};
   };

@@ -90,6 +90,7 @@ void Epochs::release(ReaderSlot& slot) const {
   slot.source = 0;
   slot.first_held_release = 0;
   slot.holder_needs_reload = false;
+  slot.pins = 0;
   slot.readers[0] = 0;
   slot.readers[1] = 0;
   slot.process = 0;
@@ -131,10 +132,26 @@ Epochs::Hold Epochs::wait_for_allowance(uint64_t release, std::chrono::microseco
   return hold;
 }
 
+// We count the pin and then read the fence, and the writer raises the fence and then reads the
+// counts. So either we see the fence and retreat, or it sees the pin and waits.
+bool Epochs::try_to_pin() {
+  if (shared_.is_fenced) return false;  // Retries must not keep the writer waiting.
+  ++own_slot().pins;
+  if (!shared_.is_fenced) return true;
+  unpin();
+  return false;
+}
+
+bool Epochs::has_pins() const {
+  return any_slot(shared_, [](const ReaderSlot& slot) { return slot.pins > 0; });
+}
+
 bool Epochs::try_to_write() {
   if (const uint32_t writer = shared_.writer) release_if_dead(shared_.slots[writer - 1]);
   uint32_t nobody = 0;
-  return shared_.writer.compare_exchange_strong(nobody, writer_number(own_slot()));
+  if (!shared_.writer.compare_exchange_strong(nobody, writer_number(own_slot()))) return false;
+  shared_.is_fenced = false;  // The previous writer may have ended while it waited for pins.
+  return true;
 }
 
 bool Epochs::has_other_sources() const {
@@ -149,6 +166,7 @@ bool Epochs::has_other_sources() const {
 void Epochs::advance(uint32_t depth) {
   shared_.depth = depth;
   ++shared_.generation;
+  shared_.is_fenced = false;
   wake_all();
 }
 

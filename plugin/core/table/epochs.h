@@ -14,6 +14,10 @@
 //
 // Each process counts its readers in a slot of its own. The counts of a process that has died can
 // therefore be discarded, and it blocks nothing. A process that is only stopped blocks the writer.
+//
+// A reader that can neither keep to an old generation nor start again takes a pin instead, which is
+// the shared side of a writer-preferring lock. Before the writer makes a new version visible, it
+// raises a fence against new pins, and waits for the others to go.
 #pragma once
 
 #include <sys/types.h>
@@ -39,6 +43,7 @@ struct SharedEpochs {
     // them, or zero for none. See release_follower.h.
     std::atomic<uint64_t> first_held_release;
     std::atomic<bool> holder_needs_reload;
+    std::atomic<uint32_t> pins;
   };
 
   std::atomic<uint32_t> generation;
@@ -46,6 +51,7 @@ struct SharedEpochs {
   std::atomic<uint32_t> writer;  // One more than the writer's slot number, or zero for no writer.
   // Changes whenever a slot holds back less.
   std::atomic<uint32_t> allowances;
+  std::atomic<bool> is_fenced;
   ReaderSlot slots[kSlots];
 
   bool has_source(uint64_t source) const;
@@ -89,10 +95,17 @@ class HOTROW_API Epochs {
 
   void allow_release(uint64_t release, bool needs_reload);
 
+  // Keeps the table at its version until `unpin`. It fails while the fence is up.
+  bool try_to_pin();
+  void unpin() { --own_slot().pins; }
+
   // Only the writer calls these.
   enum class Hold { kNone, kUntilReady, kUntilReload };
   // If a model holds this release back, it sleeps until that may have changed, or for `longest`.
   Hold wait_for_allowance(uint64_t release, std::chrono::microseconds longest) const;
+  void raise_fence() { shared_.is_fenced = true; }
+  bool has_pins() const;
+  // Also lowers the fence.
   void advance(uint32_t depth);
   bool has_old_readers() const;
   void free_dead_slots() const;

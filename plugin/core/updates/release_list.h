@@ -16,6 +16,8 @@
 #include <string>
 #include <vector>
 
+#include "core/base/error.h"
+
 namespace hotrow {
 
 struct ReleasedTable {
@@ -44,12 +46,12 @@ struct ReleaseList {
 };
 
 // A table's real place. `bundle` is empty unless the folder is where a bundle keeps its tables.
-struct TablePlace {
+struct HOTROW_API TablePlace {
   explicit TablePlace(const std::string& folder);
   std::string bundle, name;
 };
 
-class ReleaseFile {
+class HOTROW_API ReleaseFile {
  public:
   explicit ReleaseFile(const std::string& bundle);
 

@@ -47,7 +47,7 @@ TableWriter::TableWriter(const TableConfig& config, TableMemory memory, Epochs& 
 // Completes an update that the previous writer had made visible, undoes one that it had not, and
 // rebuilds the list of free rows.
 void TableWriter::recover() {
-  wait_for_old_readers();
+  wait_while(&Epochs::has_old_readers);
   const Epoch epoch = epochs_.snapshot().epoch();
   std::vector<bool> used(memory_.shape().row_room());
   std::fill_n(used.begin(), index_.direct_rows, true);
@@ -193,18 +193,22 @@ void TableWriter::publish(const std::vector<Change>& changes, uint32_t depth, ui
     set_location(entry, mark);
   });
   if (when_staged) when_staged();
+  if (version != memory_.version()) {
+    epochs_.raise_fence();
+    wait_while(&Epochs::has_pins);
+  }
   header.change_counts[next.parity] = changes.size();
   header.versions[next.parity] = version;
   epochs_.advance(depth);
-  wait_for_old_readers();
+  wait_while(&Epochs::has_old_readers);
   for_entries(index_, changes, [&](const Change& change, IndexEntry& entry) {
     set_location(entry, change.after);
     if (is_row(change.before)) free_rows_.push_back(change.before);
   });
 }
 
-void TableWriter::wait_for_old_readers() const {
-  for (int pauses = 1; epochs_.has_old_readers(); ++pauses) {
+void TableWriter::wait_while(bool (Epochs::*is_in_use)() const) const {
+  for (int pauses = 1; (epochs_.*is_in_use)(); ++pauses) {
     if (stopping_) throw Stopped();
     if (pauses % kPausesPerLivenessCheck == 0) epochs_.free_dead_slots();
     std::this_thread::sleep_for(kReaderPause);

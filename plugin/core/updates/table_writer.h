@@ -54,7 +54,7 @@ class TableWriter {
   void release(const Plan& plan);
   void publish(const std::vector<Change>& changes, uint32_t depth, uint64_t version,
                const std::function<void()>& when_staged = {});
-  void wait_for_old_readers() const;
+  void wait_while(bool (Epochs::*is_in_use)() const) const;
 
   const TableConfig& config_;
   const TableMemory memory_;

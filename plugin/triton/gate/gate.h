@@ -1,7 +1,7 @@
 // libhotrow_gate.so is preloaded into Triton, where it interposes a few calls of Triton's C API to
-// bound queues, measure traffic, supervise the Python backend's processes and restrict model
-// control. It is a library of its own because libhps_plugin.so, which other programs load too,
-// exports only its own names.
+// bound queues, measure traffic, keep an engine's batches to one version, supervise the Python
+// backend's processes and restrict model control. It is a library of its own because
+// libhps_plugin.so, which other programs load too, exports only its own names.
 #pragma once
 
 #include <cstdlib>
@@ -45,6 +45,12 @@ struct ReadinessProbe {
   ReadinessProbe();
   ~ReadinessProbe();
 };
+
+// These tell engine_batches.cpp of calls that other files interpose.
+void note_instance_is_ready(Instance* instance);
+void note_execution(Instance* instance);
+// Names the version in an engine's reply. If it has none, it returns the error to send instead.
+Failure* finish_engine_reply(Response* response, bool has_failed);
 
 // Why this process can no longer use its GPU, or nothing.
 std::string gpu_fault();

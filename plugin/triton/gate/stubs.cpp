@@ -111,6 +111,7 @@ extern "C" {
 HOTROW_API Failure* TRITONBACKEND_ModelInstanceSetState(Instance* instance, void* state) {
   initialising = instance;
   executing = nullptr;
+  note_instance_is_ready(instance);
   return ORIGINAL(TRITONBACKEND_ModelInstanceSetState)(instance, state);
 }
 
@@ -138,6 +139,7 @@ HOTROW_API Failure* TRITONBACKEND_ModelInstanceState(Instance* instance, void** 
   executing = instance;
   is_fenced = false;
   factories.clear();
+  note_execution(instance);
   return original(instance, state);
 }
 

@@ -254,6 +254,11 @@ HOTROW_API Failure* TRITONBACKEND_ModelInstanceReportBatchStatistics(Instance* i
 HOTROW_API Failure* TRITONBACKEND_ResponseSend(Response* response, uint32_t flags,
                                                Failure* failure) {
   static const auto next = ORIGINAL(TRITONBACKEND_ResponseSend);
+  if (Failure* refusal = finish_engine_reply(response, failure != nullptr)) {
+    Failure* result = next(response, flags, refusal);
+    call<void>("TRITONSERVER_ErrorDelete", refusal);
+    return result;
+  }
   try {
     static const auto model_of_response =
         find_function<Failure*, Response*, const char**, int64_t*>(

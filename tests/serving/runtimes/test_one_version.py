@@ -176,22 +176,19 @@ def test_damaged_weights_leave_a_running_model_at_its_version(bundle, monkeypatc
 
 
 def follow_as_an_engine(bundle, is_reloaded):
-    """As the plugin does under tensorrt_plan, where no request can be checked."""
+    """As the plugin does under tensorrt_plan."""
     opened = Bundle.open(bundle)
     tables = open_tables(opened)
     hosts, path = [table.host for table in tables], str(bundle / "hps.json")
-    return tables, _native.ReleaseFollower(
-        path, hosts, opened.weights, False, is_reloaded, False, False
-    )
+    return tables, _native.ReleaseFollower(path, hosts, opened.weights, False, is_reloaded, False)
 
 
-@pytest.mark.parametrize("parts", ["ab", "aw"])
-def test_an_engine_holds_a_release_back_and_its_successor_starts_with_it(bundle, parts):
+def test_an_engine_holds_new_weights_back_and_its_successor_starts_with_them(bundle):
     configure(bundle, served_as="m")
     releaser = Releaser(bundle)
     old_tables, old = follow_as_an_engine(bundle, is_reloaded=True)
     releaser.release("a")
-    version = releaser.release(parts, waits=False)
+    version = releaser.release("aw", waits=False)
     eventually(old_tables[0].needs_reload)
     new_tables, new = follow_as_an_engine(bundle, is_reloaded=True)
     assert [table.host.version for table in old_tables] == [1, 0]
@@ -202,14 +199,11 @@ def test_an_engine_holds_a_release_back_and_its_successor_starts_with_it(bundle,
     del new
 
 
-def test_an_engine_that_nothing_reloads_takes_one_table_at_a_time(bundle):
+def test_an_engine_that_nothing_reloads_takes_only_rows(bundle):
     releaser, engine = Releaser(bundle), follow_as_an_engine(bundle, is_reloaded=False)
     with pytest.raises(HotrowError, match="cannot take new weights"):
         releaser.release("w")
-    with pytest.raises(HotrowError, match="Release one table at a time"):
-        releaser.release("ab")
-    releaser.release("a")
-    releaser.release("b")
+    releaser.release("ab")
     assert [table.host.version for table in engine[0]] == [1, 1]
 
 
