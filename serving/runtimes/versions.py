@@ -83,7 +83,17 @@ class ModelVersions(Generic[Weights]):
 
     def run(self, work: Callable[[Weights], Arrays]) -> Outputs:
         """Call `work` until all its lookups have seen the version of the weights that it got."""
-        following = self._current()
+        while (outputs := self._run_under(self._current(), work)) is None:
+            pass
+        return outputs
+
+    def _run_under(
+        self, following: _Following[Weights], work: Callable[[Weights], Arrays]
+    ) -> Outputs | None:
+        """Returns None if `following` has become outdated.
+
+        The caller must then let go of it, since it holds back the tables that its successor shares.
+        """
         transaction = _native.ReadTransaction(following.follower, self._uses_gpu)
         while True:
             weights = transaction.begin()
@@ -96,8 +106,7 @@ class ModelVersions(Generic[Weights]):
                 continue
             version = transaction.finish()
             if self._is_outdated(following):  # Its lookups may have read another copy of a table.
-                del transaction
-                return self.run(work)
+                return None
             if version is not None:
                 return Outputs.of(arrays, version)
 
