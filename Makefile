@@ -46,18 +46,8 @@ score: demo-setup $(if $(DATA),,$(SYNTHETIC))
 test: dev-setup $(LEAN_RUNTIMES)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-long: dev-setup
-	HOTROW_TEST_INSTALL=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 HOTROW_TEST_ZOO=1 \
-		$(BIN)/pytest tests/faults tests/graph_surgery/analysis \
-		tests/plugin/updates/test_against_a_dictionary.py tests/test_install.py \
-		tests/text/test_compiled_text.py tests/serving/deploy/test_deploy_sagemaker.py \
-		tests/serving/deploy/test_monitoring.py tests/serving/deploy/test_replicas.py \
-		tests/serving/runtimes/test_fp8.py \
-		tests/graph_surgery/importers tests/serving/engine tests/serving/verify tests/test_zoo*.py \
-		tests/serving/runtimes/test_compiled.py \
-		tests/pipelines/test_release.py tests/serving/triton/test_releases.py \
-		tests/training/test_training.py::test_a_day_with_dense_weights_is_released_by_the_command_that_it_prints \
-		tests/client/test_ranking.py tests/training/test_ranking.py tests/docs/test_ranking_guide.py
+test-long: dev-setup $(LEAN_RUNTIMES)
+	HOTROW_TEST_LONG=1 HOTROW_TEST_FAULTS=20 HOTROW_TEST_EXAMPLES=1000 $(BIN)/pytest
 
 lint: dev-setup
 	$(BIN)/ruff check .

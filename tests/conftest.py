@@ -11,6 +11,7 @@ from hotrow.serving.triton.installation import ensure_triton
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow
+from support.long_run import IS_LONG_RUN
 from support.serving import picky_bundle
 
 settings.register_profile(
@@ -49,6 +50,9 @@ def compiling(monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    # CI has no GPU, so its time is no reason to leave out a test that needs one.
+    if item.get_closest_marker("slow") and not (IS_LONG_RUN or item.get_closest_marker("gpu")):
+        pytest.skip("is slow; run `make test-long`")
     if item.get_closest_marker("gpu") and (why := why_no_gpu()):
         pytest.skip(f"needs a GPU: {why}")
 

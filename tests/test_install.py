@@ -42,13 +42,12 @@ def test_a_missing_extra_names_the_install_command(bundle, tmp_path, module, ext
     assert f"pip install '.[{extra}]'" in said and "Traceback" not in said, said
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("origin", "hides_nvcc"), [("wheel", False), ("sdist", True), ("git", True)]
 )
 def test_the_demo_runs_from(origin, hides_nvcc, tmp_path):
-    if not os.environ.get("HOTROW_TEST_INSTALL"):
-        pytest.skip("takes minutes; run `make test-long`")
     folders = os.environ["PATH"].split(":")
     path = [folder for folder in folders if not (hides_nvcc and Path(folder, "nvcc").exists())]
     variables = {k: v for k, v in os.environ.items() if not (hides_nvcc and k.startswith("CUDA"))}

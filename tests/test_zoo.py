@@ -9,7 +9,6 @@ import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.engine.build import build_engine
 from support import zoo
-from support.live_models import slow
 
 SAMPLE = ["GRU4Rec"]
 REFUSED = {
@@ -38,7 +37,11 @@ def test_every_model_is_tried_and_is_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in SAMPLE else pytest.param(name, marks=slow) for name in zoo.CONVERTED]
+    "name",
+    [
+        name if name in SAMPLE else pytest.param(name, marks=pytest.mark.slow)
+        for name in zoo.CONVERTED
+    ],
 )
 def test_a_model_matches_pytorch_and_gets_an_engine(tmp_path, name):
     report = zoo.write(name, tmp_path)
@@ -49,14 +52,14 @@ def test_a_model_matches_pytorch_and_gets_an_engine(tmp_path, name):
     assert build_engine(Bundle.open(tmp_path / "bundle"), precision="fp16").precision == "fp16"
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_model_that_cannot_be_traced_is_refused(tmp_path, name):
     with pytest.raises(hotrow.HotrowError, match=f"{name}: .*{REFUSED[name]}"):
         zoo.write(name, tmp_path)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIXED_BATCH)
 def test_a_model_whose_code_fixes_the_batch_takes_only_that_size(tmp_path, name):
     model, arguments_for = zoo.build(name)

@@ -9,13 +9,14 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from hotrow.serving.verify.checks import GPU_TOLERANCE
 from support import zoo
+from support.long_run import IS_LONG_RUN
 
 pytestmark = pytest.mark.gpu
 FOLDER = Path(
     os.environ.get("HOTROW_TEST_ZOO_BUNDLES", Path(__file__).parents[1] / "build" / "zoo")
 )
 # Each compilation takes about a minute, so only `make test-long` compiles all.
-COMPILED = zoo.CONVERTED if "HOTROW_TEST_ZOO" in os.environ else ["DLRM", "GRU4Rec", "ComirecDR"]
+COMPILED = zoo.CONVERTED if IS_LONG_RUN else ["DLRM", "GRU4Rec", "ComirecDR"]
 
 
 def folder_of(name, tmp_path):

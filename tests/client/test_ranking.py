@@ -28,7 +28,6 @@ from support.catalogues import (
     ranker_catalogue,
     save_ranker,
     scores_row_by_row,
-    slow,
     write_parquet,
 )
 from support.graphs import run_original, save_model, weights
@@ -321,7 +320,7 @@ def test_made_up_requests_have_many_users_and_known_items(source, address):
     assert len({tuple(request["history"][0]) for request in requests}) > 50
 
 
-@slow
+@pytest.mark.slow
 def test_tune_sends_whole_requests(source, tmp_path):
     bundle = named_bundle(source, "tuned", CATALOGUE, shared=list(USER))
     options = ("--p99-ms=500", "--seconds=0.05", "--runtime=onnxruntime", "--out", tmp_path)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hotrow.features.encoding.encoder import Encoding
-from support.catalogues import ranker_catalogue, save_ranker, slow, write_parquet
+from support.catalogues import ranker_catalogue, save_ranker, write_parquet
 from support.graphs import run_original
 from support.manual import DOCS, Reader, examples
 
@@ -65,7 +65,7 @@ def ranked_scores(variables):
     return scores
 
 
-@pytest.mark.parametrize("data", ["made up", pytest.param("real", marks=slow)])
+@pytest.mark.parametrize("data", ["made up", pytest.param("real", marks=pytest.mark.slow)])
 def test_every_film_is_ranked_before_and_after_a_change_of_genres(
     tmp_path, monkeypatch, request, data
 ):

@@ -21,7 +21,6 @@ from hotrow.serving.runtimes.calibrating import calibrate
 from hotrow.serving.scoring.table_versions import TableVersions
 from hotrow.serving.verify.released_rows import ReleasedRows
 from support import catalogues
-from support.catalogues import slow
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.cross_networks import cross_inputs, cross_network
@@ -132,7 +131,7 @@ def test_rows_that_the_model_holds_but_the_release_lacks_are_pointed_out(live, t
     ]
 
 
-@slow
+@pytest.mark.slow
 def test_a_ranker_takes_weights_and_items_together(tmp_path):
     source, catalogue = catalogues.save_ranker(tmp_path), catalogues.ranker_catalogue()
     file = catalogues.write_parquet(tmp_path / "items.parquet", catalogue)
@@ -259,7 +258,7 @@ def test_tables_from_refuses_what_it_cannot_share(live, tmp_path):
         convert({"users": weights(1, 4)})
 
 
-@slow
+@pytest.mark.slow
 def test_a_training_loop_releases_its_module(tmp_path):
     from support.torch_models import Dcn
 

@@ -1,17 +1,10 @@
 """A small ranker that was exported row by row, and catalogues for it."""
 
-import os
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
-import pytest
 
 from support.graphs import run_original, save_model, weights
-
-slow = pytest.mark.skipif(
-    "HOTROW_TEST_ZOO" not in os.environ, reason="is slow; run `make test-long`"
-)
 
 ITEMS, TRAINED_ITEMS = 300, 400
 

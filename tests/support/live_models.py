@@ -1,16 +1,11 @@
 """Converts live PyTorch modules within the test's process, which is quicker than hotrow.convert."""
 
-import os
-
 import numpy as np
-import pytest
 import torch
 
 import hotrow
 from hotrow.graph_surgery.importers.pytorch.tracing import export_module
 from support.graphs import to_bundle
-
-slow = pytest.mark.skipif("HOTROW_TEST_ZOO" not in os.environ, reason="run `make test-long`")
 
 
 def export(model, example, folder, checkpoint=None, free_axes=None):

@@ -1,7 +1,5 @@
 """Every size that a text model is asked for runs as compiled code, and none falls to the CPU."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -11,9 +9,7 @@ from hotrow.serving.runtimes.choice import open_runtime
 from hotrow.serving.runtimes.torch import CompiledRuntime
 from support.text import export, tiny_model
 
-pytestmark = pytest.mark.skipif(
-    "HOTROW_TEST_ZOO" not in os.environ, reason="compiles for minutes; run `make test-long`"
-)
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "GPT2LMHeadModel"])

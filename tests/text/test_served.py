@@ -18,6 +18,7 @@ from hotrow.serving.triton.repository.planning import deploy_bundle
 from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
+from support.long_run import IS_LONG_RUN
 from support.text import assert_batched, export
 from support.waiting import eventually
 
@@ -27,9 +28,10 @@ transformers = pytest.importorskip("transformers")
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "squad": "distilbert/distilbert-base-cased-distilled-squad",
     "gpt2": "distilbert/distilgpt2",
 }
+if IS_LONG_RUN:
+    MODELS["squad"] = "distilbert/distilbert-base-cased-distilled-squad"
 TEXTS = [
     "I loved every minute of it.",
     "",
@@ -113,6 +115,7 @@ def test_labels_match_the_pipeline(server):
     np.testing.assert_allclose(found["score"].ravel(), [each["score"] for each in expected], 1e-4)
 
 
+@pytest.mark.slow
 def test_spans_match_transformers_and_a_long_context_is_read_to_its_end(server):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS["squad"])
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(MODELS["squad"])
@@ -166,6 +169,7 @@ def test_score_and_verify_through_the_server(server, bundles, tmp_path):
     assert f"minilm at {server.address.url}: loses" in said
 
 
+@pytest.mark.slow
 def test_an_item_that_nobody_clicked_gets_a_vector_on_a_live_server(
     server, bundles, sentences, real_data, tmp_path
 ):

@@ -99,6 +99,7 @@ def test_the_torch_runtime_in_each_precision(tmp_path, classifier, architecture,
         assert 0 < np.abs(halves["probabilities"] - expected["probabilities"]).max() < 0.01
 
 
+@pytest.mark.slow
 def test_int8_builds_and_verify_reports_its_loss_and_fails_past_the_limit(source, tmp_path):
     (tmp_path / "texts.txt").write_text("a cab\n\nzebras graze at dusk, and sleep\nwhy?\n")
     said = cli(

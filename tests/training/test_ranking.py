@@ -17,7 +17,6 @@ from hotrow.features.encoding.roles import SchemaOverrides, assign_roles
 from hotrow.features.readers.log import Log
 from hotrow.serving.engine.build import build_engine
 from hotrow.training.catalogue import with_id_role, with_sides
-from support.catalogues import slow
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import run_original, weights
@@ -72,7 +71,7 @@ def score(bundle, rows, folder):
     return pd.read_csv(folder / "scores.csv")
 
 
-@slow
+@pytest.mark.slow
 def test_the_item_side_is_the_candidate_and_all_that_is_joined_on_it(shop):
     printed, bundle = (shop / "printed.txt").read_text(), Bundle.open(shop / "shop")
     assert "a request has DEVICE, USER_ID, TAGS, PRICE once, and ITEM for each" in printed
@@ -87,7 +86,7 @@ def test_the_item_side_is_the_candidate_and_all_that_is_joined_on_it(shop):
     assert encoding_of(bundle).feature_names == ["DEVICE", "ITEM", "USER_ID", "TAGS", "PRICE"]
 
 
-@slow
+@pytest.mark.slow
 def test_no_lookup_has_both_the_users_and_the_items_keys(shop):
     graph = onnx.load(shop / "shop" / "model.onnx").graph
     shared, sides = set(Bundle.open(shop / "shop").manifest.shared), set()
@@ -100,7 +99,7 @@ def test_no_lookup_has_both_the_users_and_the_items_keys(shop):
     assert sides == {(True, False), (False, True)}
 
 
-@slow
+@pytest.mark.slow
 def test_a_log_is_scored_and_verified_without_the_items_columns(shop, tmp_path):
     rows = pd.read_csv(shop / "log.csv", dtype={"user_id": str})[:300]
     rows = pd.concat([rows, rows[:1].drop(columns="item").merge(ITEMS[["item"]], "cross")])
@@ -111,7 +110,7 @@ def test_a_log_is_scored_and_verified_without_the_items_columns(shop, tmp_path):
     assert "source.onnx" in cli("verify", shop / "shop", *flags)
 
 
-@slow
+@pytest.mark.slow
 def test_raw_items_are_updated_with_the_files_joined_on_them(shop, tmp_path):
     bundle = shutil.copytree(shop / "shop", tmp_path / "shop")
     changes = ITEMS[:2].assign(item=[0, 5], weight=[900.5, None], colours=["c2", ""])
@@ -130,7 +129,7 @@ def test_raw_items_are_updated_with_the_files_joined_on_them(shop, tmp_path):
     assert "the id '7' is repeated" in hotrow_error(*update, "--join", shop / "makers.csv")
 
 
-@slow
+@pytest.mark.slow
 def test_training_further_keeps_the_sides_and_its_deltas_give_the_new_scores(shop, tmp_path):
     old, new = shutil.copytree(shop / "shop", tmp_path / "old"), tmp_path / "new"
     log = write_csv(tmp_path / "log.csv", shop_log(300, 1) | {"device": ["d1"] * 300})
@@ -147,7 +146,7 @@ def test_training_further_keeps_the_sides_and_its_deltas_give_the_new_scores(sho
     np.testing.assert_allclose(score(old, rows, tmp_path)["score"], expected, atol=1e-6)
 
 
-@slow
+@pytest.mark.slow
 def test_an_engine_builds(shop, tmp_path):
     pytest.importorskip("tensorrt_rtx_bindings")
     bundle = Bundle.open(shutil.copytree(shop / "shop", tmp_path / "shop"))
@@ -174,7 +173,7 @@ def test_the_candidate_must_be_an_id_and_stay_as_it_was(tmp_path):
         with_id_role(choices, log, "film")
 
 
-@slow
+@pytest.mark.slow
 def test_rank_takes_the_same_values_whether_the_client_or_the_server_encodes(shop, tmp_path):
     user = {"device": "d1", "user_id": 2**70 + 3, "price": 9.5, "tags": ["tag1", "tag4"]}
     rows = pd.DataFrame({"item": [3, 41, 12]}).assign(**user | {"tags": "tag1|tag4"})

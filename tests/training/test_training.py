@@ -28,7 +28,6 @@ from hotrow.graph_surgery.analysis.batching import with_batching_verdict
 from hotrow.training.plan import Plan
 from hotrow.training.settings import PRESETS
 from hotrow.training.trained_bundle import TrainedBundle
-from support.catalogues import slow
 from support.cli import COMMAND, hotrow_error
 from support.cli import hotrow as cli
 from support.graphs import operators
@@ -130,6 +129,7 @@ def test_one_seed_gives_one_model_despite_a_kill_another_spelling_and_other_test
     assert read_json(out / "manifest.json") == read_json(shop / "shop" / "manifest.json")
 
 
+@pytest.mark.slow
 def test_two_workers_train_the_model_of_one(shop, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (a, b)]}
@@ -181,7 +181,7 @@ def test_a_new_day_changes_only_rows_and_the_delta_holds_them(shop, fixtures, tm
     assert "--discard-updates" in refusal and (old / "tables" / "linear" / "updates.log").exists()
 
 
-@slow
+@pytest.mark.slow
 def test_a_day_with_dense_weights_is_released_by_the_command_that_it_prints(shop, tmp_path):
     live = shutil.copytree(shop / "shop", tmp_path / "live shop")
     new, day = tmp_path / "tuesday", shop_log(2000, seed=1, first_user=30)
@@ -236,6 +236,7 @@ def test_the_reference_preset_with_int32_keys_is_fused(tmp_path):
     assert 0 < (out / "model.onnx").stat().st_size - 2_368_897 * 4 < 20_000
 
 
+@pytest.mark.slow
 def test_frozen_vectors_rank_items_that_the_log_has_never_seen(tmp_path):
     random = np.random.default_rng(0)
     vectors, items = random.normal(size=(4000, 24)).astype(np.float32) * 50, np.arange(4000)

@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import onnx
@@ -12,6 +11,7 @@ from hotrow.graph_surgery.analysis.axes.propagate import AxisAnalysis
 from hotrow.graph_surgery.analysis.batching import why_unbatched, with_batching_verdict
 from hotrow.graph_surgery.ir.protos import import_graph
 from support.graphs import assert_scores_as, run_original, save_model, to_bundle, weights
+from support.long_run import IS_LONG_RUN
 
 TABLE = weights(5000, 4)
 # A candidate is penalised for each other one that has the same advertiser.
@@ -158,7 +158,7 @@ def test_a_model_that_stays_unbatched_keeps_its_squeeze(tmp_path):
 
 def zoo():
     """Exporting all of them takes minutes, so only `make test-long` does."""
-    if not os.environ.get("HOTROW_TEST_ZOO"):
+    if not IS_LONG_RUN:
         return [("DCNMix", False), ("BST", False), ("MMOE", False), ("DIN", True)]
     from support.rechub_models import NAMES
 

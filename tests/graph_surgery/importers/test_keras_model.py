@@ -6,9 +6,8 @@ import pytest
 import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.serving.engine.build import build_engine
-from support.live_models import slow
 
-pytestmark = slow
+pytestmark = pytest.mark.slow
 IDS = np.arange(35).reshape(7, 5)
 
 

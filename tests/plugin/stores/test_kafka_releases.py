@@ -36,9 +36,6 @@ TOPIC = "hotrow.releases.m"
 # A delta of these takes three messages.
 MANY_KEYS = np.arange(25_000)
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "kafka_release_v1"
-slow = pytest.mark.skipif(
-    "'HOTROW_TEST_FAULTS' not in os.environ", reason="is slow; run `make test-long`"
-)
 
 
 def matrix(stamp):
@@ -171,7 +168,7 @@ def test_no_engine_can_be_in_a_release():
         sent(1, 1, files={"model.plan": as_bytes(b"code")}).encode("id", KafkaPosition())
 
 
-@slow
+@pytest.mark.slow
 def test_a_sender_that_is_overtaken_sends_again_and_all_copies_agree(site):
     prepared = []
 
@@ -191,7 +188,7 @@ def test_a_sender_that_is_overtaken_sends_again_and_all_copies_agree(site):
     assert len({Bundle.open(site.folder / name).weights for name in "ac"}) == 1
 
 
-@slow
+@pytest.mark.slow
 def test_a_release_that_fails_to_commit_is_applied_once_by_the_stores_of_a_volume(
     site, monkeypatch, caplog
 ):
@@ -216,7 +213,7 @@ def test_a_release_that_fails_to_commit_is_applied_once_by_the_stores_of_a_volum
     assert site.state("a") == (1, 1, 1, 1)
 
 
-@slow
+@pytest.mark.slow
 def test_a_copy_that_lacks_a_deleted_release_neither_goes_on_nor_sends(site):
     delta = {"a": (MANY_KEYS, rows_of("a", 1, MANY_KEYS))}
     for _ in range(11):  # This broker retains 5 MiB of a partition.
@@ -238,7 +235,7 @@ def test_a_copy_that_lacks_a_deleted_release_neither_goes_on_nor_sends(site):
     assert site.catch_up("c") == site.state("a") == (14, 1, 2, 3)
 
 
-@slow
+@pytest.mark.slow
 def test_trained_deltas_deletions_and_calibrations_reach_a_loaded_model(site, tmp_path):
     sender, folder = site.copy("a"), tmp_path / "delta"
     model = hotrow.load(site.copy("b"), "onnxruntime", trust_stores=True)
@@ -261,7 +258,7 @@ def test_trained_deltas_deletions_and_calibrations_reach_a_loaded_model(site, tm
     assert replica.weights in (replica.weights_folder / "fp8.json").read_text()
 
 
-@slow
+@pytest.mark.slow
 def test_a_bundle_that_cannot_keep_releases_sends_only_hpss_messages(site, tmp_path):
     bundle = site.copy("a")
     hotrow.write_delta(tmp_path / "delta" / "a", KEYS, rows_of("a", 1))

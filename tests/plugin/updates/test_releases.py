@@ -19,6 +19,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.plugin.updates.live_model import LiveModel
 from hotrow.plugin.updates.stored_table import StoredTable
 from hotrow.plugin.updates.writer import KEPT_VERSIONS, LogWriter
+from support.long_run import IS_LONG_RUN
 from support.releases import (
     KEYS,
     Releaser,
@@ -157,7 +158,7 @@ def test_a_kill_or_a_full_disk_at_any_write_leaves_a_whole_version(bundle, tmp_p
 
         assert release("kill", 2**62) == 0
         changes = len(log.read_text().split())
-        stride = 1 if "HOTROW_TEST_FAULTS" in os.environ else 3
+        stride = 1 if IS_LONG_RUN else 3
         faults = [(kind, at) for kind in ("kill", "full") for at in range(changes)][::-stride]
         outcomes = set()
         for kind, at in faults:

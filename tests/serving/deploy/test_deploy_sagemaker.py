@@ -114,7 +114,7 @@ def test_the_unpacked_archive_answers_from_its_own_environment(endpoint, written
     assert [path for path in libraries if not path.startswith(str(model))] == []
 
 
-@pytest.mark.skipif("HOTROW_TEST_ZOO" not in os.environ, reason="is slow; run `make test-long`")
+@pytest.mark.slow
 def test_the_torch_runtime_compiles_from_the_archive(fixtures, tmp_path, no_gpu):
     out = tmp_path / "out"
     cli("deploy", "sagemaker", fixtures / "bundle_v1", "--runtime=torch", "--out", out)
@@ -200,6 +200,7 @@ def test_the_script_creates_invokes_and_deletes(endpoint, written, fixtures, tmp
     assert container["ModelDataUrl"] == "s3://bucket/hotrow-fixture/model.tar.gz"
 
 
+@pytest.mark.slow
 def test_a_text_ensemble_answers_from_its_archive(fixtures, tmp_path):
     bundle, out = fixtures / "text_v1", tmp_path / "out"
     cli("deploy", "sagemaker", bundle, "--runtime=onnxruntime", "--out", out)

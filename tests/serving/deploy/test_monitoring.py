@@ -36,6 +36,7 @@ from support.catalogues import write_parquet
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import save_model, to_bundle, weights
+from support.long_run import IS_LONG_RUN
 from support.prometheus import scraping
 from support.serving import IN_ROCKSDB, compile_preload, group_of, lookup_bundle, traffic
 from support.stores import store_processes
@@ -279,7 +280,7 @@ def test_the_dashboard_has_data_and_each_alert_fires_for_its_fault_alone(site):
             ]
             assert not [text for text in texts if "error" in text or "  " in text]
 
-        if "HOTROW_TEST_FAULTS" in os.environ:  # These wait for timeouts.
+        if IS_LONG_RUN:  # These wait for timeouts.
             del site.brokers
             eventually(lambda: fired() >= {("HotrowKafkaDown", name) for name in BACKENDS})
             assert "    Kafka: no answer\n" in cli("models", "status", "--url", site.address.url)
@@ -309,7 +310,7 @@ def test_status_and_prometheus_agree_on_quantiles(site):
     assert metrics_of(site, "steady")["batch_size"]["mean"] == 16
 
 
-@pytest.mark.skipif("HOTROW_TEST_FAULTS" not in os.environ, reason="is slow; run `make test-long`")
+@pytest.mark.slow
 def test_a_process_that_is_stuck_publishing_ends_with_triton(bundle):
     with serving([], ServeOptions(Address.unused(), drain_seconds=0)) as server:
         elsewhere = dataclasses.replace(server.capabilities, is_this_machine=False)

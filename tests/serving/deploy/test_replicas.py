@@ -172,7 +172,7 @@ def pod(files, source, volume):
             process.terminate()
 
 
-@pytest.mark.skipif("HOTROW_TEST_FAULTS" not in os.environ, reason="is slow; run `make test-long`")
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--own-volumes"]], ids=["shared", "own"])
 def test_two_replicas_reach_the_same_rows_and_weights(source, tmp_path, flags):
     kafka = pytest.importorskip("confluent_kafka")
@@ -222,7 +222,7 @@ def family(pid):
     return [pid, *(member for child in children for member in family(child))]
 
 
-@pytest.mark.skipif("HOTROW_TEST_FAULTS" not in os.environ, reason="is slow; run `make test-long`")
+@pytest.mark.slow
 def test_replicas_fed_by_kafka_serve_each_release_whole_and_under_one_number(tmp_path):
     kafka = pytest.importorskip("confluent_kafka")
     ensure_triton()

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from hotrow.serving.engine.profile import Range, parse_axes
 from hotrow.serving.engine.record import read_engine_record
 from support.cli import hotrow, hotrow_error
 from support.graphs import hps_graph, save_model, to_bundle, weights
+from support.long_run import IS_LONG_RUN
 from support.tables import make_case
 
 pytest.importorskip("tensorrt_rtx_bindings")
@@ -197,7 +197,7 @@ def test_a_softmax_of_a_vector(tmp_path):
     assert build_engine(Bundle.open(bundle)).shapes["k"].max == [1024]
 
 
-@pytest.mark.parametrize("has_end", [True, False] if "HOTROW_TEST_ZOO" in os.environ else [True])
+@pytest.mark.parametrize("has_end", [True, False] if IS_LONG_RUN else [True])
 def test_ids_that_offsets_cut_into_bags_get_ranges_that_fit_the_batch(tmp_path, has_end):
     torch = pytest.importorskip("torch")
 

@@ -11,7 +11,6 @@ from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import assert_close, run_original, save_model, to_bundle, weights
-from support.live_models import slow
 from support.operator_cases import CASES, UNBATCHED_CASES, UNPROVED_CASES, save_all_cases, save_case
 from support.serving import lookup_bundle
 from support.waiting import eventually
@@ -54,7 +53,7 @@ def sequences(rows, length, seed=0):
 
 
 @pytest.mark.parametrize(
-    "cases", [CASES, pytest.param(UNPROVED_CASES, marks=slow)], ids=["batched", "whole"]
+    "cases", [CASES, pytest.param(UNPROVED_CASES, marks=pytest.mark.slow)], ids=["batched", "whole"]
 )
 def test_every_operator_compiles(tmp_path, device, caplog, cases):
     source = save_all_cases(tmp_path, cases)
@@ -139,6 +138,7 @@ def test_a_shape_that_depends_on_values_runs_uncompiled_and_says_so(tmp_path, ca
     assert "cannot compile it: the shape" in hotrow_error("engine", bundle, "--runtime=torch")
 
 
+@pytest.mark.slow
 def test_the_engine_command_compiles_into_the_cache(tmp_path):
     bundle = lookup_bundle(tmp_path, weights(50, 4))
     assert "/build/cache/hotrow/compiled/graph-" in cli("engine", bundle, "--runtime=torch")

@@ -93,6 +93,7 @@ def test_any_nesting_of_concatenations_is_followed(tmp_path, seed):
 
 
 @pytest.mark.usefixtures("compiling")
+@pytest.mark.slow
 def test_compiled_lookups_write_into_their_concatenation(tmp_path, device, caplog):
     source, folder = cross_network(tmp_path, "torchrec")
     model = open_torch_runtime(Bundle.open(folder), device, "fp32")

@@ -1,7 +1,6 @@
 """Calibrating a bundle for FP8, and scoring with it."""
 
 import json
-import os
 import re
 
 import numpy as np
@@ -115,9 +114,8 @@ def test_a_new_calibration_needs_no_new_code(tmp_path):
 
 
 @pytest.mark.usefixtures("compiling")
+@pytest.mark.slow
 def test_compiled_code_works_in_fp8(tmp_path, device, caplog):
-    if device is None and "HOTROW_TEST_ZOO" not in os.environ:
-        pytest.skip("compiling takes long; `make test-long` runs this")
     source, folder = cross_network(tmp_path, "torchrec")
     bundle = calibrated(folder, cross_inputs(300))
     model = open_torch_runtime(bundle, device, "fp8")

@@ -70,6 +70,7 @@ def test_bags_are_joined_and_split(tmp_path, kind):
     model.check(hotrow.load(bundle, "onnxruntime"))
 
 
+@pytest.mark.slow
 def test_joined_bags_run_as_compiled_code(tmp_path, device, compiling, caplog):
     model = Bags("lengths")
     runtime = open_torch_runtime(Bundle.open(model.convert(tmp_path)[0]), device, "fp32")

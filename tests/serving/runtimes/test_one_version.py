@@ -3,7 +3,6 @@
 import gc
 import json
 import multiprocessing
-import os
 import shutil
 
 import numpy as np
@@ -69,9 +68,8 @@ def test_torch_one_operator_at_a_time(bundle, device, monkeypatch):
     check_under_traffic(bundle, hotrow.load(bundle, "torch", device=device))
 
 
+@pytest.mark.slow
 def test_compiled_code(bundle, device, compiling):
-    if device is None and "HOTROW_TEST_FAULTS" not in os.environ:
-        pytest.skip("compiling takes long; `make test-long` does it")
     model = hotrow.load(bundle, "torch", device=device)
     assert type(model).__name__ == "CompiledRuntime"
     check_under_traffic(bundle, model)

@@ -8,7 +8,6 @@ import pytest
 
 import hotrow
 from hotrow.serving.triton.server import launch
-from support.catalogues import slow
 from support.plan_backend import build_backends, check_rows_under_traffic, serving_plan
 from support.releases import Releaser, checked_traffic, request, stamped_bundle, stamps_in
 from support.serving import IN_ROCKSDB
@@ -16,7 +15,7 @@ from support.tables import merge_json
 from support.waiting import eventually
 
 # `make sanitize` runs the first of these too.
-pytestmark = slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

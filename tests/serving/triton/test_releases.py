@@ -15,7 +15,6 @@ from hotrow.serving.engine.record import read_engine_record
 from hotrow.serving.triton.repository.layout import Repository
 from hotrow.serving.triton.repository.planning import Capabilities, ServeOverrides, deploy_bundle
 from hotrow.serving.triton.server.lifecycle import Models
-from support.catalogues import slow
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.daily_model import (
@@ -96,7 +95,7 @@ class _TritonWithoutGpu:
         return []
 
 
-@slow
+@pytest.mark.slow
 def test_new_weights_come_with_an_engine_that_the_server_swaps_in(tmp_path):
     pytest.importorskip("tensorrt_rtx_bindings")
     live = first_bundle(tmp_path / "first")

@@ -13,7 +13,7 @@ from hotrow.graph_surgery.importers.pytorch.archive import read_program
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
 from support.graphs import to_bundle
-from support.live_models import assert_scores, slow
+from support.live_models import assert_scores
 
 
 class Ranker(nn.Module):
@@ -60,7 +60,7 @@ def test_a_program_converts(saved, tmp_path):
     assert f"of {saved[1]}" in cli("verify", bundle, "--against", saved[1])
 
 
-@slow
+@pytest.mark.slow
 def test_a_program_from_the_meta_device_takes_a_checkpoint(tmp_path):
     model, empty = Ranker(), Ranker().to("meta")
     path, out = save(empty, tmp_path / "m.pt2", "meta"), tmp_path / "b"

@@ -20,7 +20,6 @@ from hotrow.graph_surgery.importers.pytorch.tensors import StoredTensor
 from hotrow.graph_surgery.importers.pytorch.weights import Weight, WeightSource
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
-from support.live_models import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 TABLE = torch.arange(70.0).reshape(10, 7)
@@ -62,7 +61,7 @@ dcp.save({"model": parts, "epoch": 2}, checkpoint_id=f"{folder}/saved")
 """
 
 
-@slow
+@pytest.mark.slow
 def test_shards_by_row_and_by_column_from_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ranks = [subprocess.Popen([sys.executable, "-c", SHARDING, r, tmp_path]) for r in "01"]

@@ -16,7 +16,7 @@ from hotrow.bundle.bundle import Bundle
 from hotrow.commands.convert import convert as command
 from hotrow.common.errors import HotrowWarning
 from support.graphs import operators
-from support.live_models import assert_scores, bundle_of, export, slow
+from support.live_models import assert_scores, bundle_of, export
 from support.torch_models import Bag, TwoTower, WideAndDeep
 
 
@@ -68,7 +68,7 @@ def test_one_row_in_training_mode_gives_a_bundle_for_any_batch_and_length(tmp_pa
     assert __file__.encode() not in (tmp_path / "b" / "model.onnx").read_bytes()
 
 
-@slow
+@pytest.mark.slow
 def test_inputs_and_outputs_are_named_after_keys_and_fields(tmp_path):
     @dataclasses.dataclass
     class Batch:
@@ -97,7 +97,7 @@ def test_inputs_and_outputs_are_named_after_keys_and_fields(tmp_path):
     assert_scores(bundle, request, expected)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -118,7 +118,7 @@ def test_embedding_bags_are_pooled_and_an_empty_one_gives_zeros(tmp_path, option
     assert_scores(bundle, request, torch.from_numpy(model.score(request)))
 
 
-@slow
+@pytest.mark.slow
 def test_a_request_without_bags_is_not_taken_for_a_sample(tmp_path):
     class Joined(nn.Module):
         def __init__(self):
@@ -134,7 +134,7 @@ def test_a_request_without_bags_is_not_taken_for_a_sample(tmp_path):
     assert_scores(tmp_path / "b", request, model(**request))
 
 
-@slow
+@pytest.mark.slow
 def test_bags_of_one_length_are_batched(tmp_path):
     def arguments(rows):
         return {
@@ -149,7 +149,7 @@ def test_bags_of_one_length_are_batched(tmp_path):
     assert_scores(bundle, request, model(**request))
 
 
-@slow
+@pytest.mark.slow
 def test_a_dot_interaction_over_one_table_gets_the_fused_kernel(tmp_path):
     class Dlrm(Model):
         def forward(self, ids, dense):
@@ -163,7 +163,7 @@ def test_a_dot_interaction_over_one_table_gets_the_fused_kernel(tmp_path):
     assert_scores(bundle, request, model(**request))
 
 
-@slow
+@pytest.mark.slow
 def test_shared_inputs_attached_tables_and_a_dry_run(tmp_path):
     model, example = TwoTower().eval(), (ids(3), ids(3, 5))
     assert hotrow.convert(model, example, dry_run=True, min_rows=1).agreement is None
@@ -176,7 +176,7 @@ def test_shared_inputs_attached_tables_and_a_dry_run(tmp_path):
     assert_scores(tmp_path / "b", request, expected)
 
 
-@slow
+@pytest.mark.slow
 def test_a_size_that_the_code_fixes_is_reported(tmp_path):
     model = Model(lambda m, x: plain(m, x) + torch.ones(len(x), 1))
     with pytest.warns(HotrowWarning, match="its code fixes axis 0 of ids at 3"):
@@ -185,7 +185,7 @@ def test_a_size_that_the_code_fixes_is_reported(tmp_path):
         export(Model(lambda m, x: plain(m, x) * (2 if x.shape[0] > 100 else 1)), ids(3), tmp_path)
 
 
-@slow
+@pytest.mark.slow
 def test_a_trace_that_differs_from_its_module_writes_nothing(tmp_path):
     model = Model(lambda m, x: plain(m, x) + (1 if x.shape[0] == 1 else 0))
     with pytest.raises(
@@ -218,9 +218,13 @@ class Unconvertible(nn.Module):
     ("layer", "cause"),
     [
         (Branching, r"cannot trace layer 1 at test_modules.py:\d+: Python code branches"),
-        pytest.param(Counting, "each call changes 1.calls", marks=slow),
-        pytest.param(Unconvertible, "layer 1: No ONNX function found for .*bessel_j0", marks=slow),
-        pytest.param(lambda: Model(lambda _, x: x + torch.rand_like(x)), "random", marks=slow),
+        pytest.param(Counting, "each call changes 1.calls", marks=pytest.mark.slow),
+        pytest.param(
+            Unconvertible, "layer 1: No ONNX function found for .*bessel_j0", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            lambda: Model(lambda _, x: x + torch.rand_like(x)), "random", marks=pytest.mark.slow
+        ),
         (lambda: nn.Linear(4, 1, device="meta"), "1.weight is on the meta device, so it has no"),
         (lambda: nn.Linear(5, 1), "cannot run on example_inputs: mat1 and mat2"),
     ],
@@ -272,7 +276,7 @@ print(int(own), child)
 """
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["file", "distributed", "program"])
 def test_a_table_of_three_gigabytes_converts_in_under_two(tmp_path, kind):
     import torch.distributed.checkpoint as dcp

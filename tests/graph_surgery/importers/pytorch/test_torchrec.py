@@ -12,7 +12,7 @@ from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow as cli
 from support.graphs import operators
-from support.live_models import assert_scores, bundle_of, export, slow
+from support.live_models import assert_scores, bundle_of, export
 
 torchrec = pytest.importorskip("torchrec")
 
@@ -70,7 +70,7 @@ def test_predict_takes_the_tensor_or_a_data_frame(converted, rows):
         assert_scores(bundle, request, model(**arguments))
 
 
-@slow
+@pytest.mark.slow
 def test_so_does_the_client_and_verify_makes_up_bags(converted):
     model, bundle, _ = converted
     options = ServeOptions(Address.unused(), drain_seconds=0)
@@ -85,7 +85,7 @@ def test_so_does_the_client_and_verify_makes_up_bags(converted):
         assert f"at {server.address.url}" in cli("verify", bundle, "--url", server.address.url)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("is_dynamic", [True, False])
 def test_a_saved_program_also_gets_inputs_for_each_feature(tmp_path, is_dynamic):
     model, keys = dlrm(bag_collection(weighted=True)), ["d", "unused", "a", "b", "c"]
@@ -119,9 +119,9 @@ def quantised(model, dtype):
     ("dtype", "weighted"),
     [
         (torch.quint4x2, False),
-        pytest.param(torch.qint8, False, marks=slow),
-        pytest.param(torch.qint8, True, marks=slow),
-        pytest.param(torch.quint2x4, True, marks=slow),
+        pytest.param(torch.qint8, False, marks=pytest.mark.slow),
+        pytest.param(torch.qint8, True, marks=pytest.mark.slow),
+        pytest.param(torch.quint2x4, True, marks=pytest.mark.slow),
     ],
 )
 def test_quantised_tables_keep_their_scores(tmp_path, dtype, weighted):
@@ -140,7 +140,7 @@ def test_quantised_tables_keep_their_scores(tmp_path, dtype, weighted):
     assert_scores(bundle, features, model(features))
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.quint4x2, torch.float16])
 def test_a_quantised_model_on_the_meta_device(tmp_path, dtype):
     model, features = quantised(Pooled(bag_collection(True)), dtype), sparse_features(9, 1, True)
@@ -152,7 +152,7 @@ def test_a_quantised_model_on_the_meta_device(tmp_path, dtype):
     assert storages == [{torch.qint8: "int8", torch.quint4x2: "int4"}.get(dtype, "fp16")] * 3
 
 
-@slow
+@pytest.mark.slow
 def test_fp16_tables_stay_fp16_and_a_bare_collection_gives_an_output_for_each_feature(tmp_path):
     model, features = bag_collection(data_type=torchrec.DataType.FP16), sparse_features(40)
     report = hotrow.convert(model, sparse_features(3), out=tmp_path / "b", min_rows=1)
@@ -174,7 +174,7 @@ class Sequences(nn.Module):
         return {"padded": a.to_padded_dense(5, -1.0), "cut": cut, "rows": b.values()}
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_an_embedding_collection(tmp_path, is_quantised):
     model = Sequences()
@@ -187,7 +187,7 @@ def test_an_embedding_collection(tmp_path, is_quantised):
         assert_scores(tmp_path / "b", features, model(features))
 
 
-@slow
+@pytest.mark.slow
 def test_position_weights_and_regrouped_features(tmp_path):
     class Regrouped(Pooled):
         def forward(self, features):
