@@ -25,7 +25,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _STARTING_SECONDS = 60
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -113,7 +114,7 @@ def _drafting(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
     # The output is in place by now, and not every file system can flush a folder.
     with contextlib.suppress(OSError):
-        _flush(path.parent)
+        flush(path.parent)
 
 
 def _check_is_file(path: Path) -> None:
@@ -128,7 +129,7 @@ def replacing_file(path: Path) -> Iterator[Path]:
     path = path.resolve()
     with _drafting(path) as draft:
         yield draft
-        _flush(draft)
+        flush(draft)
         _keep_permissions(path, draft)
         draft.replace(path)
 
@@ -195,7 +196,7 @@ def replacing_folder(
         draft.mkdir()
         yield draft
         for written in (*draft.rglob("*"), draft):
-            _flush(written)
+            flush(written)
             _keep_permissions(path / written.relative_to(draft), written)
         check()
         check_replaceable(path, own_names)

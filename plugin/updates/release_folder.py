@@ -1,7 +1,6 @@
 """Writing a bundle's `releases/`: the list of releases, and a folder for each set of weights."""
 
 import contextlib
-import os
 import re
 import shutil
 import stat
@@ -11,7 +10,7 @@ from pathlib import Path
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import GRAPH
 from hotrow.bundle.releases import RELEASES_FILE, Release, Releases, releases_folder
-from hotrow.common.atomic import replacing_file, set_permissions
+from hotrow.common.atomic import flush, replacing_file, set_permissions
 from hotrow.plugin.updates.writer import KEPT_VERSIONS
 
 # Servers that lag need the releases that they have yet to pass.
@@ -45,7 +44,7 @@ class ReleaseFolder:
         with replacing_file(self.path / RELEASES_FILE) as draft:
             draft.write_text(document.model_dump_json(exclude_defaults=True) + "\n", "utf-8")
             self._adopt(draft)
-        _flush_folder(self.path)
+        flush(self.path)
         newest_first = list(dict.fromkeys(release.weights for release in reversed(listed)))
         self.remove_weights_but(newest_first[: KEPT_VERSIONS + 1])
 
@@ -62,16 +61,8 @@ class ReleaseFolder:
             folder.mkdir()
             bundle = self.path.parent.stat()
             set_permissions(folder, bundle, stat.S_IMODE(bundle.st_mode) | stat.S_IRWXU)
-        _flush_folder(folder.parent)
+        flush(folder.parent)
 
     def _adopt(self, file: Path) -> None:
         graph = (self.path.parent / GRAPH).stat()
         set_permissions(file, graph, (graph.st_mode & 0o666) | stat.S_IWUSR)
-
-
-def _flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
