@@ -36,9 +36,10 @@ _KEEPS_ITS_WEIGHTS = (
     "a running model cannot take new weights, because it has an engine or a repository that "
     "`hotrow serve` does not run, or uses these tables with another graph; stop it first"
 )
-_CANNOT_CHECK_REQUESTS = (
-    "an engine serves these tables under tensorrt_plan, with tiers or without the gate library, so "
-    "a request could see a part of a release. Release one table at a time, or use --runtime torch"
+_CHANGES_IN_PARTS = (
+    "an engine serves these tables with tiers, or under tensorrt_plan without the gate library, so "
+    "they cannot change together. Release one table at a time, and weights alone, or use "
+    "--runtime torch"
 )
 
 _Writers = dict[str, LogWriter]
@@ -148,7 +149,7 @@ class LiveModel:
         if has_weights:
             check_not_refused(self._root, _KEEPS_ITS_WEIGHTS)
         if tables + has_weights > 1:
-            check_not_refused(self._root / TABLES, _CANNOT_CHECK_REQUESTS)
+            check_not_refused(self._root / TABLES, _CHANGES_IN_PARTS)
 
     def way_back(self, number: int) -> tuple[Version, list[str]]:
         """An earlier version, and the tables that a rollback to it changes."""

@@ -205,6 +205,21 @@ def test_an_engine_that_nothing_reloads_takes_only_rows(bundle):
     assert [table.host.version for table in engine[0]] == [1, 1]
 
 
+def test_a_served_engine_with_tiered_tables_takes_a_release_in_parts(bundle, monkeypatch):
+    pytest.importorskip("rocksdict")
+    monkeypatch.setenv("HOTROW_TRUST", "stores")
+    merge_json(bundle / "hps.json", **IN_ROCKSDB)
+    configure(bundle, served_as="m")
+    releaser, opened = Releaser(bundle), Bundle.open(bundle)
+    tables = open_tables(opened)
+    engine = ModelVersions(opened, tables, None, None)
+    with pytest.raises(HotrowError, match="Release one table at a time, and weights alone"):
+        releaser.release("aw", waits=False)
+    releaser.release("a")
+    releaser.release("w", waits=False)
+    assert engine.run(lambda _: read_both(tables, lambda: None))["stamps"].tolist() == [1, 0]
+
+
 def test_a_model_that_is_dropped_leaves_no_files_or_status(bundle, tmp_path, monkeypatch):
     (scratch := tmp_path / "tmp").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
