@@ -74,9 +74,13 @@ class Releases(Document):
         return self.releases[-1]
 
 
-def releases_folder(bundle_folder: Path) -> Path:
+def real_folder(bundle_folder: Path) -> Path:
     """A server reads a bundle through links, which may be older than the first release."""
-    return (bundle_folder / MANIFEST).resolve().parent / RELEASES
+    return (bundle_folder / MANIFEST).resolve().parent
+
+
+def releases_folder(bundle_folder: Path) -> Path:
+    return real_folder(bundle_folder) / RELEASES
 
 
 def read_releases(bundle_folder: Path) -> Releases:

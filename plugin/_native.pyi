@@ -62,15 +62,7 @@ class Pooling:
         self, combiner: Combiner, bags: int, offsets: int, weights: int, padding_key: int | None, /
     ) -> None: ...
 
-class TableProgress:
-    version: int
-    logged_version: int
-    spare_rows: int
-    time: float
-    lag_seconds: float
-
 class HostTable:
-    progress: TableProgress
     row_count: int
     duplicate_keys: int
     version: int
@@ -151,7 +143,6 @@ class UpdateLog:
 
 class StatusLock:
     def __init__(self, folder: str, /) -> None: ...
-    def post_version(self, version: int, /) -> None: ...
     def post_refusal(self) -> None: ...
     def withdraw(self) -> None: ...
 

@@ -12,6 +12,7 @@ from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.cli import hotrow
 from support.long_run import IS_LONG_RUN
+from support.releases import stamped_bundle
 from support.serving import picky_bundle
 
 settings.register_profile(
@@ -85,6 +86,12 @@ def fixtures():
 def bundle(tmp_path, fixtures):
     """A copy of a small trained bundle, free to damage."""
     return shutil.copytree(fixtures / "bundle_v1", tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def stamped_original(tmp_path_factory):
+    """The model of support/releases.py at version 0. Tests change only copies of it."""
+    return stamped_bundle(tmp_path_factory.mktemp("stamped"))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ The log is small, so every row is scored by a model that was trained on the othe
 import itertools
 import json
 import logging
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from pyarrow import csv
 from torch import Tensor, nn
 
 from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.models.export import export_by_row
 from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.bundle.file_names import CALIBRATION, CONFIG
 from hotrow.bundle.signature import Arrays
@@ -100,16 +100,7 @@ def _train(inputs: Arrays, labels: NDArray[Any], rows: int) -> nn.Module:
 
 def _write_bundle(model: nn.Module, inputs: Arrays, folder: Path) -> None:
     source = folder.with_suffix(".onnx")
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            tuple(torch.tensor(array[:8]) for array in inputs.values()),
-            source,
-            input_names=list(inputs),
-            output_names=["score"],
-            dynamic_axes={name: {0: "batch"} for name in (*inputs, "score")},
-            dynamo=False,
-        )
+    export_by_row(model, {name: array[:8] for name, array in inputs.items()}, source)
     with writing_bundle(folder) as draft:
         convert(source, draft, name="dcn")
 

@@ -1,6 +1,5 @@
 """The reference ranker: a transformer over the user's history, to which each candidate attends."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hotrow.benchmarks.models.export import export_by_row
 from hotrow.bundle.signature import Arrays
 
 WIDTH, HISTORY, HEADS = 64, 200, 4
@@ -55,16 +55,7 @@ class ReferenceRanker(nn.Module):
 
     def export(self, path: Path) -> None:
         example = repeated(self.request(np.random.default_rng(0), 3))
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                self,
-                tuple(map(torch.from_numpy, example.values())),
-                path,
-                input_names=list(example),
-                output_names=["score"],
-                dynamic_axes={name: {0: "batch"} for name in (*example, "score")},
-                dynamo=False,
-            )
+        export_by_row(self, example, path)
 
 
 def repeated(request: Arrays) -> Arrays:

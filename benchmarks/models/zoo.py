@@ -3,7 +3,6 @@ kernels sets the time."""
 
 import functools
 import statistics
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hotrow.benchmarks.measure.report import Result
+from hotrow.benchmarks.models.export import export_by_row
 from hotrow.benchmarks.models.inductor import Inductor, time_checked
 from hotrow.bundle.bundle import Bundle, writing_bundle
 from hotrow.bundle.signature import Arrays
@@ -86,16 +86,7 @@ class _Model(nn.Module):
 
 def write_zoo_bundle(name: str, folder: Path) -> None:
     model, source = _Model(name), folder.with_suffix(".onnx")
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            tuple(map(torch.from_numpy, model.draw(0).values())),
-            source,
-            input_names=model.names,
-            output_names=["score"],
-            dynamic_axes={each: {0: "batch"} for each in (*model.names, "score")},
-            dynamo=False,
-        )
+    export_by_row(model, model.draw(0), source)
     with writing_bundle(folder) as draft:
         # The tables of ids move. As by default, the tiny ones of positions and times stay.
         convert(source, draft, name="zoo", min_rows=_TOKENS)

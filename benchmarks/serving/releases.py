@@ -4,11 +4,9 @@ The model is the reference DLRM with its slots divided among three tables. Relea
 between two sets of rows and weights, so the version that a reply names says what it must be.
 """
 
-import io
 import multiprocessing
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ from torch import Tensor, nn
 from hotrow.benchmarks.measure.report import Result
 from hotrow.benchmarks.measure.tables import WIDTH
 from hotrow.benchmarks.measure.timing import summarise
+from hotrow.benchmarks.models.export import export_by_row
 from hotrow.benchmarks.models.reference_dlrm import NUMBERS, SLOTS, ReferenceDlrm
 from hotrow.benchmarks.soak.faults import ServeProcess
 from hotrow.bundle.bundle import Bundle, writing_bundle
@@ -86,22 +85,8 @@ def _release_each_second(folder: Path, contents: list[_Contents], count: int) ->
 
 
 def _write_bundle(model: _ThreeTableDlrm, folder: Path) -> None:
-    example, traced = (
-        (torch.zeros(2, SLOTS, dtype=torch.int64), torch.zeros(2, NUMBERS)),
-        io.BytesIO(),
-    )
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            example,
-            traced,  # type: ignore[arg-type]
-            input_names=["keys", "numbers"],
-            output_names=["score"],
-            dynamic_axes={name: {0: "batch"} for name in ("keys", "numbers", "score")},
-            opset_version=OPSET,
-            dynamo=False,
-        )
-    folder.with_suffix(".onnx").write_bytes(traced.getvalue())
+    keys, numbers = np.zeros((2, SLOTS), np.int64), np.zeros((2, NUMBERS), np.float32)
+    export_by_row(model, {"keys": keys, "numbers": numbers}, folder.with_suffix(".onnx"), OPSET)
     with writing_bundle(folder) as draft:
         convert(folder.with_suffix(".onnx"), draft, name=folder.name, cache_fraction=1.0)
 

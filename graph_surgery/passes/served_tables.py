@@ -18,8 +18,8 @@ from hotrow.graph_surgery.ir.nodes import all_nodes, skip
 from hotrow.graph_surgery.passes.found_table import UNKNOWN_MARK, FoundTable
 from hotrow.graph_surgery.passes.tables import (
     find_candidates,
-    folder_name,
     split_by_vocabulary,
+    table_name,
     why_it_cannot_move,
 )
 from hotrow.graph_surgery.passes.tied_tables import handle_other_uses
@@ -72,15 +72,9 @@ def find_served_tables(
     """
     records = [record for record in tables if record.name != ITEM_TABLE]
     names = {record.name for record in records}
-
-    def name_of(tensor: str, taken: list[FoundTable]) -> str:
-        if hps and tensor in hps.table_ids:
-            return hps.entry.table_name(hps.table_ids[tensor])
-        return folder_name(tensor, taken)
-
-    named = [tensor for tensor in graph.tensors() if name_of(tensor, []) in names]
+    named = [tensor for tensor in graph.tensors() if table_name(tensor, hps, []) in names]
     candidates = find_candidates(graph, named)
-    moving = [tensor for tensor in candidates if name_of(tensor, []) in names]
+    moving = [tensor for tensor in candidates if table_name(tensor, hps, []) in names]
     if len(moving) != len(records):
         staying = _staying_shapes(served)
         weights = (uses[0].gather.inputs[0] for uses in candidates.values())
@@ -96,7 +90,7 @@ def find_served_tables(
         handle_other_uses(graph, constant, uses, is_stub=False, allow_copy=False)
         parts = [FoundTable("", constant, uses)]
         for table in split_by_vocabulary(constant, uses, interpreter) if by_vocabulary else parts:
-            table.name = name_of(tensor, found)
+            table.name = table_name(tensor, hps, found)
             found.append(table)
     found, readings = _in_order_of(records, found), key_readings(served)
     for table_id, (table, record) in enumerate(zip(found, records, strict=True)):

@@ -15,6 +15,7 @@ from hotrow.common.errors import HotrowError
 from hotrow.graph_surgery.analysis.key_paths import before_wrapping
 from hotrow.graph_surgery.analysis.large_constants import large_constants
 from hotrow.graph_surgery.analysis.vocabulary import Vocabulary, read_vocabulary
+from hotrow.graph_surgery.importers.hps_graph import HpsImport
 from hotrow.graph_surgery.importers.source import SourceModel
 from hotrow.graph_surgery.ir.control_flow import CONTROL_FLOW
 from hotrow.graph_surgery.ir.interpreter import Interpreter
@@ -65,6 +66,13 @@ def folder_name(tensor_name: str, taken: list[FoundTable]) -> str:
     return name
 
 
+def table_name(tensor_name: str, hps: HpsImport | None, taken: list[FoundTable]) -> str:
+    """The name that a constant's table gets in a bundle."""
+    if hps and tensor_name in hps.table_ids:
+        return hps.entry.table_name(hps.table_ids[tensor_name])
+    return folder_name(tensor_name, taken)
+
+
 def _resolve_name(wanted: str, candidates: _Candidates, source: Path) -> str:
     """Exporters mangle names, so any unique part of the tensor's or its Gather's name will do."""
     exact = [name for name in candidates if wanted in (name, folder_name(name, []))]
@@ -104,11 +112,9 @@ def _resolve_reused(
     by_folder = {reused.bundle.table_folder(at).resolve(): name for name, at in reused.ids.items()}
     linked: dict[str, str] = {}
     for name in candidates:
-        table: str | None = folder_name(name, [])
+        table: str | None = table_name(name, source.hps, [])
         if name in chosen:
             table = by_folder.get(chosen[name].resolve())
-        elif (hps := source.hps) and name in hps.table_ids:
-            table = hps.entry.table_name(hps.table_ids[name])
         if table and table in reused.ids and table != ITEM_TABLE:
             if table in linked.values():
                 raise HotrowError(f"--tables-from: two of the model's tables would both be {table}")
@@ -252,9 +258,8 @@ def find_tables(
         else:
             tables = split_by_vocabulary(weights, uses, interpreter)
         for table in tables:
-            table.name = folder_name(name, found)
+            table.name = table_name(name, hps, found)
             if hps and name in hps.table_ids:
-                table.name = hps.entry.table_name(hps.table_ids[name])
                 table.default_value = hps.entry.default_value(hps.table_ids[name])
             table.notes += notes
             found.append(table)

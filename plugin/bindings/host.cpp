@@ -102,12 +102,6 @@ void bind_host(py::module_& module) {
                        bags,     address<int64_t>(offsets), address<float>(weights)};
       }));
 
-  py::class_<TableProgress>(module, "TableProgress")
-      .def_readonly("version", &TableProgress::version)
-      .def_readonly("logged_version", &TableProgress::logged_version)
-      .def_readonly("spare_rows", &TableProgress::spare_rows)
-      .def_readonly("time", &TableProgress::time)
-      .def_readonly("lag_seconds", &TableProgress::lag_seconds);
   py::class_<HostTable, std::shared_ptr<HostTable>>(module, "HostTable")
       .def_static("open", &HostTable::open, WithoutGil())
       .def("lookup", &lookup, py::arg("keys"), py::arg("default_value"), py::arg("pooling"))
@@ -120,7 +114,6 @@ void bind_host(py::module_& module) {
       .def_property_readonly("row_count", &HostTable::row_count)
       .def_property_readonly("duplicate_keys", &HostTable::duplicate_keys)
       .def_property_readonly("version", &HostTable::version)
-      .def_property_readonly("progress", &HostTable::progress)
       .def_property_readonly("index_bytes",
                              [](const HostTable& self) { return self.shape().index_bytes(); })
       .def_property_readonly("bytes", [](const HostTable& self) { return self.segment().bytes(); });

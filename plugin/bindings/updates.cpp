@@ -143,10 +143,6 @@ void bind_updates(py::module_& module) {
       });
   py::class_<StatusLock>(module, "StatusLock")
       .def(py::init<std::string>())
-      .def("post_version",
-           [](StatusLock& self, uint64_t version) {
-             self.post({version, kMaxChanges, Obstacle::kNone});
-           })
       .def("post_refusal", &StatusLock::post_refusal)
       .def("withdraw", &StatusLock::withdraw);
   module.def("read_statuses", &read_statuses);

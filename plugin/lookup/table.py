@@ -19,6 +19,7 @@ from hotrow.plugin.lookup.bags import Bags
 from hotrow.plugin.lookup.staging import THREAD_STREAM, Staging
 from hotrow.plugin.stores.download import download_tables
 from hotrow.plugin.stores.watch import watched_store
+from hotrow.plugin.table_configs import read_table_configs
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ class Table:
 
 def open_model_tables(config_path: Path, model: str) -> list[Table]:
     """Open a model's tables, in the order of their ids."""
-    return [Table(each) for each in _native.read_config(str(config_path)) if each.model == model]
+    return [Table(each) for each in read_table_configs(config_path, model)]
 
 
 def open_tables(bundle: Bundle) -> list[Table]:

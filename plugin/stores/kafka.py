@@ -4,7 +4,7 @@ A message is "HCTR", the size of a row in bytes, and then pairs of a key and its
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from hotrow.bundle.delta import Delta
 from hotrow.common.errors import HotrowError, require
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin.stores.layout import Layout
+
+Partition = tuple[str, int]
 
 FILES_HEADER = "hotrow-files"
 """A Kafka header with the identity of the table files that a message is meant for."""
@@ -66,3 +68,19 @@ def connection_settings(source: UpdateSource) -> dict[str, Any]:
 def admin_client(source: UpdateSource) -> Any:
     library = require("confluent_kafka.admin", "stores")
     return library.AdminClient(connection_settings(source) | {"log_level": 0})
+
+
+def offset_bounds(
+    admin: Any, partitions: Collection[Partition], timeout: float
+) -> dict[Partition, tuple[int, int]]:
+    """The oldest offset of each partition, and the next one."""
+    kafka = require("confluent_kafka", "stores")
+    spec = require("confluent_kafka.admin", "stores").OffsetSpec
+
+    def offsets(which: Any) -> dict[Partition, int]:
+        wanted = {kafka.TopicPartition(*each): which for each in partitions}
+        futures = admin.list_offsets(wanted, request_timeout=timeout)
+        return {(at.topic, at.partition): found.result().offset for at, found in futures.items()}
+
+    oldest, ends = offsets(spec.earliest()), offsets(spec.latest())
+    return {each: (oldest[each], ends[each]) for each in partitions}

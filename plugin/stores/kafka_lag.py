@@ -7,16 +7,14 @@ here, and not taken from the consumer, so that a consumer that is stuck shows a 
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from hotrow.common.errors import require
 from hotrow.hps_config.stores import UpdateSource
-from hotrow.plugin.stores.kafka import admin_client
-
-Partition = tuple[str, int]
+from hotrow.plugin.stores.kafka import Partition, admin_client, offset_bounds
 
 _TIMEOUT_SECONDS = 2
 _UNKNOWN = -1
@@ -44,7 +42,6 @@ class LagReport:
         self._path = Path(f"{socket_path}.lag")
         self._topics, self._progress, self._releases = topics, progress, releases
         self._kafka, self._admin = require("confluent_kafka", "stores"), admin_client(source)
-        self._spec = require("confluent_kafka.admin", "stores").OffsetSpec
 
     def write(self) -> None:
         try:
@@ -71,12 +68,7 @@ class LagReport:
         if not reached:  # Either the topics do not exist yet, or the brokers have never answered.
             self._admin.list_topics(timeout=_TIMEOUT_SECONDS)
             return lags
-        oldest = self._offsets(reached, self._spec.earliest())
-        for partition, end in self._offsets(reached, self._spec.latest()).items():
-            lags[partition[0]] += max(0, end - max(reached[partition], oldest[partition]))
+        bounds = offset_bounds(self._admin, reached, _TIMEOUT_SECONDS)
+        for partition, (oldest, end) in bounds.items():
+            lags[partition[0]] += max(0, end - max(reached[partition], oldest))
         return lags
-
-    def _offsets(self, partitions: Collection[Partition], spec: Any) -> dict[Partition, int]:
-        wanted = {self._kafka.TopicPartition(*each): spec for each in partitions}
-        futures = self._admin.list_offsets(wanted, request_timeout=_TIMEOUT_SECONDS)
-        return {(at.topic, at.partition): found.result().offset for at, found in futures.items()}

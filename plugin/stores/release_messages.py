@@ -19,6 +19,7 @@ from hotrow.bundle.releases import KafkaPosition
 from hotrow.common.document import Document
 from hotrow.common.errors import HotrowError
 from hotrow.plugin.stores.kafka import MAX_MESSAGE_BYTES
+from hotrow.plugin.updates.writer import as_bytes
 
 Bytes = NDArray[np.uint8]
 
@@ -31,10 +32,6 @@ _Size = Annotated[int, Field(ge=0, lt=2**48)]
 
 def release_topic(model: str) -> str:
     return f"hotrow.releases.{model}"
-
-
-def as_bytes(data: bytes | NDArray[Any]) -> Bytes:
-    return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.ravel().view(np.uint8)
 
 
 class Part(NamedTuple):

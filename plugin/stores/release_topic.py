@@ -28,7 +28,7 @@ from hotrow.bundle.releases import KafkaPosition, read_releases
 from hotrow.common.errors import HotrowError, require
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.plugin import _native
-from hotrow.plugin.stores.kafka import admin_client
+from hotrow.plugin.stores.kafka import admin_client, offset_bounds
 from hotrow.plugin.stores.kafka_consumer import ThrottledWarnings, new_consumer
 from hotrow.plugin.stores.kafka_groups import TIMEOUT_SECONDS, GroupOffsets
 from hotrow.plugin.stores.kafka_producer import Producer
@@ -180,14 +180,7 @@ class ReleaseTopic:
 
     def _bounds(self) -> tuple[int, int]:
         """The oldest offset and the next one. The consumer would make other threads wait."""
-        partition = self._kafka.TopicPartition(self.name, 0)
-        spec = require("confluent_kafka.admin", "stores").OffsetSpec
-        answers = [
-            self._admin.list_offsets({partition: each}, request_timeout=self._timeout)
-            for each in (spec.earliest(), spec.latest())
-        ]
-        oldest, end = (next(iter(each.values())).result().offset for each in answers)
-        return oldest, end
+        return offset_bounds(self._admin, [(self.name, 0)], self._timeout)[self.name, 0]
 
     def _seek(self, offset: int) -> None:
         self._consumer.assign([self._kafka.TopicPartition(self.name, 0, offset)])

@@ -19,6 +19,8 @@ struct Server;
 
 // The caller sees this as HTTP 503 or gRPC's UNAVAILABLE, and may retry.
 constexpr int kUnavailableCode = 4;
+// The parameter in which a reply names the version that gave it. bundle/outputs.py has it too.
+constexpr const char* kVersionParameter = "hotrow_version";
 
 // Every Triton 2.x has each function that is named in this folder.
 template <typename Result, typename... Arguments>

@@ -107,16 +107,16 @@ class LiveTable:
         Unless it is forced, the servers must be able to take it and the table must be its `base`.
         """
         logged = as_logged(self.config, delta)
-        with self.writing() as writer:
+        with self._writing() as writer:
             return writer.append(logged, self.check(logged, source, force, base))
 
     def roll_back(self, version: int, force: bool = False) -> int:
         """Log a new version that is equal to an earlier one, and return the new one's number."""
-        with self.writing() as writer:
+        with self._writing() as writer:
             return writer.append(*self.check_rollback(version, f"rollback to {version}", force))
 
     def check(self, logged: Delta, source: str, force: bool, base: DeltaBase | None = None) -> Note:
-        """Within `writing`, fail unless the delta may be logged next, and return its note."""
+        """Under the log's lock, fail unless the delta may be logged next, and return its note."""
         note: Note = {"source": source, **key_note(self.config)}
         if base is not None:
             if not force:
@@ -151,7 +151,7 @@ class LiveTable:
         return bool(self.servers())
 
     @contextmanager
-    def writing(self) -> Iterator[LogWriter]:
+    def _writing(self) -> Iterator[LogWriter]:
         if not self.log.folder.exists():  # A tiered table need not have a folder yet.
             self.log.folder.mkdir(parents=True, exist_ok=True)
             time.sleep(_NOTICE_SECONDS)

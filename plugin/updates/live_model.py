@@ -19,11 +19,12 @@ from hotrow.bundle.releases import (
     Release,
     ReleasedTable,
     read_releases,
-    releases_folder,
+    real_folder,
 )
 from hotrow.bundle.table_files import LOG_FILE
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
+from hotrow.plugin.table_configs import read_table_configs
 from hotrow.plugin.updates.history import Version, all_versions, latest_version
 from hotrow.plugin.updates.live import LiveTable, Note, as_logged, check_not_refused
 from hotrow.plugin.updates.release_folder import ReleaseFolder
@@ -56,9 +57,8 @@ class LiveModel:
         self, bundle: Bundle, timeout: float = 30, tables: Sequence[_native.TableConfig] = ()
     ) -> None:
         self._bundle, self._folder = bundle, ReleaseFolder(bundle)
-        self._root = releases_folder(bundle.folder).parent
-        configs = tables or _native.read_config(str(bundle.folder / CONFIG))
-        own = [config for config in configs if config.model == bundle.manifest.model]
+        self._root = real_folder(bundle.folder)
+        own = tables or read_table_configs(bundle.folder / CONFIG, bundle.manifest.model)
         self.tables = {
             table.name: LiveTable(config, timeout)
             for table, config in zip(bundle.manifest.tables, own, strict=True)

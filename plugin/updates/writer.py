@@ -39,17 +39,21 @@ KEPT_VERSIONS = 10
 _LEAST_BYTES_TO_MERGE = 1 << 20
 
 
-def _as_bytes(data: Any) -> NDArray[np.uint8]:
-    return np.frombuffer(data.ravel() if isinstance(data, np.ndarray) else data, np.uint8)
+def as_bytes(data: Any) -> NDArray[np.uint8]:
+    return (
+        data.ravel().view(np.uint8)
+        if isinstance(data, np.ndarray)
+        else np.frombuffer(data, np.uint8)
+    )
 
 
 def _checksum(data: bytes) -> bytes:
-    return struct.pack("<I", _native.crc32c(_as_bytes(data), 0))
+    return struct.pack("<I", _native.crc32c(as_bytes(data), 0))
 
 
 def _write(descriptor: int, offset: int, data: Any) -> int:
     """Write all of `data`, and return the offset after it."""
-    remaining = _as_bytes(data)
+    remaining = as_bytes(data)
     while remaining.size:
         written = os.pwrite(descriptor, remaining.data, offset)
         remaining, offset = remaining[written:], offset + written
@@ -60,7 +64,7 @@ def _write_parts(descriptor: int, offset: int, parts: Iterable[Any]) -> tuple[in
     """Write the parts in a row, and return the offset after them and their joint checksum."""
     checksum = 0
     for part in parts:
-        checksum = _native.crc32c(_as_bytes(part), checksum)
+        checksum = _native.crc32c(as_bytes(part), checksum)
         offset = _write(descriptor, offset, part)
     return offset, checksum
 

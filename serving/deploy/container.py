@@ -14,6 +14,7 @@ from hotrow.bundle.file_names import CONFIG, TEXT
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import PASSWORD_VARIABLE
 from hotrow.plugin import _native
+from hotrow.plugin.table_configs import read_table_configs
 from hotrow.serving.deploy.files import fill, writing_deployment
 from hotrow.serving.deploy.monitoring import ALERTS, DASHBOARD, add_monitoring
 from hotrow.serving.deploy.replica import check_can_own_a_copy
@@ -109,8 +110,8 @@ def write_docker(container: Container, out: Path) -> None:
 
 def _host_bytes(bundle: Bundle) -> int:
     """The host memory of the tables. For a tiered one, that is only its cache."""
-    path, tables = str(bundle.folder / CONFIG), bundle.manifest.tables
-    configs = (_native.find_table(path, bundle.manifest.model, i) for i in range(len(tables)))
+    tables = bundle.manifest.tables
+    configs = read_table_configs(bundle.folder / CONFIG, bundle.manifest.model)
     return sum(_native.shape_table(c, t.rows).bytes for c, t in zip(configs, tables, strict=True))
 
 

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CONFIG, TABLES
 from hotrow.bundle.outputs import Outputs
-from hotrow.bundle.releases import releases_folder
+from hotrow.bundle.releases import real_folder
 from hotrow.bundle.signature import Arrays
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
@@ -50,7 +50,7 @@ class _Following(Generic[Weights]):
         elif is_reloaded and any(table.config.is_tiered for table in tables):
             # A tiered table's store has new rows at once, so requests would fail until the reload
             # had brought the weights that go with them.
-            self._refusal = _native.StatusLock(str(releases_folder(bundle.folder).parent / TABLES))
+            self._refusal = _native.StatusLock(str(real_folder(bundle.folder) / TABLES))
             self._refusal.post_refusal()
 
     def prepare(self, bundle: Bundle) -> None:

@@ -28,7 +28,6 @@ from support.daily_model import (
     REQUEST,
     STUBS,
     assert_scores,
-    contents,
     dense,
     first_bundle,
     save,
@@ -37,7 +36,7 @@ from support.daily_model import (
     write_deltas,
 )
 from support.graphs import save_model, to_bundle, weights
-from support.tables import merge_json
+from support.tables import files_in, merge_json
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def test_the_command_releases_tables_and_weights_as_one_version(live, tmp_path):
 
 def test_a_refused_release_changes_nothing(live, tmp_path):
     hotrow.update(live, weights=dense(2))
-    before, deltas = contents(live), write_deltas(tmp_path / "day", tables(1))
+    before, deltas = files_in(live), write_deltas(tmp_path / "day", tables(1))
     stranger = write_deltas(tmp_path / "stranger", tables(1) | {"shops": weights(3, 4)})
     other = to_bundle(save(tmp_path / "other", tables(1), dense(1), "Relu"))[0]
     not_finite = tables(1) | {"users": np.full((1, 4), np.nan)}
@@ -97,7 +96,7 @@ def test_a_refused_release_changes_nothing(live, tmp_path):
     with pytest.raises(hotrow.HotrowError, match="--discard-updates"):
         hotrow.convert(tmp_path / "other" / "source.onnx", out=live)
     assert "--data goes with" in hotrow_error("update", live, "--history", "--data", "rows.npz")
-    assert contents(live) == before
+    assert files_in(live) == before
     assert hotrow.update(live, delta=deltas, data=REQUEST, max_change=100).version == 2
 
 

@@ -44,7 +44,3 @@ def write_deltas(folder, rows):
 def assert_scores(bundle, expected):
     found = hotrow.load(bundle, "onnxruntime").predict(REQUEST)["y"]
     np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

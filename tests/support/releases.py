@@ -48,14 +48,14 @@ def stamps_in(outputs, keys=KEYS[::7]):
     return {"a": a, "b": b, "w": w}
 
 
-def _matrix(stamp):
+def matrix(stamp):
     """Each column adds up to the stamp."""
     return (np.eye(WIDTH) * (stamp + 6) - 1.5).astype(np.float32)
 
 
 def stamped_bundle(folder, name="m", **options):
     folder.mkdir(exist_ok=True)
-    source = save_model(folder, _GRAPH, a=rows_of("a", 0), b=rows_of("b", 0), w=_matrix(0))
+    source = save_model(folder, _GRAPH, a=rows_of("a", 0), b=rows_of("b", 0), w=matrix(0))
     with writing_bundle(folder / "bundle") as draft:
         convert(source, draft, name=name, cache_fraction=0.2, **options)
     return folder / "bundle"
@@ -63,8 +63,8 @@ def stamped_bundle(folder, name="m", **options):
 
 def write_weights(bundle, stamp, folder):
     model = onnx.load(bundle / "model.onnx")
-    (matrix,) = [each for each in model.graph.initializer if each.dims == [WIDTH, WIDTH]]
-    matrix.CopyFrom(numpy_helper.from_array(_matrix(stamp), matrix.name))
+    (stored,) = [each for each in model.graph.initializer if each.dims == [WIDTH, WIDTH]]
+    stored.CopyFrom(numpy_helper.from_array(matrix(stamp), stored.name))
     onnx.save(model, folder / "model.onnx")
     return folder
 

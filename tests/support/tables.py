@@ -36,6 +36,10 @@ def segments(process="self"):
     return {line.split()[4] for line in lines if "/memfd:hotrow" in line}
 
 
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def merge_json(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 

@@ -4,18 +4,13 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/base/float_bits.h"
+
 namespace hotrow {
 namespace {
 
 constexpr uint32_t kSign = 0x80000000;
 constexpr uint32_t kInfinity = 0x7F800000;
-
-template <typename To, typename From>
-To reinterpret(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 // The conversions use masks instead of branches, so that the loops around them vectorise.
 uint16_t to_fp16(uint32_t bits) {
@@ -29,14 +24,6 @@ uint16_t to_fp16(uint32_t bits) {
   const uint32_t is_small = -static_cast<uint32_t>(magnitude < (113u << 23));
   const uint32_t number = (subnormal & is_small) | (std::min(normal, 0x7C00u) & ~is_small);
   return (bits >> 16 & 0x8000) | number | (magnitude > kInfinity ? 0x200 : 0);
-}
-
-float from_fp16(uint16_t half) {
-  const uint32_t magnitude = half & 0x7FFFu;
-  const uint32_t subnormal = reinterpret<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-24f);
-  const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 224u << 23 : 112u << 23);
-  const uint32_t is_small = -static_cast<uint32_t>(magnitude < 0x400);
-  return reinterpret<float>((half & 0x8000u) << 16 | (subnormal & is_small) | (normal & ~is_small));
 }
 
 uint16_t to_bf16(uint32_t bits) {

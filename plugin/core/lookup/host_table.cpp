@@ -160,9 +160,9 @@ uint64_t HostTable::oldest_version_in_use() const {
 
 TableProgress HostTable::progress() const {
   const TableHeader& header = memory().header();
-  const uint64_t served = version(), logged = std::max<uint64_t>(served, header.logged_version);
+  const uint64_t served = version(), logged = header.logged_version;
   const double lag = logged > served ? std::max(unix_time() - header.next_version_time, 0.0) : 0;
-  return {served, logged, header.free_rows, header.version_time, lag};
+  return {served, header.free_rows, header.version_time, lag};
 }
 
 // Keeps the table that an earlier version of the model loaded, and goes on following its log.

@@ -28,7 +28,7 @@ struct FetchedRows {
 
 // How far a table has followed its log.
 struct TableProgress {
-  uint64_t version, logged_version, spare_rows;
+  uint64_t version, spare_rows;
   double time;         // The Unix time at which `version` was logged, or zero for version 0.
   double lag_seconds;  // How long ago the version after it was logged, or zero if none has been.
 };

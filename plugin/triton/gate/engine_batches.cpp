@@ -105,7 +105,7 @@ Failure* finish_engine_reply(Response* response, bool has_failed) {
   if (!batch.version) return unavailable(batch.problem);
   static const auto set_parameter = find_function<Failure*, Response*, const char*, int64_t>(
       "TRITONBACKEND_ResponseSetIntParameter");
-  return set_parameter(response, "hotrow_version", *batch.version);
+  return set_parameter(response, kVersionParameter, *batch.version);
 }
 
 extern "C" {

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 
+#include "core/base/float_bits.h"
 #include "core/base/log.h"
 #include "triton/publisher.h"
 #include "triton/series.h"
@@ -64,13 +65,6 @@ Value load_at(const void* data, uint64_t position) {
   Value value;
   std::memcpy(&value, static_cast<const char*>(data) + position * sizeof value, sizeof value);
   return value;
-}
-
-double from_fp16(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  if (exponent == 31) return NAN;
-  const double size = std::ldexp(fraction + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
-  return bits >> 15 ? -size : size;
 }
 
 // A text model's batches are those of its step MODEL.VERSION.model.

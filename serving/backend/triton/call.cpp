@@ -174,7 +174,9 @@ void Call::answer(const executor::Program& program, const executor::Tensors& out
   if (!response) return;
   try {
     write_outputs(response, program, outputs, device);
-    if (version) check(TRITONBACKEND_ResponseSetIntParameter(response, "hotrow_version", *version));
+    if (version) {
+      check(TRITONBACKEND_ResponseSetIntParameter(response, kVersionParameter, *version));
+    }
   } catch (...) {
     const Refusal refusal = refusal_for(std::current_exception());
     return send(response, &refusal, times);

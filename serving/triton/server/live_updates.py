@@ -10,6 +10,7 @@ from hotrow.bundle.integrity import table_identity
 from hotrow.bundle.releases import read_releases, releases_folder
 from hotrow.common.errors import HotrowError
 from hotrow.plugin import _native
+from hotrow.plugin.table_configs import read_table_configs
 from hotrow.plugin.updates.log import TableLog
 from hotrow.serving.triton.repository.deployment import Deployment
 
@@ -29,7 +30,7 @@ class DroppedUpdates:
 def table_configs(deployment: Deployment) -> list[_native.TableConfig]:
     """The tables that the deployment's own files name, whether or not it serves frozen ones."""
     path = deployment.source / CONFIG if deployment.bundle else deployment.source
-    return [each for each in _native.read_config(str(path)) if each.model == deployment.model.model]
+    return read_table_configs(path, deployment.model.model)
 
 
 def _includes(new: TableLog, old: TableLog) -> bool:

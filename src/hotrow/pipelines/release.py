@@ -14,7 +14,7 @@ from hotrow.bundle.file_names import CALIBRATION, GRAPH, MANIFEST, TRAINING
 from hotrow.bundle.items import ITEM_TABLE
 from hotrow.bundle.releases import read_releases
 from hotrow.common.errors import HotrowError, warn
-from hotrow.plugin.updates.live import LiveTable, as_logged, check_base
+from hotrow.plugin.updates.live import LiveTable, check_base
 from hotrow.plugin.updates.live_model import LiveModel, Version
 
 if TYPE_CHECKING:
@@ -145,16 +145,12 @@ def check_graph_has_no_copy(bundle: Bundle, tables: list[str]) -> None:
             )
 
 
-def check_deltas(model: LiveModel, changes: Changes, force: bool) -> None:
-    """The commit checks these too. Here it spares the user a long build, and serves a dry run."""
-    for name, delta in changes.deltas.items():
-        table = model.tables[name]
-        try:
-            as_logged(table.config, delta)
-        except HotrowError as error:
-            raise HotrowError(f"table {name}: {error}") from None
-        if name in changes.bases and not force:
-            check_base(changes.bases[name], table.log.snapshot(), str(table.log.folder))
+def check_bases(model: LiveModel, changes: Changes, force: bool) -> None:
+    if force:
+        return
+    for name, base in changes.bases.items():
+        log = model.tables[name].log
+        check_base(base, log.snapshot(), str(log.folder))
 
 
 def _warn_of_unreleased_rows(weights: "NewWeights", rows: "ReleasedRows") -> None:
@@ -246,7 +242,10 @@ def prepared(
                 Path(scratch, name).write_bytes(data)
             new = old.with_draft(Path(scratch))
         if changes.weights or options.data or options.dry_run:
-            check_deltas(model, changes, options.force)
+            # The commit checks the deltas too. Here it spares a long build, and serves a dry run.
+            if changes.deltas:
+                model.as_logged(changes.deltas, changes.weights is not None)
+            check_bases(model, changes, options.force)
             _examine(old, new, changes, options, show)
         yield changes, new
 

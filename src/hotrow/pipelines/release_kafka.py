@@ -8,17 +8,18 @@ from pathlib import Path
 
 from hotrow.bundle.bundle import Bundle
 from hotrow.bundle.file_names import CALIBRATION, CONFIG, TRAINING
-from hotrow.bundle.releases import releases_folder
+from hotrow.bundle.releases import real_folder
 from hotrow.common.errors import HotrowError
 from hotrow.hps_config.config import HpsConfig
 from hotrow.hps_config.stores import UpdateSource
 from hotrow.pipelines import release as local
 from hotrow.pipelines.release import Changes, ReleaseOptions, Show
 from hotrow.pipelines.store import write_sent_weights
-from hotrow.plugin.stores.release_messages import Bytes, SentRelease, as_bytes
+from hotrow.plugin.stores.release_messages import Bytes, SentRelease
 from hotrow.plugin.stores.release_topic import ReleaseTopic
 from hotrow.plugin.updates.live_model import LiveModel
 from hotrow.plugin.updates.rollback import delta_back_to
+from hotrow.plugin.updates.writer import as_bytes
 
 
 def kafka_source(config: Path) -> UpdateSource:
@@ -31,7 +32,7 @@ def kafka_source(config: Path) -> UpdateSource:
 def why_it_cannot_send(folder: Path) -> str:
     """Why the bundle could not take its own releases, or "" if it can."""
     model = LiveModel(Bundle.open(folder))
-    written = [releases_folder(folder).parent, *(t.log.folder for t in model.tables.values())]
+    written = [real_folder(folder), *(t.log.folder for t in model.tables.values())]
     if not all(os.access(each, os.W_OK) for each in written):
         return f"{folder} cannot be written"
     return "" if model.has_own_tables() else f"{folder} has a link in place of a table"
@@ -85,7 +86,6 @@ def release(
 
     def prepare(model: LiveModel) -> SentRelease | None:
         with local.prepared(model, folder, gather, options, show) as (changes, new):
-            local.check_deltas(model, changes, options.force)
             if options.dry_run:
                 show("released nothing (--dry-run)")
                 return None
@@ -93,12 +93,14 @@ def release(
             if changes.weights and not new.draft and not changes.deltas:
                 show(f"version {latest} has these weights already")
                 return None
+            logged = model.as_logged(changes.deltas, new.draft is not None)
+            local.check_bases(model, changes, options.force)
             if changes.weights:
                 show(f"weights: {changes.weights.changed:,} parameters changed")
             return SentRelease(
                 latest + 1,
                 ", ".join(changes.sources),
-                model.as_logged(changes.deltas, new.draft is not None),
+                logged,
                 {name: base.result for name, base in changes.bases.items()},
                 *(_weights_of(new) if new.draft else (None, {})),
             )

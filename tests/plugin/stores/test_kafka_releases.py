@@ -20,13 +20,14 @@ from hotrow.common.errors import HotrowWarning
 from hotrow.graph_surgery.new_weights import dense_weights
 from hotrow.pipelines.release_kafka import kafka_source
 from hotrow.pipelines.store import write_sent_weights
-from hotrow.plugin.stores.release_messages import Part, SentRelease, as_bytes
+from hotrow.plugin.stores.release_messages import Part, SentRelease
 from hotrow.plugin.stores.release_topic import ReleaseTopic
 from hotrow.plugin.updates.live_model import LiveModel
 from hotrow.plugin.updates.release_folder import ReleaseFolder
+from hotrow.plugin.updates.writer import as_bytes
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
-from support.releases import KEYS, request, rows_of, stamped_bundle, stamps_in
+from support.releases import KEYS, matrix, request, rows_of, stamps_in
 from support.tables import merge_json
 from support.waiting import eventually
 
@@ -36,10 +37,6 @@ TOPIC = "hotrow.releases.m"
 # A delta of these takes three messages.
 MANY_KEYS = np.arange(25_000)
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "kafka_release_v1"
-
-
-def matrix(stamp):
-    return (np.eye(4) * (stamp + 6) - 1.5).astype(np.float32)
 
 
 def sent(version, stamp, keys=KEYS, **changes):
@@ -93,14 +90,9 @@ class Site:
         return model.latest().number, *stamps, int(dense_weights(bundle)["w"][:, 0].sum())
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return stamped_bundle(tmp_path_factory.mktemp("original"))
-
-
 @pytest.fixture
-def site(tmp_path, original):
-    return Site(tmp_path, original)
+def site(tmp_path, stamped_original):
+    return Site(tmp_path, stamped_original)
 
 
 @given(st.integers(0, 40_000), st.integers(0, 3), st.none() | st.binary(max_size=20))

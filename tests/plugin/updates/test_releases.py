@@ -25,32 +25,22 @@ from support.releases import (
     Releaser,
     request,
     rows_of,
-    stamped_bundle,
     stamps_in,
     write_weights,
 )
 from support.serving import compile_preload
-from support.tables import make_case
+from support.tables import files_in, make_case
 from support.updates import Mirror
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return stamped_bundle(tmp_path_factory.mktemp("stamped"))
-
-
 @pytest.fixture
-def bundle(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "bundle")
+def bundle(stamped_original, tmp_path):
+    return shutil.copytree(stamped_original, tmp_path / "bundle")
 
 
 def loaded(bundle):
     """What a server that starts now gives."""
     return hotrow.load(bundle, "onnxruntime").predict(request())
-
-
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 STEPS = st.lists(
@@ -60,8 +50,8 @@ STEPS = st.lists(
 
 @settings(max_examples=int(os.environ.get("HOTROW_TEST_EXAMPLES", 40)) // 5)
 @given(STEPS)
-def test_every_version_loads_and_can_be_rolled_back_to(original, tmp_path_factory, steps):
-    bundle = shutil.copytree(original, tmp_path_factory.mktemp("steps") / "bundle")
+def test_every_version_loads_and_can_be_rolled_back_to(stamped_original, tmp_path_factory, steps):
+    bundle = shutil.copytree(stamped_original, tmp_path_factory.mktemp("steps") / "bundle")
     releaser = Releaser(bundle)
     for step in steps:
         if step == "kafka":

@@ -21,7 +21,6 @@ from support.releases import (
     checked_traffic,
     request,
     rows_of,
-    stamped_bundle,
     stamps_in,
 )
 from support.serving import IN_ROCKSDB
@@ -29,14 +28,9 @@ from support.tables import merge_json
 from support.waiting import eventually
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return stamped_bundle(tmp_path_factory.mktemp("stamped"))
-
-
 @pytest.fixture
-def bundle(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "bundle")
+def bundle(stamped_original, tmp_path):
+    return shutil.copytree(stamped_original, tmp_path / "bundle")
 
 
 def configure(bundle, **settings):
