@@ -216,7 +216,12 @@ class LookupRequest:
         key_stride: int = 1,
         negative_offset: int = 0,
         out_stride: int = 0,
+        fp8_scale: int = 0,
     ) -> None: ...
+
+class MissBuffer:
+    bytes: int
+    def __init__(self, smallest_table_bytes: int = ...) -> None: ...
 
 class Interaction:
     def __init__(
@@ -249,7 +254,9 @@ def lookup_async(
     stream: int,
     /,
 ) -> None: ...
-def lookup_many_async(requests: Sequence[LookupRequest], stream: int, /) -> None: ...
+def lookup_many_async(
+    requests: Sequence[LookupRequest], stream: int, /, misses: MissBuffer | None = None
+) -> None: ...
 def plain_gather_async(
     cache: Cache,
     gpu_rows: int,

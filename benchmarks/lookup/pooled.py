@@ -45,6 +45,7 @@ class _Hotrow:
             for folder, rows in zip(folders, tables.rows, strict=True)
         ]
         self.caches = [table.cache(0) for table in self._tables]
+        self._misses = _native.MissBuffer()
 
     def __call__(self, keys: Tensor, batch: int) -> Callable[[], Tensor]:
         out = torch.empty(batch, len(BAGS) * WIDTH, dtype=torch.float16, device="cuda")
@@ -69,7 +70,8 @@ class _Hotrow:
         ]
 
         def call() -> Tensor:
-            _native.lookup_many_async(requests, torch.cuda.current_stream().cuda_stream)
+            stream = torch.cuda.current_stream().cuda_stream
+            _native.lookup_many_async(requests, stream, self._misses)
             return out
 
         return call

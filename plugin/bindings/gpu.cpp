@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
 #include "cuda/lookup/interaction.h"
-#include "cuda/lookup/lookup.h"
+#include "cuda/lookup/miss_buffer.h"
 #include "cuda/lookup/plain_gather.h"
 
 namespace hotrow {
@@ -64,18 +64,34 @@ void bind_lookups(py::module_& module) {
       .def(py::init([](const Cache& cache, uintptr_t keys, bool keys_are_int64, int64_t count,
                        uintptr_t out, bool out_is_fp16, const Pooling& pooling,
                        uintptr_t live_samples, int64_t keys_per_sample, int64_t key_stride,
-                       int64_t negative_offset, int64_t out_stride) {
-             return LookupRequest{
-                 &cache,          address(keys), keys_are_int64,  count,
-                 address(out),    out_is_fp16,   pooling,         address<int32_t>(live_samples),
-                 keys_per_sample, key_stride,    negative_offset, out_stride};
+                       int64_t negative_offset, int64_t out_stride, uintptr_t fp8_scale) {
+             return LookupRequest{&cache,
+                                  address(keys),
+                                  keys_are_int64,
+                                  count,
+                                  address(out),
+                                  out_is_fp16,
+                                  pooling,
+                                  address<int32_t>(live_samples),
+                                  keys_per_sample,
+                                  key_stride,
+                                  negative_offset,
+                                  out_stride,
+                                  address(fp8_scale)};
            }),
            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg(), py::arg("key_stride") = 1, py::arg("negative_offset") = 0,
-           py::arg("out_stride") = 0, py::keep_alive<1, 2>());
-  module.def("lookup_many_async", [](const std::vector<LookupRequest>& requests, uintptr_t stream) {
-    lookup_async(requests.data(), requests.size(), as_stream(stream));
-  });
+           py::arg("out_stride") = 0, py::arg("fp8_scale") = 0, py::keep_alive<1, 2>());
+  py::class_<MissBuffer>(module, "MissBuffer")
+      .def(py::init<uint64_t>(), py::arg("smallest_table_bytes") = MissBuffer::kSmallestTableBytes)
+      .def_property_readonly("bytes", &MissBuffer::bytes);
+  module.def(
+      "lookup_many_async",
+      [](const std::vector<LookupRequest>& requests, uintptr_t stream, MissBuffer* misses) {
+        if (misses) misses->reserve(requests.data(), requests.size());
+        lookup_async(requests.data(), requests.size(), as_stream(stream), misses);
+      },
+      py::arg(), py::arg(), py::arg("misses") = nullptr);
   // The common case, without the cost of building a request in Python.
   module.def("lookup_async", [](const Cache& cache, uintptr_t keys, bool keys_are_int64,
                                 int64_t count, uintptr_t out, bool out_is_fp16, uintptr_t stream) {

@@ -41,6 +41,7 @@ class Staging(threading.local):
     def __init__(self, device: int) -> None:
         self._device = device
         self._buffers: dict[str, _native.DeviceBuffer] = {}
+        self.misses = _native.MissBuffer()
 
     def reserve(self, name: str, size: int) -> int:
         if name not in self._buffers or self._buffers[name].bytes < size:

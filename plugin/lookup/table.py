@@ -125,7 +125,7 @@ class Table:
             0,
             0,
         )
-        _native.lookup_many_async([request], THREAD_STREAM)
+        _native.lookup_many_async([request], THREAD_STREAM, staging.misses)
         staging.download("out", out)
         return out
 

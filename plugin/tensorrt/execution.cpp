@@ -7,7 +7,7 @@
 
 #ifdef HOTROW_WITH_CUDA
 #include "cuda/lookup/interaction.h"
-#include "cuda/lookup/lookup.h"
+#include "cuda/lookup/miss_buffer.h"
 #include "triton/metrics.h"
 #endif
 
@@ -54,6 +54,7 @@ int64_t volume(const trt::Dims& dims) {
 struct Execution::OnGpu {
   std::vector<std::shared_ptr<Cache>> caches;
   std::vector<LookupRequest> requests;  // Filled in by each run, which must not allocate.
+  MissBuffer misses;
   std::unique_ptr<Interaction> interaction;
   int64_t keys_per_sample = 0;
 };
@@ -78,7 +79,15 @@ void Execution::prepare(const PluginData& data, const trt::PluginTensorDesc* in)
     const int64_t weights = volume(in[at.weights].dims), keys = volume(in[at.keys].dims);
     if (weights != keys) fail("found ", weights, " weights, expected ", keys, ", one for each key");
   }
-  if (data.kind != NodeKind::kInteraction) return;
+  if (data.kind != NodeKind::kInteraction) {
+    for (size_t i = 0; i < data.lookups(); ++i) {
+      LookupRequest& request = gpu_->requests[i];
+      request.cache = gpu_->caches[i].get();
+      request.count = volume(in[data.inputs[i].keys].dims);
+      request.pooling.combiner = static_cast<Combiner>(data.combiner[i]);
+    }
+    return gpu_->misses.reserve(gpu_->requests.data(), gpu_->requests.size());
+  }
   const trt::Dims &keys = in[0].dims, &dense = in[1].dims;
   if (keys.nbDims != 2 || dense.nbDims != 2 || dense.d[0] != keys.d[0] ||
       dense.d[1] != data.emb_vec_size[0]) {
@@ -110,19 +119,16 @@ void Execution::run(const PluginData& data, const trt::PluginTensorDesc* in,
   for (size_t i = 0; i < data.lookups(); ++i) {
     const PluginData::Inputs& at = data.inputs[i];
     LookupRequest& request = gpu_->requests[i];
-    request.cache = gpu_->caches[i].get();
     request.keys = inputs[at.keys];
     request.keys_are_int64 = in[at.keys].type == trt::DataType::kINT64;
-    request.count = volume(in[at.keys].dims);
     request.negative_offset = data.negative_offset[i];
     request.out = outputs[i];
     request.out_is_fp16 = out_is_fp16;
-    request.pooling.combiner = static_cast<Combiner>(data.combiner[i]);
     request.pooling.bags = volume(out[i].dims) / data.emb_vec_size[i];
     request.pooling.offsets = static_cast<const int64_t*>(input_at(at.offsets));
     request.pooling.weights = static_cast<const float*>(input_at(at.weights));
   }
-  lookup_async(gpu_->requests.data(), gpu_->requests.size(), stream);
+  lookup_async(gpu_->requests.data(), gpu_->requests.size(), stream, &gpu_->misses);
 }
 
 #else

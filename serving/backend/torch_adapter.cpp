@@ -45,6 +45,10 @@ constexpr std::pair<DataType, at::ScalarType> kTypes[] = {
     {DataType::kFloat8, at::kFloat8_e4m3fn},
 };
 
+// An operator's `type` is a position in this list.
+constexpr at::ScalarType kOutputTypes[] = {at::kHalf, at::kBFloat16, at::kFloat8_e4m3fn,
+                                           at::kFloat};
+
 at::ScalarType to_torch(DataType type) {
   for (const auto& [ours, theirs] : kTypes) {
     if (ours == type) return theirs;
@@ -223,22 +227,23 @@ EXPORTED Session* hotrow_open_session(const CompiledSessionOptions& options) {
 // The operators below are declared in serving/runtimes/compiling/custom_operators.py.
 
 // `layout` has the start, the rows, the width and the distance between rows of each lookup's part
-// of the one output.
+// of the one output. If that is in FP8, the last input is its scale.
 EXPORTED AOTITorchError SHIM(hotrow_look_up)(int64_t node, const AtenTensorHandle* inputs,
                                              int64_t input_count, const int64_t* layout,
                                              int64_t layout_size, const int64_t* shape,
-                                             int64_t rank, int32_t is_fp16,
-                                             AtenTensorHandle* output) {
+                                             int64_t rank, int64_t type, AtenTensorHandle* output) {
   return make_output(output, [&] {
-    const auto options = tensor_of(inputs[0]).options().dtype(is_fp16 ? at::kHalf : at::kFloat);
+    const auto options = tensor_of(inputs[0]).options().dtype(kOutputTypes[type]);
     at::Tensor flat = at::empty(at::IntArrayRef(shape, rank), options);
     fill_unless_failed([&] {
       Tensors arguments, parts;
       for (int64_t i = 0; i < input_count; ++i) arguments.push_back(view_of(tensor_of(inputs[i])));
+      const bool is_fp8 = flat.scalar_type() == at::kFloat8_e4m3fn;
       for (const int64_t* part = layout; part < layout + layout_size; part += 4) {
         void* data = static_cast<char*>(flat.data_ptr()) + part[0] * flat.element_size();
         parts.push_back({from_torch(flat.scalar_type()), {part[1], part[2]}, data});
         if (part[3] != part[2]) parts.back().row_stride = part[3];
+        if (is_fp8) parts.back().fp8_scale = arguments.back().data;
       }
       current_run->lookups.look_up(node, arguments, parts);
     });
@@ -274,7 +279,6 @@ EXPORTED AOTITorchError SHIM(hotrow_product)(int64_t number, const AtenTensorHan
                                              int64_t count, AtenTensorHandle factors, int64_t type,
                                              AtenTensorHandle* output) {
   return make_output(output, [&] {
-    constexpr at::ScalarType kOutputTypes[] = {at::kHalf, at::kBFloat16, at::kFloat8_e4m3fn};
     const at::Tensor &x = tensor_of(matrices[0]), &weight = tensor_of(matrices[1]);
     const at::Tensor result =
         at::empty({x.size(0), weight.size(0)}, x.options().dtype(kOutputTypes[type]));

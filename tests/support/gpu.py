@@ -17,7 +17,11 @@ def look_up(cache, keys, out):
     return out
 
 
-def request(cache, keys, out, pooling=None, live=None):
+def summing(bags):
+    return _native.Pooling(_native.Combiner.__members__["sum"], bags, 0, 0, None)
+
+
+def request(cache, keys, out, pooling=None, live=None, **options):
     return _native.LookupRequest(
         cache,
         keys.data_ptr(),
@@ -28,4 +32,5 @@ def request(cache, keys, out, pooling=None, live=None):
         pooling or _native.Pooling(),
         0 if live is None else live.data_ptr(),
         keys.shape[1:].numel(),
+        **options,
     )

@@ -75,6 +75,8 @@ struct MissList {
 struct ReaderState {
   ReaderShard shards[kReaderShards];
   uint32_t gates[kGates];
+  // A sequence lock: it rises as an update begins and as it ends, and so is odd during one.
+  uint32_t update_sequence;
 };
 
 struct CacheView {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <type_traits>
 
@@ -96,6 +97,21 @@ __device__ void store_chunk(void* out, bool as_fp16, int64_t chunk, const float 
   } else {
     store_chunk_as<float>(out, chunk, values);
   }
+}
+
+// Rounding to FP16 first gives the codes that a separate QuantizeLinear would, as long as the scale
+// is a power of two. The conversion saturates.
+template <int Values>
+__device__ void store_chunk_in_fp8(void* out, const void* fp16_scale, int64_t chunk,
+                                   const float (&values)[Values]) {
+  const float factor = 1 / __half2float(__ldg(static_cast<const __half*>(fp16_scale)));
+  alignas(Values) __nv_fp8_storage_t codes[Values];
+#pragma unroll
+  for (int i = 0; i < Values; ++i) {
+    const float scaled = __half2float(__float2half(values[i])) * factor;
+    codes[i] = __nv_cvt_float_to_fp8(scaled, __NV_SATFINITE, __NV_E4M3);
+  }
+  store_word(static_cast<Word<Values>*>(out) + chunk, *reinterpret_cast<Word<Values>*>(codes));
 }
 
 // Calls work with the storage as a compile-time constant.

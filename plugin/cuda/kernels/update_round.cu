@@ -26,6 +26,7 @@ __device__ void by_warps(const AdmissionView& view, Wants wants, Visit visit) {
 // one simply drops an uncached key, whose lookups then go to the host's index.
 __global__ void translate(const AdmissionView view, uint32_t count) {
   const CacheView& cache = view.cache;
+  if (thread_id() == 0) atomicAdd(&cache.readers->update_sequence, 1);
   for (uint64_t i = thread_id(); i < count; i += thread_count()) {
     const uint4 word = __ldcg(
         reinterpret_cast<const uint4*>(cache.host_changes + (view.epoch.mark(i) - kFirstMark)));
@@ -151,6 +152,7 @@ __global__ void refill(const AdmissionView view) {
 __global__ void finish(const AdmissionView view) {
   wait_for_readers(view.state->readers, EpochWord::of(view.epoch));
   view.state->change_count = view.state->staged_count = 0;
+  if (thread_id() == 0) atomicAdd(&view.cache.readers->update_sequence, 1);
 }
 
 }  // namespace

@@ -2,8 +2,9 @@
 
 #include "cuda/base/runtime.h"
 #include "cuda/kernels/row_chunk.cuh"
+#include "cuda/lookup/any_bags.cuh"
+#include "cuda/lookup/equal_bags.cuh"
 #include "cuda/lookup/lookup.h"
-#include "cuda/lookup/pooled.cuh"
 #include "cuda/lookup/request_keys.cuh"
 #include "cuda/lookup/tiered_lookup.h"
 
@@ -12,26 +13,21 @@ namespace {
 
 // Loads that a lane has in flight. With 128-wide rows, that is all of a warp's keys at once.
 constexpr int kLoadsInFlight = 8;
-// Arguments are copied at each launch, so small launches get small argument blocks.
-constexpr int kFewJobs = 4, kManyJobs = 64;
 // A group of lanes takes several short bags, to have about this many keys, if that still leaves
 // enough groups to fill the GPU.
-constexpr int64_t kKeysPerGroup = 64, kFewestGroups = 2048;
-
-template <int MaxJobs>
-struct Jobs {
-  Job items[MaxJobs];
-  int count;
-};
+constexpr int64_t kKeysPerGroup = 128, kFewestGroups = 2048;
+// With fewer keys than this, a further launch would cost more than a better kernel gains.
+constexpr int64_t kFewestKeysForTwoKernels = 1 << 16;
 
 // A warp resolves eight keys, then copies their rows as one run of chunks.
 template <Storage S, int Values>
-__device__ __forceinline__ void copy_rows(const Job& job, int64_t warp) {
+__device__ __forceinline__ void copy_rows(const Job& job, uint32_t block) {
   const LookupRequest& request = job.request;
+  const int64_t warp = int64_t{block} * kWarpsPerBlock + threadIdx.x / kWarpSize;
   const int64_t first = warp * kKeysPerWarp;
   if (first >= request.count) return;
   const PendingKey key = load_key(request, min(first + quad_id(), request.count - 1));
-  Reader reader = job.enter();
+  Reader reader(job.view, job.ticket, block);
   const Probe probe = reader.start(key_of(request, key));
   const std::byte* own_row = reader.finish(probe, first + quad_id() < count_live_keys(request));
 
@@ -65,33 +61,26 @@ __device__ __forceinline__ void copy_rows(const Job& job, int64_t warp) {
 template <int MaxJobs, bool Pools>
 __global__ void __launch_bounds__(kBlockThreads, Pools ? 5 : 8)
     lookup_kernel(const __grid_constant__ Jobs<MaxJobs> jobs) {
-  int which = 0;  // Binary search for the job that this block belongs to.
-  for (int step = MaxJobs / 2; step > 0; step /= 2) {
-    if (which + step < jobs.count && jobs.items[which + step].first_block <= blockIdx.x) {
-      which += step;
-    }
-  }
-  const Job& job = jobs.items[which];
-  const int64_t warp =
-      int64_t{blockIdx.x - job.first_block} * kWarpsPerBlock + threadIdx.x / kWarpSize;
+  uint32_t block = Pools ? block_from_either_end() : blockIdx.x;
+  const Job& job = jobs.find(block);
   if constexpr (Pools) {
     __shared__ PoolingScratch scratch;
     if (job.request.pooling.combiner != Combiner::kNone) {
-      return job.vectorised ? Pooler<kPooledValues>(job, scratch).run()
-                            : Pooler<1>(job, scratch).run();
+      return job.vectorised ? Pooler<kPooledValues>(job, block, scratch).run()
+                            : Pooler<1>(job, block, scratch).run();
     }
   }
   with_storage(job.view.format.storage, [&](auto storage) {
     constexpr Storage S = decltype(storage)::value;
-    job.vectorised ? copy_rows<S, 4>(job, warp) : copy_rows<S, 1>(job, warp);
+    job.vectorised ? copy_rows<S, 4>(job, block) : copy_rows<S, 1>(job, block);
   });
 }
 
-// Only pooling can leave gaps between the rows that it writes, so each key is then a bag.
+// Only pooling can write FP8, or leave gaps between the rows. Each key is then a bag.
 bool needs_pooling(const LookupRequest& request) {
   const bool has_gaps =
       request.out_stride != 0 && request.out_stride != request.cache->view().format.width;
-  return request.pooling.combiner != Combiner::kNone || has_gaps;
+  return request.pooling.combiner != Combiner::kNone || has_gaps || request.fp8_scale;
 }
 
 Job plan_copies(const CacheView& view, const LookupRequest& request) {
@@ -109,7 +98,7 @@ Job plan_pooling(const CacheView& view, const LookupRequest& request) {
   const int64_t bags = request.pooling.bags;
   job.vectorised = view.format.width % kPooledValues == 0 &&
                    request.out_stride % kPooledValues == 0 &&
-                   reinterpret_cast<uintptr_t>(request.out) % 16 == 0;
+                   reinterpret_cast<uintptr_t>(request.out) % (request.fp8_scale ? 8 : 16) == 0;
   job.chunks = view.format.width / (job.vectorised ? kPooledValues : 1);
   // The groups' size does not depend on the output's alignment, as it decides the order of a sum.
   const uint32_t width = view.format.width,
@@ -117,8 +106,7 @@ Job plan_pooling(const CacheView& view, const LookupRequest& request) {
   while (1u << job.lane_bits < std::min(widest, kWarpSize)) ++job.lane_bits;
   job.out_chunks = request.out_stride / (job.vectorised ? kPooledValues : 1);
   job.keys_per_bag = request.count / bags;
-  job.has_plain_bags = !request.pooling.offsets && !request.pooling.weights &&
-                       !request.pooling.has_padding && job.keys_per_bag <= kLongestShortBag;
+  job.equal_bags_factor = request.pooling.finish(1, job.keys_per_bag);
   const int64_t for_a_group =
       std::min(kKeysPerGroup / std::max<int64_t>(job.keys_per_bag, 1), bags / kFewestGroups);
   const int64_t groups = kBlockThreads >> job.lane_bits;
@@ -129,14 +117,53 @@ Job plan_pooling(const CacheView& view, const LookupRequest& request) {
   return job;
 }
 
+template <int MaxJobs>
+void launch(Kernel<MaxJobs> kernel, const Job* const* chosen, int count, Stream stream) {
+  Jobs<MaxJobs> jobs;
+  jobs.count = count;
+  uint64_t blocks = 0;
+  for (int i = 0; i < count; ++i) {
+    jobs.items[i] = *chosen[i];
+    jobs.first_blocks[i] = blocks;
+    blocks += chosen[i]->ticket.blocks;
+  }
+  if (blocks > INT32_MAX) fail("found ", blocks, " blocks of keys, expected at most ", INT32_MAX);
+  kernel<<<blocks, kBlockThreads, 0, stream>>>(jobs);
+  check(cudaGetLastError(), "launching a lookup");
+}
+
+// Gives each job the kernel that suits it best, unless that would divide a small launch.
+template <int MaxJobs>
+void launch_jobs(const Job* jobs, int count, Stream stream) {
+  const auto best_kernel = [](const Job* job) -> Kernel<MaxJobs> {
+    if constexpr (MaxJobs > 1) {
+      if (has_equal_bags(*job)) return equal_bags_kernel_for<MaxJobs>(job->view.format.storage);
+      if (job->request.pooling.combiner != Combiner::kNone) return lookup_kernel<MaxJobs, true>;
+    }
+    return lookup_kernel<MaxJobs, false>;
+  };
+  const Job* order[MaxJobs];
+  int64_t keys = 0;
+  for (int i = 0; i < count; ++i) keys += (order[i] = jobs + i)->request.count;
+  for (const Job **first = order, **end = order + count, **last; first < end; first = last) {
+    Kernel<MaxJobs> kernel = best_kernel(*first);
+    last = std::partition(first, end, [&](const Job* job) { return best_kernel(job) == kernel; });
+    if (last < end && keys < kFewestKeysForTwoKernels) {
+      kernel = lookup_kernel<MaxJobs, (MaxJobs > 1)>;
+      last = end;
+    }
+    std::sort(first, last, [](auto* a, auto* b) { return a->keys_per_bag > b->keys_per_bag; });
+    launch(kernel, first, last - first, stream);
+  }
+}
+
 // Skips requests for tiered tables, unless their rows have been `gathered`. The kernel for a single
 // job cannot pool.
 template <int MaxJobs>
-void launch(const LookupRequest* requests, size_t count, Stream stream,
-            const CacheView* gathered = nullptr) {
-  Jobs<MaxJobs> jobs;
-  jobs.count = 0;
-  bool pools = false;
+void plan_and_launch(const LookupRequest* requests, size_t count, Stream stream,
+                     MissFetcher& misses, const CacheView* gathered = nullptr) {
+  Job jobs[MaxJobs];
+  int planned = 0;
   for (size_t i = 0; i < count; ++i) {
     LookupRequest request = requests[i];
     const CacheView& view = gathered ? *gathered : request.cache->view();
@@ -147,27 +174,16 @@ void launch(const LookupRequest* requests, size_t count, Stream stream,
     }
     const bool is_empty = (pooled ? request.pooling.bags : request.count) == 0;
     if (is_empty || (request.cache->is_tiered() && !gathered)) continue;
-    jobs.items[jobs.count++] = (pooled ? plan_pooling : plan_copies)(view, request);
-    pools |= pooled;
+    Job& job = jobs[planned++] = (pooled ? plan_pooling : plan_copies)(view, request);
+    job.fetched = misses.fetch_async(requests[i], stream);
   }
-  // The slowest blocks start first, so that the GPU does not wait for them at the end.
-  std::sort(jobs.items, jobs.items + (pools ? jobs.count : 0),
-            [](const Job& a, const Job& b) { return a.keys_per_bag > b.keys_per_bag; });
-  uint64_t blocks = 0;
-  for (int i = 0; i < jobs.count; ++i) {
-    jobs.items[i].first_block = blocks;
-    blocks += jobs.items[i].ticket.blocks;
-  }
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX) fail("found ", blocks, " blocks of keys, expected at most ", INT32_MAX);
-  const auto kernel = pools ? lookup_kernel<MaxJobs, (MaxJobs > 1)> : lookup_kernel<MaxJobs, false>;
-  kernel<<<blocks, kBlockThreads, 0, stream>>>(jobs);
-  check(cudaGetLastError(), "launching a lookup");
+  launch_jobs<MaxJobs>(jobs, planned, stream);
 }
 
 }  // namespace
 
-void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
+void lookup_async(const LookupRequest* requests, size_t count, Stream stream,
+                  const MissBuffer* miss_buffer) {
   if (count == 0) return;
   check_no_gpu_fault();
   const int device = requests->cache->device();
@@ -179,16 +195,19 @@ void lookup_async(const LookupRequest* requests, size_t count, Stream stream) {
     }
   }
   const DeviceScope scope(device);
+  MissFetcher misses(miss_buffer);
   for (const LookupRequest* request = requests; request < requests + count; ++request) {
     if (!request->cache->is_tiered()) continue;
     request->cache->tiered_lookup().gather(*request, stream, [&](auto& view, auto& by_number) {
-      launch<kFewJobs>(&by_number, 1, stream, &view);
+      plan_and_launch<kFewJobs>(&by_number, 1, stream, misses, &view);
     });
   }
-  if (count == 1 && !needs_pooling(*requests)) return launch<1>(requests, count, stream);
-  if (count <= kFewJobs) return launch<kFewJobs>(requests, count, stream);
+  if (count == 1 && !needs_pooling(*requests))
+    return plan_and_launch<1>(requests, count, stream, misses);
+  if (count <= kFewJobs) return plan_and_launch<kFewJobs>(requests, count, stream, misses);
   for (size_t done = 0; done < count; done += kManyJobs) {
-    launch<kManyJobs>(requests + done, std::min<size_t>(kManyJobs, count - done), stream);
+    plan_and_launch<kManyJobs>(requests + done, std::min<size_t>(kManyJobs, count - done), stream,
+                               misses);
   }
 }
 
@@ -196,6 +215,11 @@ void load_lookup_kernels() {
   load_kernels(lookup_kernel<1, false>, lookup_kernel<kFewJobs, false>,
                lookup_kernel<kFewJobs, true>, lookup_kernel<kManyJobs, false>,
                lookup_kernel<kManyJobs, true>);
+  for (size_t storage = 0; storage < std::size(kStorageNames); ++storage) {
+    load_kernels(equal_bags_kernel_for<kFewJobs>(Storage(storage)),
+                 equal_bags_kernel_for<kManyJobs>(Storage(storage)));
+  }
+  load_miss_kernels();
 }
 
 }  // namespace hotrow

@@ -7,6 +7,8 @@
 
 namespace hotrow {
 
+class MissBuffer;
+
 // All pointers are device memory.
 struct LookupRequest {
   const Cache* cache;
@@ -25,10 +27,14 @@ struct LookupRequest {
   // The distance between rows of `out`, in elements, so that they can be columns of a wider matrix.
   // Zero stands for the table's width.
   int64_t out_stride = 0;
+  // If this points to an FP16 value, `out` gets the results divided by it, in FP8 (E4M3).
+  const void* fp8_scale = nullptr;
 };
 
-// One launch serves up to 64 requests, whatever their tables. They must be on one GPU.
-HOTROW_API void lookup_async(const LookupRequest* requests, size_t count, Stream stream);
+// One launch serves up to 64 requests, whatever their tables. They must be on one GPU. Large pooled
+// requests read their misses faster through a buffer that has been reserved for them.
+HOTROW_API void lookup_async(const LookupRequest* requests, size_t count, Stream stream,
+                             const MissBuffer* misses = nullptr);
 
 // Loads the kernels now, because loading one at its first launch can wait for the GPU.
 void load_lookup_kernels();

@@ -25,7 +25,7 @@ enum class DataType : int32_t {
   kFloat16 = 10,
   kFloat64 = 11,
   kBfloat16 = 16,
-  kFloat8 = 17,  // E4M3. Only a weight has this type.
+  kFloat8 = 17,  // E4M3. Only a weight or a lookup's output has this type.
 };
 
 using Shape = std::vector<int64_t>;
@@ -39,6 +39,8 @@ struct Tensor {
   int64_t stride = 1;
   // The distance between a matrix's rows, if it has gaps. Only a lookup's output may.
   int64_t row_stride = 0;
+  // For a lookup's output in FP8: the FP16 value, on the same device, that divides its rows.
+  const void* fp8_scale = nullptr;
 };
 using Tensors = std::vector<Tensor>;
 

@@ -20,12 +20,11 @@ from hotrow.serving.runtimes.lowering.products import ProductCall
 from hotrow.serving.runtimes.lowering.tensors import in_row_order
 
 # The adapter has the same list.
-_OUTPUT_TYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+_OUTPUT_TYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float32)
 
 _library = torch.library.Library("hotrow", "DEF")
 _library.define(
-    "hotrow_look_up(int node, Tensor[] inputs, SymInt[] layout, SymInt[] shape, bool is_fp16)"
-    " -> Tensor"
+    "hotrow_look_up(int node, Tensor[] inputs, SymInt[] layout, SymInt[] shape, int type) -> Tensor"
 )
 _library.define("hotrow_interact(int node, Tensor keys, Tensor dense, int columns) -> Tensor")
 _library.define("hotrow_linear_relu(Tensor x, Tensor weight, Tensor bias) -> Tensor")
@@ -37,7 +36,7 @@ _library.define(
 _operators = torch.ops.hotrow
 _C_PARAMETERS = {
     "hotrow_look_up": "int64_t, const AtenTensorHandle*, int64_t, const int64_t*, int64_t, "
-    "const int64_t*, int64_t, int32_t",
+    "const int64_t*, int64_t, int64_t",
     "hotrow_interact": "int64_t, AtenTensorHandle, AtenTensorHandle, int64_t",
     "hotrow_linear_relu": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
     "hotrow_product": "int64_t, const AtenTensorHandle*, int64_t, AtenTensorHandle, int64_t",
@@ -45,9 +44,9 @@ _C_PARAMETERS = {
 
 
 def _look_up(
-    _: int, inputs: list[Tensor], __: list[int], shape: list[int], is_fp16: bool
+    _: int, inputs: list[Tensor], __: list[int], shape: list[int], output_type: int
 ) -> Tensor:
-    return inputs[0].new_zeros(shape, dtype=torch.float16 if is_fp16 else torch.float32)
+    return inputs[0].new_empty(shape, dtype=_OUTPUT_TYPES[output_type])
 
 
 def _interact(_: int, __: Tensor, dense: Tensor, columns: int) -> Tensor:
@@ -98,14 +97,19 @@ class TracedKernels:
         return torch.float16 if is_fp16 else torch.float32
 
     def _look_up(
-        self, node: gs.Node, calls: Sequence[LookupCall], layout: list[int], shape: list[int]
+        self,
+        node: gs.Node,
+        calls: Sequence[LookupCall],
+        layout: list[int],
+        shape: list[int],
+        fp8_scale: Tensor | None = None,
     ) -> Tensor:
+        inputs, dtype = [x for call in calls for x in call.inputs], self._written_type(calls)
+        if fp8_scale is not None:
+            inputs, dtype = [*inputs, fp8_scale], torch.float8_e4m3fn
+        position = _position(node, self._lowered.lookup_nodes)
         output: Tensor = _operators.hotrow_look_up(
-            _position(node, self._lowered.lookup_nodes),
-            [tensor for call in calls for tensor in call.inputs],
-            layout,
-            shape,
-            self._written_type(calls) == torch.float16,
+            position, inputs, layout, shape, _OUTPUT_TYPES.index(dtype)
         )
         return output
 
@@ -131,7 +135,7 @@ class TracedKernels:
         layout, rows = [], calls[0].rows
         for call, start in zip(calls, placement.starts, strict=True):
             layout += [start, rows, call.lookup.width, placement.width]
-        return self._look_up(node, calls, layout, [rows, placement.width])
+        return self._look_up(node, calls, layout, [rows, placement.width], placement.fp8_scale)
 
     def product(self, call: ProductCall) -> Tensor:
         number = self._products.number_of(call) if self._products else None

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hotrow.graph_surgery.ir.nodes import LOOKUP, reads, upstream
+from hotrow.graph_surgery.ir.nodes import FLOAT8, LOOKUP, only_consumer, reads, upstream
+from hotrow.serving.runtimes.lowering.tensors import saturated
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # The lookup's vector stores need rows that start at a multiple of this many elements.
@@ -49,11 +50,36 @@ def _last_concat(graph: gs.Graph, lookup: gs.Node) -> gs.Node | None:
     return found
 
 
-def find_concatenations(graph: gs.Graph) -> dict[str, gs.Node]:
-    """Map the output of each Concat that takes all of a lookup node's results to that node."""
-    lookups = sorted((n for n in graph.nodes if n.op == LOOKUP), key=lambda n: len(n.outputs))
+def _fp8_conversion(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
+    """Return the node that converts an FP16 tensor to FP8, if nothing else reads its values."""
+    while node := only_consumer(graph, tensor, "QuantizeLinear", *_RESHAPING, ignoring="Shape"):
+        if node.inputs[0] is not tensor:
+            break
+        if node.op == "QuantizeLinear":
+            return node if (tensor.dtype, node.outputs[0].dtype) == ("float16", FLOAT8) else None
+        tensor = node.outputs[0]
+    return None
+
+
+class Concatenation(NamedTuple):
+    lookup: gs.Node
+    concat: gs.Node
+    """It takes all of the lookup node's results."""
+
+
+def find_concatenations(graph: gs.Graph, *, in_fp8_too: bool) -> dict[str, Concatenation]:
+    """Map the name of each tensor that a lookup could write to the nodes that make it.
+
+    That is a Concat's output or, with `in_fp8_too`, also what it is converted to.
+    """
+    found = {}
     # If several share a Concat, the one with the most results comes last and so gets it.
-    return {c.outputs[0].name: node for node in lookups if (c := _last_concat(graph, node))}
+    for lookup in sorted((n for n in graph.nodes if n.op == LOOKUP), key=lambda n: len(n.outputs)):
+        if concat := _last_concat(graph, lookup):
+            conversion = _fp8_conversion(graph, concat.outputs[0]) if in_fp8_too else None
+            for node in filter(None, (concat, conversion)):
+                found[node.outputs[0].name] = Concatenation(lookup, concat)
+    return found
 
 
 class _Part(NamedTuple):
@@ -70,10 +96,14 @@ class Placement:
     """The first column of each of the lookup node's results."""
     others: list[tuple[int, Tensor]]
     """Each other part's first column and values."""
+    fp8_scale: Tensor | None = None
+    """If the rows are in FP8, this one FP16 value divides them first."""
 
     def add_others(self, joined: Tensor) -> Tensor:
         for start, part in self.others:
             matrix = part.reshape(part.shape[0], math.prod(part.shape[1:]))
+            if self.fp8_scale is not None:
+                matrix = saturated(matrix.float() * (1 / self.fp8_scale.float()), joined.dtype)
             columns = torch.arange(start, start + matrix.shape[1], device=joined.device)
             # The compiler does this in place. For a slice it would copy the whole matrix.
             joined = torch.ops.aten.index_put(joined, [None, columns], matrix)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import onnx_graphsurgeon as gs
@@ -17,7 +18,12 @@ from hotrow.serving.runtimes.lowering.attention import (
     count_broadcast_axes,
     with_shared_operands,
 )
-from hotrow.serving.runtimes.lowering.concatenation import Placement, find_concatenations, place
+from hotrow.serving.runtimes.lowering.concatenation import (
+    Concatenation,
+    Placement,
+    find_concatenations,
+    place,
+)
 from hotrow.serving.runtimes.lowering.graph import LoweredGraph
 from hotrow.serving.runtimes.lowering.linear import LINEAR
 from hotrow.serving.runtimes.lowering.lookups import LookupCall
@@ -83,7 +89,9 @@ class Evaluator:
 
     def __init__(self, lowered: LoweredGraph, kernels: Kernels, device: torch.device) -> None:
         self._lowered, self._kernels, self._device = lowered, kernels, device
-        self._concatenations = find_concatenations(lowered.graph) if kernels.fuses else {}
+        self._concatenations = (
+            find_concatenations(lowered.graph, in_fp8_too=lowered.on_gpu) if kernels.fuses else {}
+        )
         self.faults = Faults()
 
     def all_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Values:
@@ -106,19 +114,26 @@ class Evaluator:
         for node in graph.nodes:
             results = self._evaluate(node, values)
             values.update(zip((tensor.name for tensor in node.outputs), results, strict=False))
-            if lookup := self._concatenations.get(node.outputs[0].name):
-                self._look_up_in_place(lookup, node, values)
+            if concatenation := self._concatenations.get(node.outputs[0].name):
+                self._look_up_in_place(concatenation, node, values)
 
     def _calls_of(self, node: gs.Node, values: Values) -> list[LookupCall]:
         tensors = {tensor.name: self.on_device(values[tensor.name]) for tensor in node.inputs}
         return [LookupCall.of(lookup, tensors) for lookup in lookups_of(node)]
 
-    def _look_up_in_place(self, lookup: gs.Node, concat: gs.Node, values: Values) -> None:
-        """Nothing then reads the first lookup and its copies, so the compiler removes them."""
-        if placement := place(lookup, concat, values):
-            calls, name = self._calls_of(lookup, values), concat.outputs[0].name
-            if (joined := self._kernels.look_up_side_by_side(lookup, calls, placement)) is not None:
-                values[name] = placement.add_others(joined).view(self.on_device(values[name]).shape)
+    def _look_up_in_place(self, source: Concatenation, node: gs.Node, values: Values) -> None:
+        """Replace the node's output. The compiler removes the lookups that nothing then reads."""
+        lookup, name = source.lookup, node.outputs[0].name
+        if not (placement := place(lookup, source.concat, values)):
+            return
+        if node.op == "QuantizeLinear":
+            scale = self.on_device(values[node.inputs[1].name])
+            if scale.ndim > 0 or scale.dtype != torch.float16:
+                return
+            placement = replace(placement, fp8_scale=scale)
+        calls = self._calls_of(lookup, values)
+        if (joined := self._kernels.look_up_side_by_side(lookup, calls, placement)) is not None:
+            values[name] = placement.add_others(joined).view(self.on_device(values[name]).shape)
 
     def _evaluate(self, node: gs.Node, values: Values) -> Sequence[Value]:
         inputs = [values[tensor.name] if tensor.name else None for tensor in node.inputs]

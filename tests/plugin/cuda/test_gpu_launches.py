@@ -9,7 +9,7 @@ import torch
 import hotrow
 from hotrow.plugin import _native
 from hotrow.plugin.lookup.table import Table
-from support.gpu import look_up, poisoned, request, stream
+from support.gpu import look_up, poisoned, request, stream, summing
 from support.tables import (
     DEFAULT,
     STORAGES,
@@ -55,7 +55,7 @@ def test_mixed_tables_in_one_call(tmp_path, jobs):
         keys, pooling = case.queries(bags * 5, seed=job), None
         expected = case.expected(keys)
         if job % 3 == 2:
-            pooling = _native.Pooling(_native.Combiner.__members__["sum"], bags, 0, 0, None)
+            pooling = summing(bags)
             expected = case.pooled(keys, range(0, len(keys) + 1, 5), "sum")
         on_gpu, out = torch.tensor(keys).cuda(), poisoned(*expected.shape)
         requests.append(request(caches[job % 5], on_gpu, out, pooling))

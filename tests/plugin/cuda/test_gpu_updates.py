@@ -32,14 +32,16 @@ def test_each_launch_sees_all_of_a_delta_or_none(tmp_path, index):
     dense = torch.full((count, width), 1 / width, device="cuda")
     mean = _native.Pooling(_native.Combiner.__members__["mean"], count, 0, 0, None)
 
-    def check_a_batch(keys, wrong, changes):
+    def check_a_batch(keys, misses, wrong, changes):
         rows, pooled, dots = poisoned(count, width), poisoned(count, width), poisoned(count, 1)
         look_up(cache, keys, rows)
         _native.lookup_many_async([request(cache, keys, pooled, mean)], stream())
+        fetched = poisoned(count, width)
+        _native.lookup_many_async([request(cache, keys, fetched, mean)], stream(), misses)
         kernel.run_async(
             keys.data_ptr(), True, dense.data_ptr(), dots.data_ptr(), False, count, 0, stream()
         )
-        for out in (rows, pooled, dots):
+        for out in (rows, pooled, fetched, dots):
             version = out[0, 0]
             absent = (keys >= len(kept)) & (version % 2 == 0)
             wrong += (out != torch.where(absent, DEFAULT, version)[:, None]).sum()
@@ -50,7 +52,8 @@ def test_each_launch_sees_all_of_a_delta_or_none(tmp_path, index):
         own, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph() if number else None
         keys = torch.randint(1536, (count,), device="cuda")
         keys[0] = 0
-        state = (keys, *torch.zeros(2, dtype=torch.int64, device="cuda"))
+        misses = _native.MissBuffer(smallest_table_bytes=0)
+        state = (keys, misses, *torch.zeros(2, dtype=torch.int64, device="cuda"))
         if graph:
             with torch.cuda.graph(graph, stream=own):
                 check_a_batch(*state)
@@ -76,9 +79,10 @@ def test_each_launch_sees_all_of_a_delta_or_none(tmp_path, index):
         for future in running:
             future.result()
     live.wait_until_served(version)
-    changes, counters = sum(int(state[2]) for *_, state in workers), cache.counters()
+    changes, counters = sum(int(state[3]) for *_, state in workers), cache.counters()
     print(f"{version} versions, {changes} of them between the launches of one batch")
-    assert [int(state[1]) for *_, state in workers] == [0] * 4
+    assert all(state[1].bytes > 0 for *_, state in workers)
+    assert [int(state[2]) for *_, state in workers] == [0] * 4
     assert changes > 0
     assert counters.admissions - counters.evictions == len(cache.hot_keys()) <= 512
 

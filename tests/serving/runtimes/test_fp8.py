@@ -14,14 +14,18 @@ from hotrow.bundle.calibration import Calibration
 from hotrow.common.metrics import auc
 from hotrow.pipelines.engine import calibrate_bundle
 from hotrow.pipelines.verify import VerifyOptions, verify_bundle
+from hotrow.plugin.lookup.table import open_tables
 from hotrow.serving.engine.builder import graph_for_engine
 from hotrow.serving.runtimes.calibrating import Emulation, calibrate, relative_error
 from hotrow.serving.runtimes.compiling.program import lower_bundle
+from hotrow.serving.runtimes.lowering.evaluator import Evaluator
+from hotrow.serving.runtimes.lowering.lookups import EagerKernels
 from hotrow.serving.runtimes.lowering.products import PRODUCT
+from hotrow.serving.runtimes.lowering.tensors import saturated
 from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.cli import hotrow as cli
 from support.cli import hotrow_error
-from support.cross_networks import CROSS_LAYERS, cross_inputs, cross_network
+from support.cross_networks import CROSS_LAYERS, JOINS, cross_inputs, cross_network
 from support.graphs import run_original, save_model, to_bundle, weights
 
 
@@ -111,6 +115,44 @@ def test_a_new_calibration_needs_no_new_code(tmp_path):
         ranges.append(max(Calibration.of(bundle).ranges.values()))
     assert len(fingerprints) == 1
     assert ranges[0] > 10 * ranges[1]
+
+
+class Fp8Kernels(EagerKernels):
+    """Writes FP8 rows where a placement says, as the GPU's kernel does for compiled code."""
+
+    fuses, wrote_fp8 = True, False
+
+    def look_up_side_by_side(self, node, calls, placement):
+        if placement.fp8_scale is None:
+            return None
+        self.wrote_fp8, joined = True, torch.full((calls[0].rows, placement.width), torch.nan)
+        for start, rows in zip(placement.starts, self.look_up(node, calls), strict=True):
+            joined[:, start : start + rows.shape[1]] = rows.float() / placement.fp8_scale
+        return saturated(joined, torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("join", "cross", "writes_fp8"),
+    [*((join, "low rank", True) for join in JOINS), ("concat", "columns", True), (None, "", False)],
+)
+def test_lookups_write_fp8_if_nothing_needs_their_rows_in_fp16(tmp_path, join, cross, writes_fp8):
+    read_twice = """all = Concat<axis = 1>(ea, eb, ec, ed) mixed = MatMul(all, w1)
+        negated = Neg(all) x0 = Sub(mixed, negated)"""
+    _, folder = cross_network(tmp_path, join or read_twice, cross or "low rank")
+    inputs = cross_inputs(300)
+    bundle = calibrated(folder, inputs)
+    lowered = lower_bundle(bundle, "fp8", None, for_executor=False)
+    lowered.on_gpu = True
+    arguments = [torch.tensor(inputs[tensor.name]) for tensor in lowered.graph.inputs]
+    placing, plain = (kind(open_tables(bundle), None) for kind in (Fp8Kernels, EagerKernels))
+    found, expected = (
+        Evaluator(lowered, kernels, torch.device("cpu")).outputs(
+            arguments, [*lowered.weights.values()]
+        )
+        for kernels in (placing, plain)
+    )
+    assert torch.equal(found[0], expected[0])
+    assert placing.wrote_fp8 == writes_fp8
 
 
 @pytest.mark.usefixtures("compiling")

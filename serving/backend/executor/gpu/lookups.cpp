@@ -41,6 +41,7 @@ void GpuLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& out
                           call.pooling};
     request.key_stride = call.keys.stride;
     request.out_stride = call.output.row_stride;
+    request.fp8_scale = call.output.fp8_scale;
     request.negative_offset = call.spec.negative_offset;
     if (live_rows_ && call.spec.is_by_row) {
       request.live_samples = live_rows_;
@@ -48,7 +49,8 @@ void GpuLookups::look_up(int64_t node, const Tensors& inputs, const Tensors& out
     }
     requests.push_back(request);
   }
-  lookup_async(requests.data(), requests.size(), stream_);
+  misses_.reserve(requests.data(), requests.size());
+  lookup_async(requests.data(), requests.size(), stream_, &misses_);
 }
 
 void GpuLookups::interact(int64_t node, const Tensor& keys, const Tensor& dense,

@@ -3,6 +3,7 @@
 
 #include "backend/executor/tables.h"
 #include "cuda/lookup/interaction.h"
+#include "cuda/lookup/miss_buffer.h"
 
 namespace hotrow::executor {
 
@@ -23,7 +24,7 @@ struct GpuTables {
 // graph does not pass through the checks that a launch makes.
 void wait_for(Stream stream, const GpuTables& gpu);
 
-// Queues lookups on a stream.
+// Queues lookups on a stream. It must outlive any CUDA graph that captures them.
 class GpuLookups final : public Lookups {
  public:
   GpuLookups(const GpuTables& gpu, const LookupNodes& nodes, Stream stream)
@@ -43,6 +44,7 @@ class GpuLookups final : public Lookups {
   const GpuTables& gpu_;
   const LookupNodes& nodes_;
   const Stream stream_;
+  MissBuffer misses_;
   const int32_t* live_rows_ = nullptr;
   int64_t padded_rows_ = 0;
 };

@@ -53,6 +53,7 @@ class GpuRunner final : public Runner {
         can_capture_(!gpu.has_tiers()),
         has_free_axes_(program.has_free_axes()),
         stream_(gpu.device),
+        lookups_(gpu, program.compiled->lookups, stream_),
         host_inputs_(gpu.device),
         host_outputs_(gpu.device),
         session_(open_session(stream_)) {}
@@ -113,11 +114,10 @@ class GpuRunner final : public Runner {
     copy_async({{on_gpu, host_inputs_.data(), kHeaderBytes + packed_size(inputs)}}, stream_);
     Tensors arguments = inputs;
     pack_into(on_gpu + kHeaderBytes, arguments);
-    GpuLookups lookups(gpu_, program_.compiled->lookups, stream_);
     if (program_.plan.layout == Layout::kRows) {
-      lookups.skip_padding(reinterpret_cast<const int32_t*>(on_gpu), inputs.front().shape[0]);
+      lookups_.skip_padding(reinterpret_cast<const int32_t*>(on_gpu), inputs.front().shape[0]);
     }
-    const Tensors results = session_->run(arguments, lookups);
+    const Tensors results = session_->run(arguments, lookups_);
 
     Tensors outputs = results;
     if (host_outputs_.grow_to(packed_size(outputs))) graphs_.clear();
@@ -167,6 +167,7 @@ class GpuRunner final : public Runner {
   const GpuTables& gpu_;
   const bool can_capture_, has_free_axes_;
   const WorkerStream stream_;
+  GpuLookups lookups_;
   PinnedBuffer host_inputs_, host_outputs_;
   std::unique_ptr<DeviceBuffer> device_inputs_;
   std::unique_ptr<Session> session_;

@@ -1,24 +1,13 @@
-// The pooled lookup. It is bound by memory latency, so its design is about keeping many rows in
-// flight, whatever the lengths of the bags.
+// Pools bags of any lengths, with or without weights and padding. pooling.cuh has the design.
 //
-// A group is as many lanes as read one row with one load each. Each group takes a run of
-// consecutive bags, and walks through their keys as one stream, so short bags do not leave it
-// waiting for a single row. The warp first turns a tile of its groups' keys into row addresses, and
-// each group then loads several rows before it adds any. A long bag is divided among all the groups
-// of a block instead.
-//
-// A sum is repeatable: the order of its terms depends only on the bag's length and the rows' width,
-// and not on the batch or on what is cached.
+// A group walks through its bags' keys as one stream, so short bags do not leave it waiting for a
+// single row.
 #pragma once
 
-#include "cuda/kernels/row_chunk.cuh"
-#include "cuda/lookup/job.cuh"
-#include "cuda/lookup/request_keys.cuh"
+#include "cuda/lookup/pooling.cuh"
 
 namespace hotrow {
 
-constexpr int kPooledValues = 8;
-constexpr int64_t kLongestShortBag = 256;
 constexpr uint32_t kKeysPerLane = 4;
 
 struct PoolingScratch {
@@ -31,49 +20,17 @@ struct PoolingScratch {
 };
 constexpr uintptr_t kSkipped = 1;
 
-// One lane's running sums.
-template <int Values>
-struct BagSum {
-  float sums[Values] = {}, total = 0;
-  // What every value gets alike: the biases of integer rows, and absent keys' default.
-  float common = 0;
-
-  template <Storage S>
-  __device__ void add(const RowChunk<S, Values>& chunk, float weight) {
-    if constexpr (is_integer(S)) {
-      const float scale = chunk.scale * weight;
-      common = fmaf(chunk.bias, weight, common);
-#pragma unroll
-      for (int v = 0; v < Values; ++v) sums[v] = fmaf(code(chunk, v), scale, sums[v]);
-    } else {
-#pragma unroll
-      for (int v = 0; v < Values; ++v) sums[v] = fmaf(chunk[v], weight, sums[v]);
-    }
-  }
-
-  // Placing a code in the mantissa of 2^23 converts it several times as fast as the GPU's own
-  // instruction does.
-  template <Storage S>
-  static __device__ float code(const RowChunk<S, Values>& chunk, int v) {
-    constexpr uint32_t kExponent = 0x4B000000;
-    uint32_t word;
-    if constexpr (Values == 1) {
-      word = kExponent | (chunk.bits & (S == Storage::kInt4 ? 15 : 255));
-    } else if constexpr (S == Storage::kInt8) {
-      word = __byte_perm(v < 4 ? chunk.bits.x : chunk.bits.y, kExponent, 0x7440 + v % 4);
-    } else {
-      word = __byte_perm(chunk.bits >> v % 2 * 4 & 0x0F0F0F0F, kExponent, 0x7440 + v / 2);
-    }
-    return __uint_as_float(word) - __uint_as_float(kExponent);
-  }
-};
-
 // The work of one block, for one job. Every thread of the block calls each method together.
 template <int Values>
 class Pooler {
  public:
-  __device__ Pooler(const Job& job, PoolingScratch& scratch)
-      : job_(job), pooling_(job.request.pooling), scratch_(scratch), reader_(job.enter()) {}
+  // `block` counts from the job's first.
+  __device__ Pooler(const Job& job, uint32_t block, PoolingScratch& scratch)
+      : job_(job),
+        pooling_(job.request.pooling),
+        block_(block),
+        scratch_(scratch),
+        reader_(job.view, job.ticket, block) {}
 
   __device__ void run() {
     const int32_t bags = min(int64_t{job_.bags_per_block}, pooling_.bags - first_bag());
@@ -99,9 +56,7 @@ class Pooler {
   };
 
   // All other bags are counted from this one.
-  __device__ int64_t first_bag() const {
-    return int64_t{blockIdx.x - job_.first_block} * job_.bags_per_block;
-  }
+  __device__ int64_t first_bag() const { return int64_t{block_} * job_.bags_per_block; }
   __device__ uint32_t own_tile() const { return group() * kKeysPerLane * lanes(); }
   __device__ uint32_t lanes() const { return 1 << job_.lane_bits; }
   __device__ uint32_t lane_in_group() const { return threadIdx.x & (lanes() - 1); }
@@ -153,14 +108,9 @@ class Pooler {
                   tile = kKeysPerLane * lanes();
     begin_bag(at);
     for (int32_t done = 0; __any_sync(kWholeWarp, done < count); done += tile) {
-      const bool has_every_row = find_rows(at.origin + done, count - done);
+      find_rows(at.origin + done, count - done);
       with_storage(job_.view.format.storage, [&](auto storage) {
-        constexpr Storage S = decltype(storage)::value;
-        if (Values > 1 && job_.has_plain_bags && has_every_row) {
-          add_plain_rows<S>(at, done, min(count - done, tile));
-        } else {
-          add_rows<S>(at, done, min(count - done, tile));
-        }
+        add_rows<decltype(storage)::value>(at, done, min(count - done, tile));
       });
     }
     if (is_long) {
@@ -168,38 +118,6 @@ class Pooler {
       at.last_bag += group() == 0;
     }
     for (; at.bag < at.last_bag; ++at.bag) write(at);
-  }
-
-  // The same as add_rows, to the bit, for the commonest case. It takes half as many instructions.
-  template <Storage S>
-  __device__ void add_plain_rows(Cursor& at, int32_t position, int32_t count) const {
-    constexpr int kRowsInFlight = S == Storage::kFp32 ? 4 : 8;
-    const int32_t length = job_.keys_per_bag;
-    const float factor = pooling_.finish(1, length);
-    const uint32_t chunk = min(chunk_, job_.chunks - 1);
-    const RowFormat format = job_.view.format;
-    const std::byte* const* rows = scratch_.rows + own_tile();
-    for (int32_t next = 0; next < count; next += kRowsInFlight) {
-      RowChunk<S, Values> loaded[kRowsInFlight];
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        loaded[i].load(rows[min(next + i, count - 1)], chunk, format);
-      }
-#pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) {
-        // Leaving the loop here would let the compiler delay the loads until they are needed.
-        const bool is_member = next + i < count;
-        if (is_member && position + next + i == at.bag_end) {
-          write(at, factor);
-          ++at.bag;
-          at.bag_end += length;
-        }
-        if (is_member) {
-          at.sum.total += 1;
-          at.sum.add(loaded[i], 1);
-        }
-      }
-    }
   }
 
   // Adds the first `count` rows of the tile, which starts at `position`.
@@ -232,9 +150,8 @@ class Pooler {
     }
   }
 
-  // Fills the group's tile from the `count` keys at `first`, as far as they fit. Returns whether
-  // all of the warp's keys have a row.
-  __device__ bool find_rows(int64_t first, int32_t count) {
+  // Fills the group's tile from the `count` keys at `first`, as far as they fit.
+  __device__ void find_rows(int64_t first, int32_t count) {
     const LookupRequest& request = job_.request;
     PendingKey keys[kKeysPerLane];
     __syncwarp();
@@ -252,7 +169,6 @@ class Pooler {
       const int32_t at = i * lanes() + lane_in_group();
       scratch_.rows[own_tile() + at] = reinterpret_cast<const std::byte*>(key_of(request, keys[i]));
     }
-    bool lacks_row = false;
     // The keys wait in the tile, so that the long code that finds their rows exists only once.
 #pragma unroll 1
     for (int32_t at = lane_in_group(), i = 0; i < kKeysPerLane; ++i, at += lanes()) {
@@ -260,12 +176,10 @@ class Pooler {
       const std::byte*& entry = scratch_.rows[own_tile() + at];
       const int64_t key = reinterpret_cast<int64_t>(entry);
       const bool is_member = at < count && pooling_.is_member(key);
-      const std::byte* row = reader_.find_for_each_lane(key, is_member, chunk_ < lanes());
+      const std::byte* row = find_row(job_, reader_, first + at, key, is_member, chunk_ < lanes());
       entry = is_member ? row : reinterpret_cast<const std::byte*>(kSkipped);
-      lacks_row |= at < count && !row;
     }
     __syncwarp();
-    return !__any_sync(kWholeWarp, lacks_row);
   }
 
   // The first group gets the sums of all the groups, added in their order.
@@ -283,26 +197,18 @@ class Pooler {
     __syncthreads();
   }
 
-  __device__ void write(Cursor& at) const {
-    const bool is_sum = pooling_.combiner == Combiner::kSum;
-    write(at, is_sum ? 1 : pooling_.finish(1, at.sum.total));
-  }
-
   // Also clears the sum, for the next bag.
-  __device__ void write(Cursor& at, float factor) const {
-    BagSum<Values>& sum = at.sum;
-    const LookupRequest& request = job_.request;
-#pragma unroll
-    for (int v = 0; v < Values; ++v) sum.sums[v] = (sum.sums[v] + sum.common) * factor;
+  __device__ void write(Cursor& at) const {
     if (chunk_ < job_.chunks) {
       const int64_t place = first_place_ + int64_t{at.bag} * job_.out_chunks;
-      store_chunk(request.out, request.out_is_fp16, place, sum.sums);
+      at.sum.write(job_.request, place, pooling_.finish(1, at.sum.total));
     }
-    sum = {};
+    at.sum = {};
   }
 
   const Job& job_;
   const Pooling& pooling_;
+  const uint32_t block_;
   PoolingScratch& scratch_;
   Reader reader_;
   uint32_t chunk_;
