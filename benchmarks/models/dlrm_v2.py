@@ -37,7 +37,7 @@ TOLERANCES: dict[Precision, float] = {"fp16": 5e-3, "fp8": 0.03}
 _KEYS = [f"keys_{number:02}" for number in range(len(BAGS))]
 _TABLES = [f"table_{number:02}" for number in range(len(BAGS))]
 _JOINED, _RANK, _CROSS_LAYERS = (len(BAGS) + 1) * WIDTH, 512, 3
-_DISTINCT_CALLS, _THREADS, _SECONDS, _CALIBRATION_ROWS = 24, 6, 2.0, 256
+_DISTINCT_CALLS, _THREADS, _SECONDS, _CALIBRATION_ROWS = 24, 8, 2.0, 256
 
 Predict = Callable[[Arrays], NDArray[np.float32]]
 

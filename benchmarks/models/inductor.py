@@ -1,5 +1,6 @@
 """The baseline for whole models: `torch.compile` as a CUDA graph, with every table on the GPU."""
 
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -88,6 +89,9 @@ def gpu_microseconds(predict: Callable[[Call], object], calls: Sequence[Call]) -
         for number in range(_PROFILED_CALLS):
             predict(calls[number % len(calls)])
     on_gpu = [e for e in profiler.events() or () if e.device_type.name == "CUDA"]
+    # A cache's admission has a stream of its own, whose copies and kernels are no part of a call.
+    streams = {e.device_resource_id for e in on_gpu if not re.search("^Memcpy|Admission", e.name)}
+    on_gpu = [e for e in on_gpu if e.device_resource_id in streams or "HtoD" in e.name]
     spans, kernels = [], []
     for event in sorted(on_gpu, key=lambda event: event.time_range.start):
         if not (event.name.startswith("Memcpy") or "executor::" in event.name):

@@ -23,6 +23,7 @@ __device__ void copy_words(const std::byte* from, std::byte* to, uint32_t bytes)
 // A whole warp must call this together.
 __device__ inline void copy_row(const std::byte* from, std::byte* to, uint32_t bytes) {
   if (bytes % sizeof(uint4) == 0) return copy_words<uint4>(from, to, bytes);
+  if (bytes % sizeof(uint2) == 0) return copy_words<uint2>(from, to, bytes);
   if (bytes % sizeof(uint32_t) == 0) return copy_words<uint32_t>(from, to, bytes);
   copy_words<uint16_t>(from, to, bytes);
 }

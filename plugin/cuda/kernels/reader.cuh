@@ -123,18 +123,7 @@ class Reader {
   // Returns the row of the quad's key, or null if the key is absent or not `wanted`. A key that is
   // resolved more than once should be `recorded` only once.
   __device__ const std::byte* finish(const Probe& probe, bool wanted, bool recorded = true) {
-    const bool matches = wanted && holds(probe.entry, probe.key);
-    uint32_t location = share_in_quad(matches, probe.entry.location);
-    if (matches && recorded && view_.counts_accesses) count_access(probe);
-    if (unlikely(view_.index_is_partial | (epoch().depth > 0))) {
-      location = probe_further(probe.key, location, wanted, recorded);
-    }
-    if (unlikely(is_mark(location))) {
-      location = resolve_mark(view_.changes + (location - kFirstMark) / 2, location, epoch());
-    }
-    if (unlikely(view_.direct_rows > 0) && wanted) {
-      location = or_home(location, probe.key, view_.direct_rows, view_.first_home);
-    }
+    const uint32_t location = locate<true>(probe, wanted, recorded);
     if (wanted && recorded) {
       // Lane 0 of a quad counts hits, lane 1 misses and lane 2 absent keys.
       const uint32_t outcome = location < view_.first_host ? 0 : location != kNowhere ? 1 : 2;
@@ -146,28 +135,11 @@ class Reader {
   // The same as `start` and `finish`, but each lane has a key of its own.
   __device__ const std::byte* find_for_each_lane(int64_t key, bool wanted, bool recorded) {
     if (view_.holds_every_home() && epoch().depth == 0) return find_at_home(key, wanted, recorded);
-    if (!view_.counts_accesses && !view_.index_is_partial) {
-      // The whole table is probably cached, and then no lane needs its neighbours.
-      const uint32_t location = probe_alone(key);
-      if (__all_sync(kWholeWarp, !wanted || location < view_.first_warm)) {
-        const uint32_t hits = __popc(__ballot_sync(kWholeWarp, wanted && recorded));
-        tally_ += lane_id() == 0 ? hits : 0;
-        return wanted ? view_.slot_at(location) : nullptr;
-      }
-    }
-    const uint32_t leader = lane_id() - lane_in_quad();
-    const uint32_t wanting = __ballot_sync(kWholeWarp, wanted) >> leader;
-    Probe probes[kCellsPerKey];
-#pragma unroll
-    for (uint32_t i = 0; i < kCellsPerKey; ++i)
-      probes[i] = start(__shfl_sync(kWholeWarp, key, leader + i));
-    const std::byte* own = nullptr;
-#pragma unroll
-    for (uint32_t i = 0; i < kCellsPerKey; ++i) {
-      const std::byte* row = finish(probes[i], wanting >> i & 1, recorded);
-      if (i == lane_in_quad()) own = row;
-    }
-    return own;
+    if (view_.keys_are_32_bit) key = signed_key32(key);
+    const uint32_t location =
+        locate<false>(probe_round<false>(view_.index, key, 0, wanted), wanted, recorded);
+    tally_each_lane(wanted && recorded, location < view_.first_host, location == kNowhere);
+    return location == kNowhere ? nullptr : view_.row_at(location);
   }
 
   // Call only after using every value loaded from a row. Those loads have then completed, which is
@@ -203,31 +175,67 @@ class Reader {
 
   __device__ const std::byte* find_at_home(int64_t key, bool wanted, bool recorded) {
     const bool is_found = wanted && static_cast<uint64_t>(key) < view_.direct_rows;
-    const uint32_t hits = __popc(__ballot_sync(kWholeWarp, is_found && recorded));
-    const uint32_t absent = __popc(__ballot_sync(kWholeWarp, wanted && !is_found && recorded));
-    tally_ += lane_id() == 0 ? hits : lane_id() == 2 ? absent : 0;
+    tally_each_lane(wanted && recorded, is_found, !is_found);
     return is_found ? view_.slot_at(key) : nullptr;
   }
 
-  // Returns the location in the first of the key's cells that holds it, as a quad's probe does.
-  __device__ uint32_t probe_alone(int64_t key) const {
-    if (view_.keys_are_32_bit) key = signed_key32(key);
-    IndexEntry entries[kCellsPerKey];
-#pragma unroll
-    for (uint32_t i = 0; i < kCellsPerKey; ++i) entries[i] = load_entry(view_.index.cell(key, i));
-    uint32_t location = kNowhere;
-#pragma unroll
-    for (int i = kCellsPerKey - 1; i >= 0; --i) {
-      if (holds(entries[i], key)) location = entries[i].location;
-    }
-    return location;
+  __device__ void tally_each_lane(bool counts, bool is_hit, bool is_absent) {
+    const uint32_t all = __ballot_sync(kWholeWarp, counts);
+    const uint32_t hits = __ballot_sync(kWholeWarp, is_hit);
+    const uint32_t absent = __ballot_sync(kWholeWarp, is_absent);
+    const uint32_t own = lane_id() == 0 ? hits : lane_id() == 1 ? ~(hits | absent) : absent;
+    if (lane_id() < 3) tally_ += __popc(all & own);
   }
 
-  static __device__ uint32_t share_in_quad(bool matches, uint32_t location) {
-    const uint32_t leader = lane_id() - lane_in_quad();
-    const uint32_t matching = __ballot_sync(kWholeWarp, matches) >> leader & 0xF;
-    location = __shfl_sync(kWholeWarp, location, leader + __ffs(matching) - 1);
-    return matching ? location : kNowhere;
+  // In the methods below, a quad shares a key if InQuads. Otherwise each lane has its own.
+
+  // A lane of a quad reads one of the key's cells. A lane alone reads them all, and keeps the first
+  // that holds the key.
+  template <bool InQuads>
+  static __device__ Probe probe_round(const IndexView& index, int64_t key, uint32_t round,
+                                      bool wanted) {
+    Probe probe{key, index.cell(key, InQuads ? lane_in_quad() : 0, round), {0, kNowhere, 0}};
+    if (!wanted) return probe;
+    probe.entry = load_entry(probe.cell);
+    if constexpr (!InQuads) {
+      IndexEntry others[kCellsPerKey];
+#pragma unroll
+      for (uint32_t i = 1; i < kCellsPerKey; ++i) others[i] = load_entry(index.cell(key, i, round));
+#pragma unroll
+      for (uint32_t i = 1; i < kCellsPerKey; ++i) {
+        if (!holds(probe.entry, key)) probe = {key, index.cell(key, i, round), others[i]};
+      }
+    }
+    return probe;
+  }
+
+  template <bool InQuads>
+  static __device__ uint32_t matching_location(bool matches, uint32_t location) {
+    if constexpr (InQuads) {
+      const uint32_t leader = lane_id() - lane_in_quad();
+      const uint32_t matching = __ballot_sync(kWholeWarp, matches) >> leader & 0xF;
+      location = __shfl_sync(kWholeWarp, location, leader + __ffs(matching) - 1);
+      matches = matching;
+    }
+    return matches ? location : kNowhere;
+  }
+
+  // Goes on from the first probe to the key's location in this epoch.
+  template <bool InQuads>
+  __device__ uint32_t locate(const Probe& probe, bool wanted, bool recorded) const {
+    const bool matches = wanted && holds(probe.entry, probe.key);
+    uint32_t location = matching_location<InQuads>(matches, probe.entry.location);
+    if (matches && recorded && view_.counts_accesses) count_access(probe);
+    if (unlikely(view_.index_is_partial | (epoch().depth > 0))) {
+      location = probe_further<InQuads>(probe.key, location, wanted, recorded);
+    }
+    if (unlikely(is_mark(location))) {
+      location = resolve_mark(view_.changes + (location - kFirstMark) / 2, location, epoch());
+    }
+    if (unlikely(view_.direct_rows > 0) && wanted) {
+      location = or_home(location, probe.key, view_.direct_rows, view_.first_home);
+    }
+    return location;
   }
 
   __device__ void count_access(const Probe& probe) const {
@@ -243,12 +251,14 @@ class Reader {
 
   // Continues for keys that the first probe did not find: in the overflow area or, if the GPU's
   // index is partial, in the host's whole index.
+  template <bool InQuads>
   __device__ uint32_t probe_further(int64_t key, uint32_t location, bool wanted,
                                     bool recorded) const {
     const bool on_host = view_.index_is_partial;
     const IndexView& index = on_host ? view_.host_index : view_.index;
     const bool is_direct = view_.direct_rows > 0;
-    if (on_host && is_direct && wanted && recorded && location == kNowhere && lane_in_quad() == 0 &&
+    const bool leads = !InQuads || lane_in_quad() == 0;
+    if (on_host && is_direct && wanted && recorded && location == kNowhere && leads &&
         view_.counts_accesses) {
       list_miss(key);
     }
@@ -256,8 +266,7 @@ class Reader {
     for (uint32_t round = on_host && !is_direct ? 0 : 1; round <= epoch().depth; ++round) {
       const bool missing = wanted && location == kNowhere;
       if (!__any_sync(kWholeWarp, missing)) break;
-      Probe probe{key, index.cell(key, lane_in_quad(), round), {0, kNowhere, 0}};
-      if (missing) probe.entry = load_entry(probe.cell);
+      Probe probe = probe_round<InQuads>(index, key, round, missing);
       const bool matches = holds(probe.entry, key);
       if (matches && recorded && view_.counts_accesses) {
         if (!on_host) count_access(probe);
@@ -266,7 +275,7 @@ class Reader {
       if (matches && on_host) {
         probe.entry.location = from_host(view_, probe.entry.location, epoch());
       }
-      const uint32_t found = share_in_quad(matches, probe.entry.location);
+      const uint32_t found = matching_location<InQuads>(matches, probe.entry.location);
       if (missing) location = found;
     }
     return location;

@@ -99,17 +99,17 @@ __device__ void store_chunk(void* out, bool as_fp16, int64_t chunk, const float 
   }
 }
 
-// Rounding to FP16 first gives the codes that a separate QuantizeLinear would, as long as the scale
-// is a power of two. The conversion saturates.
+// Rounding to FP16 first gives the codes that a separate QuantizeLinear would. The conversion
+// saturates.
 template <int Values>
-__device__ void store_chunk_in_fp8(void* out, const void* fp16_scale, int64_t chunk,
+__device__ void store_chunk_in_fp8(void* out, float factor, int64_t chunk,
                                    const float (&values)[Values]) {
-  const float factor = 1 / __half2float(__ldg(static_cast<const __half*>(fp16_scale)));
-  alignas(Values) __nv_fp8_storage_t codes[Values];
+  alignas(8) __nv_fp8x2_storage_t codes[(Values + 1) / 2];
 #pragma unroll
-  for (int i = 0; i < Values; ++i) {
-    const float scaled = __half2float(__float2half(values[i])) * factor;
-    codes[i] = __nv_cvt_float_to_fp8(scaled, __NV_SATFINITE, __NV_E4M3);
+  for (int i = 0; i < Values; i += 2) {
+    const float2 pair = __half22float2(__floats2half2_rn(values[i], values[(i + 1) % Values]));
+    codes[i / 2] =
+        __nv_cvt_float2_to_fp8x2({pair.x * factor, pair.y * factor}, __NV_SATFINITE, __NV_E4M3);
   }
   store_word(static_cast<Word<Values>*>(out) + chunk, *reinterpret_cast<Word<Values>*>(codes));
 }

@@ -201,7 +201,7 @@ class Pooler {
   __device__ void write(Cursor& at) const {
     if (chunk_ < job_.chunks) {
       const int64_t place = first_place_ + int64_t{at.bag} * job_.out_chunks;
-      at.sum.write(job_.request, place, pooling_.finish(1, at.sum.total));
+      at.sum.write(Output(job_.request), place, pooling_.finish(1, at.sum.total));
     }
     at.sum = {};
   }

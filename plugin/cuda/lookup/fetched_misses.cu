@@ -13,7 +13,7 @@ constexpr int64_t kFewestKeys = 1 << 15;
 constexpr uint64_t kMostRowBytes = 512 << 20;
 constexpr uint32_t kSlotsPerBin = 128;
 // More rows in flight would only spread the reads over more pages.
-constexpr uint32_t kWarpsPerBin = 32, kBinsInFlight = 24;
+constexpr uint32_t kCopyingBlocks = 32, kCopyingWarps = 32;
 // The buffer is only an aid, so it leaves most of the free memory to what the model needs.
 constexpr uint64_t kFreeBytesPerByte = 4;
 constexpr uint64_t kArrayAlignment = 256;
@@ -89,12 +89,13 @@ __global__ void sort_misses(const MissBins bins, const __grid_constant__ CacheVi
   if (position < request.count) bins.fetched.slots[position] = slot;
 }
 
-// Each warp copies one row at a time.
-__global__ void copy_misses(const MissBins bins, uint32_t row_bytes) {
-  const uint32_t warp = thread_id() / kWarpSize;
-  for (uint32_t bin = warp / kWarpsPerBin; bin < bins.count; bin += kBinsInFlight) {
+// Each block takes a run of consecutive bins, and each of its warps copies one row at a time.
+__global__ void __launch_bounds__(kCopyingWarps* kWarpSize)
+    copy_misses(const MissBins bins, uint32_t row_bytes) {
+  const uint32_t last = bins.count * (blockIdx.x + 1) / gridDim.x;
+  for (uint32_t bin = bins.count * blockIdx.x / gridDim.x; bin < last; ++bin) {
     const uint32_t size = min(bins.sizes[bin], kSlotsPerBin);
-    for (uint32_t rank = warp % kWarpsPerBin; rank < size; rank += kWarpsPerBin) {
+    for (uint32_t rank = threadIdx.x / kWarpSize; rank < size; rank += kCopyingWarps) {
       const uint64_t slot = bin * kSlotsPerBin + rank;
       copy_row(bins.sources[slot], bins.fetched.rows + slot * row_bytes, row_bytes);
     }
@@ -135,8 +136,7 @@ FetchedMisses MissFetcher::fetch_async(const LookupRequest& request, Stream stre
       LaunchTicket::next((request.count + kWarpSize - 1) / kWarpSize, kThreads / kWarpSize);
   clear_bins<<<(bins.count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(bins, view.readers);
   sort_misses<<<ticket.blocks, kThreads, 0, stream>>>(bins, view, request, ticket);
-  copy_misses<<<kBinsInFlight * kWarpsPerBin * kWarpSize / kThreads, kThreads, 0, stream>>>(
-      bins, view.row_bytes);
+  copy_misses<<<kCopyingBlocks, kCopyingWarps * kWarpSize, 0, stream>>>(bins, view.row_bytes);
   check(cudaGetLastError(), "launching a lookup");
   return bins.fetched;
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/base/runtime.h"
 #include "cuda/kernels/row_chunk.cuh"
@@ -14,8 +15,8 @@ namespace {
 // Loads that a lane has in flight. With 128-wide rows, that is all of a warp's keys at once.
 constexpr int kLoadsInFlight = 8;
 // A group of lanes takes several short bags, to have about this many keys, if that still leaves
-// enough groups to fill the GPU.
-constexpr int64_t kKeysPerGroup = 128, kFewestGroups = 2048;
+// enough lanes to fill the GPU twice.
+constexpr int64_t kKeysPerGroup = 128, kFewestLanes = 1 << 18;
 // With fewer keys than this, a further launch would cost more than a better kernel gains.
 constexpr int64_t kFewestKeysForTwoKernels = 1 << 16;
 
@@ -93,7 +94,8 @@ Job plan_copies(const CacheView& view, const LookupRequest& request) {
   return job;
 }
 
-Job plan_pooling(const CacheView& view, const LookupRequest& request) {
+// `all_keys` counts the keys of all the requests that are launched together.
+Job plan_pooling(const CacheView& view, const LookupRequest& request, int64_t all_keys) {
   Job job{view, request};
   const int64_t bags = request.pooling.bags;
   job.vectorised = view.format.width % kPooledValues == 0 &&
@@ -107,8 +109,9 @@ Job plan_pooling(const CacheView& view, const LookupRequest& request) {
   job.out_chunks = request.out_stride / (job.vectorised ? kPooledValues : 1);
   job.keys_per_bag = request.count / bags;
   job.equal_bags_factor = request.pooling.finish(1, job.keys_per_bag);
-  const int64_t for_a_group =
-      std::min(kKeysPerGroup / std::max<int64_t>(job.keys_per_bag, 1), bags / kFewestGroups);
+  const int64_t keys_for_a_group =
+      std::min(kKeysPerGroup, (all_keys << job.lane_bits) / kFewestLanes);
+  const int64_t for_a_group = keys_for_a_group / std::max<int64_t>(job.keys_per_bag, 1);
   const int64_t groups = kBlockThreads >> job.lane_bits;
   job.bags_per_block =
       job.keys_per_bag > kLongestShortBag ? 1 : groups * std::max<int64_t>(for_a_group, 1);
@@ -134,7 +137,7 @@ void launch(Kernel<MaxJobs> kernel, const Job* const* chosen, int count, Stream 
 
 // Gives each job the kernel that suits it best, unless that would divide a small launch.
 template <int MaxJobs>
-void launch_jobs(const Job* jobs, int count, Stream stream) {
+void launch_jobs(const Job* jobs, int count, int64_t all_keys, Stream stream) {
   const auto best_kernel = [](const Job* job) -> Kernel<MaxJobs> {
     if constexpr (MaxJobs > 1) {
       if (has_equal_bags(*job)) return equal_bags_kernel_for<MaxJobs>(job->view.format.storage);
@@ -143,12 +146,11 @@ void launch_jobs(const Job* jobs, int count, Stream stream) {
     return lookup_kernel<MaxJobs, false>;
   };
   const Job* order[MaxJobs];
-  int64_t keys = 0;
-  for (int i = 0; i < count; ++i) keys += (order[i] = jobs + i)->request.count;
+  std::iota(order, order + count, jobs);
   for (const Job **first = order, **end = order + count, **last; first < end; first = last) {
     Kernel<MaxJobs> kernel = best_kernel(*first);
     last = std::partition(first, end, [&](const Job* job) { return best_kernel(job) == kernel; });
-    if (last < end && keys < kFewestKeysForTwoKernels) {
+    if (last < end && all_keys < kFewestKeysForTwoKernels) {
       kernel = lookup_kernel<MaxJobs, (MaxJobs > 1)>;
       last = end;
     }
@@ -164,6 +166,8 @@ void plan_and_launch(const LookupRequest* requests, size_t count, Stream stream,
                      MissFetcher& misses, const CacheView* gathered = nullptr) {
   Job jobs[MaxJobs];
   int planned = 0;
+  int64_t all_keys = 0;
+  for (size_t i = 0; i < count; ++i) all_keys += requests[i].count;
   for (size_t i = 0; i < count; ++i) {
     LookupRequest request = requests[i];
     const CacheView& view = gathered ? *gathered : request.cache->view();
@@ -174,10 +178,11 @@ void plan_and_launch(const LookupRequest* requests, size_t count, Stream stream,
     }
     const bool is_empty = (pooled ? request.pooling.bags : request.count) == 0;
     if (is_empty || (request.cache->is_tiered() && !gathered)) continue;
-    Job& job = jobs[planned++] = (pooled ? plan_pooling : plan_copies)(view, request);
+    Job& job = jobs[planned++] =
+        pooled ? plan_pooling(view, request, all_keys) : plan_copies(view, request);
     job.fetched = misses.fetch_async(requests[i], stream);
   }
-  launch_jobs<MaxJobs>(jobs, planned, stream);
+  launch_jobs<MaxJobs>(jobs, planned, all_keys, stream);
 }
 
 }  // namespace

@@ -29,6 +29,19 @@ __device__ inline const std::byte* find_row(const Job& job, Reader& reader, int6
   return slot == kNowhere ? row : job.fetched.rows + uint64_t{slot} * job.view.row_bytes;
 }
 
+// Where sums go, and in which type.
+struct Output {
+  void* data;
+  bool is_fp16;
+  float fp8_factor;  // Zero unless the output is in FP8.
+
+  __device__ explicit Output(const LookupRequest& request)
+      : data(request.out), is_fp16(request.out_is_fp16), fp8_factor(0) {
+    const auto* scale = static_cast<const __half*>(request.fp8_scale);
+    if (scale) fp8_factor = 1 / __half2float(__ldg(scale));
+  }
+};
+
 // One lane's running sums.
 template <int Values>
 struct BagSum {
@@ -50,14 +63,14 @@ struct BagSum {
   }
 
   // Writes the sums times `factor` to chunk number `place` of the output.
-  __device__ void write(const LookupRequest& request, int64_t place, float factor) const {
+  __device__ void write(const Output& out, int64_t place, float factor) const {
     float values[Values];
 #pragma unroll
     for (int v = 0; v < Values; ++v) values[v] = (sums[v] + common) * factor;
-    if (request.fp8_scale) {
-      store_chunk_in_fp8(request.out, request.fp8_scale, place, values);
+    if (out.fp8_factor != 0) {
+      store_chunk_in_fp8(out.data, out.fp8_factor, place, values);
     } else {
-      store_chunk(request.out, request.out_is_fp16, place, values);
+      store_chunk(out.data, out.is_fp16, place, values);
     }
   }
 

@@ -1,12 +1,17 @@
-"""Large pooled lookups that fetch their misses first. These tables are too small to gain."""
+"""Large pooled lookups that fetch their misses first."""
 
 import numpy as np
 import pytest
 import torch
 
+from hotrow.bundle.bundle import Bundle
 from hotrow.plugin import _native
+from hotrow.plugin.lookup.bags import Bags
+from hotrow.plugin.lookup.table import open_tables
+from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.gpu import poisoned, request, stream, summing
-from support.tables import assert_pooled, make_case
+from support.graphs import save_model, to_bundle
+from support.tables import assert_pooled, assert_same_bits, make_case
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +72,7 @@ def test_a_graph_outlives_the_growth_of_its_buffer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("share", "bags", "smallest"), [(1, BAGS, 0), (0.5, 100, 0), (0.5, BAGS, 1 << 20)]
+    ("share", "bags", "smallest"), [(1, BAGS, 0), (0.5, 100, 0), (0.5, BAGS, 1 << 29)]
 )
 def test_lookups_that_would_not_gain_take_no_memory(tmp_path, share, bags, smallest):
     case, misses = make_case(tmp_path, 5000, gpucacheper=share), _native.MissBuffer(smallest)
@@ -77,3 +82,20 @@ def test_lookups_that_would_not_gain_take_no_memory(tmp_path, share, bags, small
     _native.lookup_many_async(requests, stream(), misses)
     assert_pooled(out.cpu().numpy(), case.expected(queries).sum(1), 0)
     assert misses.bytes == 0
+
+
+@pytest.mark.usefixtures("compiling")
+def test_a_compiled_model_pools_a_table_that_is_large_enough_for_a_buffer(tmp_path):
+    table = np.random.default_rng(0).random((1_100_000, 128), np.float32)
+    text = """(int64[N, 20] k) => (float[N, 128] y) {
+        rows = Gather(t, k) sums = ReduceSum<keepdims = 0>(rows, one) y = Neg(sums) }"""
+    source = save_model(tmp_path, text, t=table, one=[1])
+    folder, _ = to_bundle(source, cache_fraction=0.1, max_batch=8192)
+    model = open_torch_runtime(Bundle.open(folder), 0, "fp32")
+    assert isinstance(model, CompiledRuntime)
+    (opened,) = open_tables(Bundle.open(folder))
+    for seed, rows in enumerate((2000, 2000, 8000, 2000, 8000, 10)):
+        keys = np.random.default_rng(seed).integers(len(table), size=(rows, 20))
+        pooled = opened.lookup(keys.ravel(), 0, Bags.of(keys, "sum", None, None, None))
+        assert_pooled(pooled, table[keys].sum(1), 0)
+        assert_same_bits(model.predict({"k": keys})["y"], -pooled)
