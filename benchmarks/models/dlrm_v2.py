@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -159,6 +160,10 @@ def pairs_per_second(
     return done * len(expected[0]) / (time.monotonic() - start)
 
 
+def _score(runtime: CompiledRuntime, inputs: Arrays) -> NDArray[np.float32]:
+    return runtime.predict(inputs)["score"]
+
+
 def in_process(scene: Scene, bundle: Bundle) -> Iterator[Result]:
     """Inductor has FP16 tables, which leave no room for ours, so it goes first.
 
@@ -173,20 +178,12 @@ def in_process(scene: Scene, bundle: Bundle) -> Iterator[Result]:
     torch.compiler.reset()
     release_gpu_memory()
     runtimes = [CompiledRuntime(bundle, lower_bundle(bundle, each, 0), 0) for each in TOLERANCES]
+    # Small batches go first on both sides, since a large one's load lowers the GPU's clock.
     for runtime in runtimes:
-
-        def predict(inputs: Arrays, runtime: CompiledRuntime = runtime) -> NDArray[np.float32]:
-            return runtime.predict(inputs)["score"]
-
-        work, bound = f"DLRM-v2, {runtime.precision}", TOLERANCES[runtime.precision]
-        yield Result(
-            f"{work}, batch {LARGE_BATCH:,}",
-            pairs_per_second(predict, *large, bound),
-            "pairs/s",
-            LARGE_BATCH / their_time * 1e6,
-            "Inductor",
-        )
-        latency = time_checked(predict, *small, bound)
-        yield Result(
-            f"{work}, batch {SMALL_BATCH}", latency.p50, "us", their_latency.p50, "Inductor"
-        )
+        latency = time_checked(partial(_score, runtime), *small, TOLERANCES[runtime.precision])
+        work = f"DLRM-v2, {runtime.precision}, batch {SMALL_BATCH}"
+        yield Result(work, latency.p50, "us", their_latency.p50, "Inductor")
+    for runtime in runtimes:
+        rate = pairs_per_second(partial(_score, runtime), *large, TOLERANCES[runtime.precision])
+        work = f"DLRM-v2, {runtime.precision}, batch {LARGE_BATCH:,}"
+        yield Result(work, rate, "pairs/s", LARGE_BATCH / their_time * 1e6, "Inductor")
