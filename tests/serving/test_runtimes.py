@@ -1,6 +1,5 @@
 import json
 import shutil
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,11 +9,8 @@ import hotrow
 from hotrow.bundle.bundle import Bundle
 from hotrow.common.metrics import auc
 from hotrow.graph_surgery.analysis.sample_inputs import draw_inputs
-from hotrow.plugin import _native
 from hotrow.plugin.lookup.memory_plan import plan_memory
 from hotrow.plugin.lookup.table import open_tables
-from hotrow.serving.engine.profile import Shapes
-from hotrow.serving.runtimes import tensorrt as tensorrt_runtime
 from hotrow.serving.runtimes.torch import CompiledRuntime, open_torch_runtime
 from support.graphs import assert_close, save_model, to_bundle, weights
 from support.logs import criteo_test_rows
@@ -99,44 +95,3 @@ def test_real_rows_on_the_gpu_with_a_fifth_of_the_table_cached(criteo_demo, real
     gap = np.abs(found["output_1"] - expected["output_1"]).max()
     print(f"within {gap:.1e} of the CPU; AUC {test_auc:.5f}, in FP16 {auc(labels, halves):.5f}")
     assert auc(labels, halves) == pytest.approx(test_auc, abs=0.001)
-
-
-@pytest.mark.gpu
-def test_the_tensorrt_runtimes_own_part_against_a_stand_in_engine(tmp_path, monkeypatch):
-    """Buffers, shapes, the stream and errors. This runs no TensorRT."""
-    table = weights(50, 8)
-    text = "(int64[N] k) => (float[N, 8] y) { y = Gather(t, k) }"
-    bundle = Bundle.open(to_bundle(save_model(tmp_path, text, t=table))[0])
-    (bundle.folder / "model.plan").touch()
-    cache, shapes, addresses = open_tables(bundle)[0].cache(0), {}, {}
-
-    def execute(stream):
-        _native.lookup_async(
-            cache, addresses["k"], True, shapes["k"][0], addresses["y"], False, stream
-        )
-        return shapes["k"] != (13,) and shapes["k"] >= (4,)
-
-    context = types.SimpleNamespace(
-        set_input_shape=lambda name, shape: shapes.update({name: shape}) or True,
-        set_tensor_address=addresses.__setitem__,
-        get_tensor_shape=lambda _: (*shapes["k"], 8),
-        execute_async_v3=execute,
-    )
-    engine = types.SimpleNamespace(create_execution_context=lambda: context)
-    module = types.SimpleNamespace(
-        ILogger=type("ILogger", (), {}),
-        Runtime=lambda _: types.SimpleNamespace(deserialize_cuda_engine=lambda _: engine),
-    )
-    record = types.SimpleNamespace(
-        flavour="tensorrt",
-        max_batch=16,
-        precision="fp32",
-        shapes={"k": Shapes(min=[4], opt=[8], max=[16])},
-    )
-    monkeypatch.setattr(tensorrt_runtime, "import_tensorrt", lambda _: module)
-    monkeypatch.setattr(tensorrt_runtime, "read_trusted_engine", lambda _: record)
-    monkeypatch.setenv("HOTROW_BUNDLES", "")
-    runtime = hotrow.load(bundle.folder, "tensorrt")
-    assert_close(runtime.predict({"k": np.arange(50)}), {"y": table})
-    with pytest.raises(hotrow.HotrowError, match="could not run the engine"):
-        runtime.predict({"k": np.arange(13)})

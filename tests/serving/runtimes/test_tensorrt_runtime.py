@@ -30,6 +30,8 @@ pytest.importorskip("tensorrt_rtx_bindings")
 
 MODEL = """(int64[N] k) => (int64[2, M] at, float[N, 4] y) {
     y = Gather(t, k) is_large = Greater(y, limit) at = NonZero(is_large) }"""
+ROW_BY_ROW = "(int64[N] k) => (float[N, 4] y) { y = Gather(t, k) }"
+FAILING_ROWS = 13
 TABLE = np.concatenate([np.full((1, 4), -1, np.float32), weights(99, 4)])
 
 
@@ -48,7 +50,7 @@ class HostBuffer:
 
 
 class StandIn:
-    """Plays the runtime, the engine and the context for MODEL."""
+    """Plays the runtime, the engine and the context for MODEL or ROW_BY_ROW."""
 
     def __init__(self, real, bundle):
         self._real, self._bundle, self._addresses, self._allocators = real, bundle, {}, {}
@@ -82,18 +84,20 @@ class StandIn:
     def execute_async_v3(self, _stream):
         keys = np.frombuffer(ctypes.string_at(self._addresses["k"], 8 * self._rows), np.int64)
         y = self._table.lookup(keys, 0, _native.Pooling()).reshape(-1, 4)
-        for name, out in {"y": y, "at": np.array(np.nonzero(y > 0))}.items():
+        results = {"y": y, "at": np.array(np.nonzero(y > 0))}
+        for name in (spec.name for spec in self._bundle.manifest.outputs):
+            out = results[name]
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output(name, 0, out.nbytes, 256)
                 allocator.notify_shape(name, self._real.Dims(out.shape))
             assert self._addresses[name]
             ctypes.memmove(self._addresses[name], out.ctypes.data, out.nbytes)
-        return True
+        return self._rows != FAILING_ROWS
 
 
 @pytest.fixture
-def source(tmp_path):
-    return save_model(tmp_path, MODEL, t=TABLE, limit=np.float32(0))
+def source(tmp_path, request):
+    return save_model(tmp_path, getattr(request, "param", MODEL), t=TABLE, limit=np.float32(0))
 
 
 @pytest.fixture
@@ -107,12 +111,12 @@ def load(source, fixtures, monkeypatch):
     monkeypatch.setattr(_native, "DeviceBuffer", HostBuffer, raising=False)
     monkeypatch.setattr(Table, "cache", lambda *_: None)
 
-    def opened(version="10.16.0.72", capability="9.0", **config):
+    def opened(version="10.16.0.72", capability="9.0", profile=None, **config):
         merge_json(folder / "hps.json", **config)
         bundle = Bundle.open(folder, ["engine", "stores"])
         record = json.loads((fixtures / "engine_v2.json").read_text())
         record |= {"bundle_id": bundle.manifest.id, "checksum": sha256_of(folder / "model.plan")}
-        (folder / "engine.json").write_text(json.dumps(record | {"shapes": {}}))
+        (folder / "engine.json").write_text(json.dumps(record | (profile or {"shapes": {}})))
         driver = Driver(13000, [Gpu(name="X", compute_capability=capability)])
         monkeypatch.setattr(compatibility, "find_driver", lambda: driver)
         module = types.ModuleType("tensorrt")
@@ -131,6 +135,15 @@ def test_an_output_whose_shape_depends_on_the_data_may_grow_shrink_or_be_empty(l
     for keys in ([0], [1, 2, 3], range(100), [0, 0], [7]):
         request = {"k": np.array(keys)}
         assert_close(engine.predict(request), run_original(source, request))
+
+
+@pytest.mark.parametrize("source", [ROW_BY_ROW], ids=["row by row"], indirect=True)
+def test_a_request_is_split_and_padded_to_fit_the_engine(load):
+    shapes = {"k": {"min": [4], "opt": [8], "max": [16]}}
+    engine = load(profile={"max_batch": 16, "shapes": shapes})
+    np.testing.assert_array_equal(engine.predict({"k": np.arange(50)})["y"], TABLE[:50])
+    with pytest.raises(hotrow.HotrowError, match="could not run the engine"):
+        engine.predict({"k": np.arange(FAILING_ROWS)})
 
 
 def test_the_store_of_a_tiered_table_runs_before_the_plugin_needs_it(load):
