@@ -44,8 +44,7 @@ class DaemonExecutor:
             done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             return [future.result() for future in futures if future in done]
         finally:
-            for future in futures:
-                future.cancel()
+            _cancel(futures)
 
     async def map_async(self, action: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
         """The same as `map`, for a coroutine."""
@@ -53,8 +52,13 @@ class DaemonExecutor:
         try:
             return await asyncio.gather(*map(asyncio.wrap_future, futures))
         finally:
-            for future in futures:
-                future.cancel()
+            _cancel(futures)
+
+
+def _cancel(futures: Sequence[Future[Any]]) -> None:
+    """The last goes first. Otherwise a thread could skip those cancelled and start a later one."""
+    for future in reversed(futures):
+        future.cancel()
 
 
 def _work(jobs: _Jobs) -> None:

@@ -49,3 +49,29 @@ def test_nothing_more_is_sent_for_a_cancelled_task():
     may_go_on.set()
     executor.map(sent.append, [3])
     assert sent == [3]
+
+
+def test_a_thread_that_wakes_during_the_cancelling_starts_no_later_item(monkeypatch):
+    executor, may_go_on, sent = DaemonExecutor(1, "waking"), threading.Event(), []
+    submit, futures = executor.submit, []
+
+    def let_the_thread_catch_up(_):
+        may_go_on.set()
+        submit(str).result()
+
+    def submit_and_watch(job):
+        futures.append(submit(job))
+        if len(futures) == 3:
+            futures[-1].add_done_callback(let_the_thread_catch_up)
+        return futures[-1]
+
+    def send(number):
+        if number == 1:
+            may_go_on.wait()
+        sent.append(number)
+        return 1 / number
+
+    monkeypatch.setattr(executor, "submit", submit_and_watch)
+    with pytest.raises(ZeroDivisionError):
+        executor.map(send, [0, 1, 2, 3])
+    assert 3 not in sent
