@@ -13,6 +13,7 @@ from hotrow.serving.triton.server.process import Address
 from hotrow.serving.triton.server.serve import ServeOptions, serving
 from support.graphs import assert_close
 from support.rankers import CASES
+from support.waiting import eventually
 
 # A batch waits this long for more requests, so that they are sure to meet.
 OVERRIDES = ServeOverrides("onnxruntime").with_settings(instances=1, queue_delay_us=100_000)
@@ -47,6 +48,8 @@ def test_requests_share_batches_unless_their_candidates_interact(server, tmp_pat
     with hotrow.Client(server.address.url, model) as client, ThreadPoolExecutor(16) as pool:
         for request, found in zip(requests, pool.map(client.predict, requests), strict=True):
             assert_close(found, case.expected(source, request), 2e-5)
+        # Triton counts a batch only after it has sent the replies.
+        eventually(lambda: client.statistics().batches >= (1 if case.joins else 16))
         batches = client.statistics().batches
     explained = server.models.deployments[model].explain()
     assert ("not joined: Gather" in explained or "runs alone: Softmax" in explained) != case.joins
