@@ -60,6 +60,7 @@ class Served:
         return sum(sample.value for sample in scrape(self.server.address) if sample.name == name)
 
     def wait_for_queue(self, length):
+        """The gauge lags the queue, so wait for 0 before counting new requests."""
         eventually(lambda: self.metric("hotrow_requests_waiting") == length)
 
     def statistics(self):
@@ -73,6 +74,7 @@ class Served:
         (store,) = (
             p for p in children if b"pipelines.store" in Path(f"/proc/{p}/cmdline").read_bytes()
         )
+        self.wait_for_queue(0)
         with frozen(int(store)):
             # They cannot be joined, so one runs and the other waits.
             first_two = [self.send(length=7), self.send(length=9)]
@@ -171,6 +173,7 @@ def test_once_the_pace_is_known_a_hopeless_request_is_refused_on_arrival(served)
     with served.worker_held() as first_two:
         # This batch takes as long as a request may wait, and leaves another one waiting.
         assert "waited for more" in served.send().result()
+        served.wait_for_queue(0)
         left_waiting = served.send()
         served.wait_for_queue(1)
     results([*first_two, left_waiting])
