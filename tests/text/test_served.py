@@ -101,7 +101,8 @@ def test_requests_of_different_lengths_share_batches(server, sentences):
         ]
         # Triton counts a request only after it has sent the reply.
         eventually(lambda: (client.statistics() - before).requests >= 96)
-        assert (client.statistics() - before).mean_batch > 3
+        work = client.statistics() - before
+    assert (work.requests, work.mean_batch > 3) == (96, True)
     np.testing.assert_allclose(found, sentences.encode(texts), atol=1e-5)
 
 

@@ -33,7 +33,9 @@ def test_a_sum_depends_only_on_its_bag(tmp_path, width, storage):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize(("combiner", "width"), [("sum", 128), ("mean", 40), ("sqrtn", 8)])
+@pytest.mark.parametrize(
+    ("combiner", "width"), [("sum", 128), ("mean", 128), ("mean", 40), ("sqrtn", 8)]
+)
 def test_equal_bags_give_the_bits_that_offsets_give(tmp_path, storage, combiner, width):
     case = make_case(tmp_path, 500, width, storage, np.arange(500), gpucacheper=1)
     table, random = case.open(), np.random.default_rng(0)

@@ -52,6 +52,8 @@ class HostBuffer:
 class StandIn:
     """Plays the runtime, the engine and the context for MODEL or ROW_BY_ROW."""
 
+    fewest_rows = 0
+
     def __init__(self, real, bundle):
         self._real, self._bundle, self._addresses, self._allocators = real, bundle, {}, {}
 
@@ -92,7 +94,7 @@ class StandIn:
                 allocator.notify_shape(name, self._real.Dims(out.shape))
             assert self._addresses[name]
             ctypes.memmove(self._addresses[name], out.ctypes.data, out.nbytes)
-        return self._rows != FAILING_ROWS
+        return self._rows != FAILING_ROWS and self._rows >= self.fewest_rows
 
 
 @pytest.fixture
@@ -138,7 +140,8 @@ def test_an_output_whose_shape_depends_on_the_data_may_grow_shrink_or_be_empty(l
 
 
 @pytest.mark.parametrize("source", [ROW_BY_ROW], ids=["row by row"], indirect=True)
-def test_a_request_is_split_and_padded_to_fit_the_engine(load):
+def test_a_request_is_split_and_padded_to_fit_the_engine(load, monkeypatch):
+    monkeypatch.setattr(StandIn, "fewest_rows", 4)
     shapes = {"k": {"min": [4], "opt": [8], "max": [16]}}
     engine = load(profile={"max_batch": 16, "shapes": shapes})
     np.testing.assert_array_equal(engine.predict({"k": np.arange(50)})["y"], TABLE[:50])
