@@ -120,11 +120,10 @@ class Reader {
     return {key, cell, load_entry(cell)};
   }
 
-  // Returns the row of the quad's key, or null if the key is absent or not `wanted`. A key that is
-  // resolved more than once should be `recorded` only once.
-  __device__ const std::byte* finish(const Probe& probe, bool wanted, bool recorded = true) {
-    const uint32_t location = locate<true>(probe, wanted, recorded);
-    if (wanted && recorded) {
+  // Returns the row of the quad's key, or null if the key is absent or not `wanted`.
+  __device__ const std::byte* finish(const Probe& probe, bool wanted) {
+    const uint32_t location = locate<true>(probe, wanted, true);
+    if (wanted) {
       // Lane 0 of a quad counts hits, lane 1 misses and lane 2 absent keys.
       const uint32_t outcome = location < view_.first_host ? 0 : location != kNowhere ? 1 : 2;
       tally_ += outcome == lane_in_quad();
@@ -132,7 +131,8 @@ class Reader {
     return location == kNowhere ? nullptr : view_.row_at(location);
   }
 
-  // The same as `start` and `finish`, but each lane has a key of its own.
+  // The same as `start` and `finish`, but each lane has a key of its own. A key that is resolved
+  // more than once should be `recorded` only once.
   __device__ const std::byte* find_for_each_lane(int64_t key, bool wanted, bool recorded) {
     if (view_.holds_every_home() && epoch().depth == 0) return find_at_home(key, wanted, recorded);
     if (view_.keys_are_32_bit) key = signed_key32(key);

@@ -31,8 +31,9 @@ struct LookupRequest {
   const void* fp8_scale = nullptr;
 };
 
-// One launch serves up to 64 requests, whatever their tables. They must be on one GPU. Large pooled
-// requests read their misses faster through a buffer that has been reserved for them.
+// Up to 64 requests share a launch, whatever their tables, unless they are large and suit different
+// kernels. They must be on one GPU. Large pooled requests read their misses faster through a buffer
+// that has been reserved for them.
 HOTROW_API void lookup_async(const LookupRequest* requests, size_t count, Stream stream,
                              const MissBuffer* misses = nullptr);
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hotrow.graph_surgery.ir.nodes import FLOAT8, LOOKUP, only_consumer, reads, upstream
-from hotrow.serving.runtimes.lowering.tensors import saturated
+from hotrow.serving.runtimes.lowering.tensors import quantised_to_float
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # The lookup's vector stores need rows that start at a multiple of this many elements.
@@ -103,7 +103,7 @@ class Placement:
         for start, part in self.others:
             matrix = part.reshape(part.shape[0], math.prod(part.shape[1:]))
             if self.fp8_scale is not None:
-                matrix = saturated(matrix.float() * (1 / self.fp8_scale.float()), joined.dtype)
+                matrix = quantised_to_float(matrix, self.fp8_scale.float(), joined.dtype)
             columns = torch.arange(start, start + matrix.shape[1], device=joined.device)
             # The compiler does this in place. For a slice it would copy the whole matrix.
             joined = torch.ops.aten.index_put(joined, [None, columns], matrix)

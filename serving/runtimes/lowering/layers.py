@@ -12,7 +12,7 @@ from hotrow.serving.runtimes.lowering.tensors import (
     Attributes,
     Operator,
     in_row_order,
-    saturated,
+    quantised_to_float,
     torch_dtype,
     widened,
 )
@@ -131,7 +131,7 @@ def _quantise(
 ) -> Tensor:
     declared = torch_dtype(attributes.get("output_dtype") or "uint8")
     if (dtype := declared if zero is None else zero.dtype).is_floating_point:
-        return saturated(x.float() * (1 / _per_channel(attributes, x, scale)), dtype)
+        return quantised_to_float(x, _per_channel(attributes, x, scale), dtype)
     limits = torch.iinfo(dtype)
     steps = (x / _per_channel(attributes, x, scale)).round() + _per_channel(attributes, x, zero)
     return steps.clamp(limits.min, limits.max).to(dtype)

@@ -64,6 +64,11 @@ def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+def quantised_to_float(x: Tensor, scale: Tensor | int, dtype: torch.dtype) -> Tensor:
+    """What QuantizeLinear computes for a floating-point type. `scale` is in FP32."""
+    return saturated(x.float() * (1 / scale), dtype)
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
     """From a NumPy type or ONNX's number for one."""
     if isinstance(dtype, int):
